@@ -1,0 +1,1 @@
+"""Learn and gate decision policies from logged bandit feedback."""

@@ -1,0 +1,161 @@
+"""The whole config, and the sections on splitting, training and evaluation."""
+
+from datetime import date, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from .gate import Gate
+from .logs import Logs, Names
+from .section import OneOrMore, Section, Share, Text
+
+Objective = Literal["banditnet", "reward_model", "ips", "poem", "norm_poem", "doubly_robust", "log_smoothing"]
+Grid = Annotated[tuple[NonNegativeFloat, ...], OneOrMore, Field(min_length=1)]
+
+
+class Split(Section):
+    by: Literal["hash", "time"] = "hash"
+    select: Share = 0.15
+    gate: Share = 0.15
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _leaves_rows_to_train_on(self) -> "Split":
+        if self.select + self.gate >= 1:
+            raise ValueError("`select` and `gate` must add up to less than 1")
+        return self
+
+
+class Module(Section):
+    file: Text
+    name: Text
+    arguments: dict[str, Any] = {}
+
+
+class PolicySettings(Section):
+    hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], OneOrMore, Field(max_length=16)] = (256, 256)
+    exploration: Annotated[float, Field(ge=0, le=1)] = 0.01
+    embedding_size: Annotated[int, Field(ge=1, le=512)] = 32
+    hash_buckets: Annotated[int, Field(ge=2, le=1 << 24)] = 1 << 18
+    standardise: bool = True
+    module: Module | None = None
+
+
+class Train(Section):
+    objectives: Annotated[tuple[Objective, ...], OneOrMore, Field(min_length=1)] = (
+        "banditnet",
+        "doubly_robust",
+        "reward_model",
+    )
+    translations: Annotated[tuple[float, ...], OneOrMore, Field(min_length=1)] | None = None
+    variance_penalties: Grid | None = None
+    clip: PositiveFloat | None = None
+    smoothing: PositiveFloat | None = None
+    warm_start: bool = True
+    start_from: Text | None = None
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+    input_noise: NonNegativeFloat | None = None
+    early_stopping: bool = True
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    selection: Literal["pessimistic", "doubly_robust", "snips"] = "pessimistic"
+    normaliser_band: tuple[float, float] | None = None
+    min_ess: NonNegativeFloat = 100.0
+    workers: PositiveInt | None = None
+    allow_unencrypted: bool = False
+
+    @model_validator(mode="after")
+    def _band_holds_one(self) -> "Train":
+        if self.normaliser_band and not self.normaliser_band[0] <= 1 <= self.normaliser_band[1]:
+            raise ValueError("`normaliser_band` must be [low, high] with 1 between them")
+        return self
+
+
+class Target(Section):
+    """A policy to evaluate."""
+
+    uniform: PositiveInt | None = None
+    column: Text | None = None
+    distribution: Text | None = None
+    model: Text | None = None
+    scale: Literal["linear", "log"] = "linear"
+    actions: Names | None = None
+    expected: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> "Target":
+        self._require_one_of("uniform", "column", "distribution", "model")
+        if self.scale == "log" and not self.column:
+            raise ValueError("`scale` goes with `column`")
+        if self.actions and not self.distribution:
+            raise ValueError("`actions` goes with `distribution`")
+        return self
+
+
+class RewardModel(Section):
+    column: Text | None = None
+    fit: Literal[True] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> "RewardModel":
+        self._require_one_of("column", "fit")
+        return self
+
+
+class Partitions(Section):
+    shorthand = "column"
+    column: Text
+    first: int | date | datetime | str | None = None
+    last: int | date | datetime | str | None = None
+
+
+class Evaluate(Section):
+    policies: Annotated[dict[Text, Target], Field(max_length=64)] = {}
+    segments: Annotated[tuple[Names, ...], OneOrMore] = ()
+    champion: Text | None = None
+    reward_model: RewardModel | None = None
+    clip: PositiveFloat = 100.0
+    switch: PositiveFloat | None = None
+    smoothing: PositiveFloat | None = None
+    fold: Literal["all", "train", "select", "gate"] = "all"
+    partitions: Partitions | None = None
+
+    @model_validator(mode="after")
+    def _champion_is_listed(self) -> "Evaluate":
+        if self.champion and self.champion not in self.policies:
+            raise ValueError(f"`champion` must name one of `policies`: {', '.join(self.policies)}")
+        return self
+
+
+class Mlflow(Section):
+    tracking_uri: Text | None = None
+    registry_uri: Text | None = None
+    experiment: Text | None = None
+
+
+class Config(Section):
+    name: Annotated[str, Field(min_length=1, max_length=200)]
+    output: Text
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
+    logs: Logs
+    split: Split = Split()
+    policy: PolicySettings = PolicySettings()
+    train: Train = Train()
+    gate: Gate = Gate()
+    evaluate: Evaluate = Evaluate()
+    mlflow: Mlflow = Mlflow()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> "Config":
+        if set(self.name) & set("/:@"):
+            raise ValueError("`name` names a registered model, so it cannot hold '/', ':' or '@'")
+        if self.split.by == "time" and not self.logs.time:
+            raise ValueError("`split.by: time` needs `logs.time`")
+        if self.policy.module and self.logs.action.kind == "candidates":
+            raise ValueError("`policy.module` scores a fixed set of actions or labels, not candidates")
+        for guardrail in self.gate.guardrails:
+            if guardrail.column in self.logs.features:
+                raise ValueError(f"the guardrail {guardrail.column!r} is an outcome, so it cannot also be a feature")
+        return self

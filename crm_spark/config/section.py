@@ -1,0 +1,31 @@
+"""What every section of the config shares."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Text = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    # The key that a bare string stands for: `action: item` is `action: {column: item}`.
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if value is None:
+            return {}
+        return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
+
+    def _require_one_of(self, *keys: str, or_none: bool = False) -> None:
+        given = [key for key in keys if getattr(self, key) is not None]
+        if len(given) > 1 or not (given or or_none):
+            found = f"not {' and '.join(given)} together" if given else "none is set"
+            raise ValueError(f"set one of {', '.join(keys)} ({found})")

@@ -1,0 +1,26 @@
+"""What checks and rules report. Findings are values; only a job that cannot do its work raises."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Record(BaseModel):
+    """An immutable result. In its JSON, undefined numbers are null."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Finding(Record):
+    check: str
+    severity: Severity
+    message: str
+    count: int | None = None
+    remedy: str | None = None
+    examples: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        examples = f"For example: {'; '.join(self.examples)}." if self.examples else None
+        return " ".join(part for part in (self.message, examples, self.remedy) if part)
