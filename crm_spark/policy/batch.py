@@ -1,0 +1,67 @@
+"""Encoded rows as tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from .features import list_lengths
+
+
+def tensor(values: pa.Array, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy of a flat or fixed-width Arrow column."""
+    if pa.types.is_fixed_size_list(values.type):
+        return tensor(values.flatten(), dtype).view(-1, values.type.list_size)
+    return torch.from_numpy(np.array(values.to_numpy())).to(dtype)
+
+
+@dataclass(frozen=True)
+class Bag:
+    slots: Tensor
+    amounts: Tensor
+    starts: Tensor
+
+
+@dataclass(frozen=True)
+class TowerInput:
+    dense: Tensor
+    bag: Bag | None = None
+
+    @classmethod
+    def from_arrow(cls, columns: Mapping[str, pa.Array], dtype: torch.dtype) -> "TowerInput":
+        bag = None
+        if "slots" in columns:
+            lengths = torch.tensor(list_lengths(columns["slots"]))
+            slots, amounts = tensor(columns["slots"].flatten()), tensor(columns["amounts"].flatten(), dtype)
+            bag = Bag(slots, amounts, lengths.cumsum(0) - lengths)
+        return cls(tensor(columns["dense"], dtype), bag)
+
+
+@dataclass(frozen=True)
+class Batch:
+    context: TowerInput
+    items: TowerInput | None = None  # every row's candidates, one after another
+    offered: Tensor | None = None  # rows × actions; None when every action is on offer
+    action: Tensor | None = None  # a position (-1 if the policy does not know it), or rows × labels
+
+    @classmethod
+    def from_arrow(cls, rows: pa.RecordBatch, dtype: torch.dtype = torch.float32) -> "Batch":
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        items = offered = None
+        if "items" in columns:
+            entries, lengths = columns["items"].flatten(), list_lengths(columns["items"])
+            names = [field.name for field in entries.type]
+            items = TowerInput.from_arrow(dict(zip(names, entries.flatten(), strict=True)), dtype)
+            offered = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
+        elif "eligible" in columns:
+            offered = tensor(columns["eligible"], torch.bool)
+        action = tensor(columns["action"]) if "action" in columns else None
+        return cls(TowerInput.from_arrow(columns, dtype), items, offered, action)
+
+    @property
+    def logged(self) -> Tensor:
+        assert self.action is not None
+        return self.action

@@ -1,0 +1,127 @@
+"""What a network's outputs mean: a distribution over actions, or predicted rewards.
+
+Outputs are members × rows × (actions + 1); per-row results are members × rows.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .batch import Batch
+from .spec import Spec
+
+# Finite, so that a row with nothing on offer gives zeros and not NaN.
+IMPOSSIBLE = -1e30
+
+
+class Distribution(ABC):
+    def __init__(self, spec: Spec) -> None:
+        self._mean = min(max(spec.reward_mean, 1e-6), 1 - 1e-6)
+        self._spread = max(spec.reward_spread, 1e-9)
+
+    @abstractmethod
+    def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+        """Each action's probability, or each label's marginal."""
+
+    @abstractmethod
+    def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+        """Of the logged action."""
+
+    @abstractmethod
+    def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """One action a row, and its probability."""
+
+    @abstractmethod
+    def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """A reward model's prediction for the logged action."""
+
+    @abstractmethod
+    def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
+        """A reward model's prediction for a policy with these probabilities."""
+
+    @abstractmethod
+    def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor: ...
+
+
+class OneOfMany(Distribution):
+    """A softmax over the actions on offer, mixed with the uniform distribution."""
+
+    def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+        scores = self._scores(outputs, batch)
+        if batch.offered is None:
+            return scores.softmax(2) * (1 - exploration) + exploration / scores.shape[2]
+        floor = exploration / batch.offered.sum(1, keepdim=True).clamp(min=1).to(scores.dtype)
+        return (scores.softmax(2) * (1 - exploration) + floor) * batch.offered
+
+    def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+        if exploration:
+            logged = self._at_logged(self.probabilities(outputs, batch, exploration), batch).log()
+        else:
+            logged = self._at_logged(self._scores(outputs, batch).log_softmax(2), batch)
+        return logged.masked_fill(batch.logged < 0, IMPOSSIBLE)
+
+    def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        chosen = torch.multinomial(probabilities, 1, generator=generator)
+        return chosen.squeeze(1), probabilities.gather(1, chosen).squeeze(1)
+
+    def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._logged_logit(outputs, batch).sigmoid()
+
+    def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
+        return (self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid() * probabilities).sum(2)
+
+    def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:
+        logit = self._logged_logit(outputs, batch)
+        return functional.binary_cross_entropy_with_logits(logit, reward.expand_as(logit), reduction="none")
+
+    def _logged_logit(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._logit(self._at_logged(outputs, batch) * (batch.logged >= 0) + outputs[..., -1])
+
+    def _logit(self, scores: Tensor) -> Tensor:
+        # Zero predicts the mean, and rewards that fill little of their range still need outputs of order one.
+        gain = min(1.0, self._spread / (self._mean * (1 - self._mean)))
+        return scores * gain + math.log(self._mean / (1 - self._mean))
+
+    @staticmethod
+    def _scores(outputs: Tensor, batch: Batch) -> Tensor:
+        scores = outputs[..., :-1]
+        return scores if batch.offered is None else scores.masked_fill(~batch.offered, IMPOSSIBLE)
+
+    @staticmethod
+    def _at_logged(values: Tensor, batch: Batch) -> Tensor:
+        return values.gather(2, batch.logged.clamp(min=0).expand(len(values), -1)[..., None]).squeeze(2)
+
+
+class IndependentLabels(Distribution):
+    """One Bernoulli per label. Its reward model assumes that the labels' effects on the reward add up."""
+
+    def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+        return outputs[..., :-1].sigmoid() * (1 - exploration) + exploration / 2
+
+    def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+        agreement = outputs[..., :-1] * (2 * batch.logged - 1)
+        if exploration:
+            return (agreement.sigmoid() * (1 - exploration) + exploration / 2).log().sum(2)
+        return functional.logsigmoid(agreement).sum(2)
+
+    def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        chosen = torch.bernoulli(probabilities, generator=generator).bool()
+        return chosen.long(), torch.where(chosen, probabilities, 1 - probabilities).prod(1)
+
+    def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self.expected_reward(outputs, batch.logged)
+
+    def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
+        effects, level = outputs[..., :-1], outputs[..., -1]
+        labels = effects.shape[2]
+        return self._mean + self._spread * (level + (effects * (2 * probabilities - 1)).sum(2) / math.sqrt(labels))
+
+    def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:
+        return ((self.logged_reward(outputs, batch) - reward) / self._spread).square()
+
+
+def build_distribution(spec: Spec) -> Distribution:
+    return IndependentLabels(spec) if spec.actions.kind == "multilabel" else OneOfMany(spec)

@@ -1,0 +1,143 @@
+"""Raw Arrow columns to dense inputs and embedding slots."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .spec import Feature, Inputs, PolicyError
+
+# Standardised inputs are cut here, so that one wild value cannot saturate the network.
+STANDARD_LIMIT = 30.0
+
+Bag = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]  # row, slot, amount
+
+
+def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
+    return np.asarray(pc.list_value_length(lists).fill_null(0), dtype=np.int64)
+
+
+def as_lists(lengths: NDArray[np.int64], values: pa.Array) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
+
+
+def as_rows(matrix: NDArray[np.generic]) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def positions_in(values: pa.Array, known: pa.Array) -> NDArray[np.int64]:
+    """Each value's position among the known strings, or -1."""
+    return np.asarray(pc.index_in(values.cast(pa.string()), known).fill_null(-1), dtype=np.int64)
+
+
+class FeatureEncoder:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._vocabularies = {f.name: pa.array(f.vocabulary, pa.string()) for f in inputs.features}
+
+    def encode(self, columns: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
+        dense = np.zeros((rows, self._inputs.dense_width), np.float32)
+        bags: list[Bag] = []
+        first_input = first_slot = 0
+        for feature in self._inputs.features:
+            if feature.name not in columns:
+                raise PolicyError(f"The policy needs the feature {feature.name!r}; it was given {sorted(columns)}.")
+            block = dense[:, first_input : first_input + feature.dense_width]
+            try:
+                if feature.kind in ("number", "list"):
+                    _standardise(feature, _numbers(feature, columns[feature.name]), block)
+                else:
+                    row, slot, amount = self._bag(feature, columns[feature.name])
+                    if feature.slots:
+                        bags.append((row, slot + first_slot, amount))
+                    else:
+                        block[row, slot] = amount
+            except (pa.ArrowException, KeyError) as error:
+                raise PolicyError(f"Feature {feature.name!r} must be a {feature.kind} column: {error}") from error
+            first_input += feature.dense_width
+            first_slot += feature.slots
+        return {"dense": as_rows(dense)} | (_joined(bags, rows) if bags else {})
+
+    def _bag(self, feature: Feature, column: pa.Array) -> Bag:
+        if feature.kind == "sparse":
+            return _entries(feature, column)
+        if feature.hash_buckets:
+            coded = column.cast(pa.string()).dictionary_encode()
+            buckets = [zlib.crc32(value.encode()) % feature.hash_buckets for value in coded.dictionary.to_pylist()]
+            slot = np.array([*buckets, -1])[np.asarray(coded.indices.fill_null(-1))]
+        else:
+            slot = positions_in(column, self._vocabularies[feature.name])
+        row = np.flatnonzero(slot >= 0)
+        return row, slot[row], np.ones(len(row), np.float32)
+
+
+def _floats(values: pa.Array) -> NDArray[np.float64]:
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def _numbers(feature: Feature, column: pa.Array) -> NDArray[np.float64]:
+    """A rows × width matrix, with NaN for what is missing."""
+    if feature.kind == "number":
+        return _floats(column)[:, None]
+    if column.null_count == len(column):
+        return np.full((len(column), feature.width), np.nan)
+    present = np.asarray(column.is_valid())
+    if pa.types.is_struct(column.type):
+        matrix = np.zeros((len(column), feature.width))
+        row, index, value = _entries(feature, column)
+        np.add.at(matrix, (row, index), value)
+        matrix[~present] = np.nan
+        return matrix
+    lengths = list_lengths(column)[present]
+    if (lengths != feature.width).any():
+        wrong = lengths[lengths != feature.width][0]
+        raise PolicyError(f"Feature {feature.name!r} must hold {feature.width} numbers, but a row holds {wrong}.")
+    values = _floats(column.flatten()).reshape(-1, feature.width)
+    if present.all():
+        return values
+    matrix = np.full((len(column), feature.width), np.nan)
+    matrix[present] = values
+    return matrix
+
+
+def _standardise(feature: Feature, values: NDArray[np.float64], out: NDArray[np.float32]) -> None:
+    standard = (values - np.asarray(feature.centres)) / np.asarray(feature.scales)
+    if not np.isfinite(standard).all():
+        if np.isinf(values).any():
+            raise PolicyError(f"Feature {feature.name!r} holds an infinite value. Send null where it is unknown.")
+        missing = np.isnan(standard)
+        standard[missing] = 0
+        if feature.flags_missing:
+            out[:, -1] = missing.any(axis=1)
+    out[:, : feature.width] = standard.clip(-STANDARD_LIMIT, STANDARD_LIMIT)
+
+
+def _entries(feature: Feature, column: pa.Array) -> Bag:
+    """The entries of Spark ML vectors, {indices, values} structs or plain lists."""
+    if column.null_count == len(column):
+        return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32)
+    indices, values = pa.nulls(len(column), pa.list_(pa.int64())), column
+    if pa.types.is_struct(column.type):
+        indices, values = pc.struct_field(column, "indices").cast(indices.type), pc.struct_field(column, "values")
+    lengths, indexed = list_lengths(values), np.asarray(indices.is_valid())
+    if (list_lengths(indices) != lengths)[indexed].any():
+        raise PolicyError(f"Feature {feature.name!r} has a row whose indices and values differ in length.")
+    row = np.repeat(np.arange(len(column)), lengths)
+    index = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
+    index[indexed[row]] = np.asarray(indices.flatten())
+    amount = _floats(values.flatten())
+    if np.isinf(amount).any() or (index < 0).any():
+        raise PolicyError(f"Feature {feature.name!r} holds an infinite value or a negative index.")
+    # An index that training never reached has no weights, like an unseen category.
+    kept = (index < feature.width) & ~np.isnan(amount)
+    scale = feature.scales[0] if feature.kind == "sparse" else 1.0
+    return row[kept], index[kept], (amount[kept] / scale).astype(np.float32)
+
+
+def _joined(bags: list[Bag], rows: int) -> dict[str, pa.Array]:
+    row, slot, amount = (np.concatenate(part) for part in zip(*bags, strict=True))
+    order, lengths = np.argsort(row, kind="stable"), np.bincount(row, minlength=rows)
+    return {"slots": as_lists(lengths, pa.array(slot[order])), "amounts": as_lists(lengths, pa.array(amount[order]))}

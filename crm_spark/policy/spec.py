@@ -1,0 +1,89 @@
+"""Everything about a policy except its weights."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FeatureKind = Literal["number", "list", "sparse", "category"]
+ActionKind = Literal["fixed", "multilabel", "candidates"]
+
+ONE_HOT_LIMIT = 64
+
+
+class PolicyError(ValueError):
+    """A policy cannot be loaded, or cannot decide on the rows it was given."""
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+class Feature(Frozen):
+    """How one raw column becomes dense inputs, or slots in the embedding table."""
+
+    name: str
+    kind: FeatureKind
+    width: int = 1
+    centres: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+    flags_missing: bool = False
+    vocabulary: tuple[str, ...] = ()
+    hash_buckets: int = 0
+
+    @property
+    def slots(self) -> int:
+        if self.kind == "sparse":
+            return self.width
+        return self.hash_buckets or (len(self.vocabulary) if len(self.vocabulary) > ONE_HOT_LIMIT else 0)
+
+    @property
+    def dense_width(self) -> int:
+        if self.slots:
+            return 0
+        return len(self.vocabulary) if self.kind == "category" else self.width + self.flags_missing
+
+
+class Inputs(Frozen):
+    features: tuple[Feature, ...] = ()
+
+    @property
+    def dense_width(self) -> int:
+        # Never zero, so that a policy without dense features needs no path of its own.
+        return max(1, sum(feature.dense_width for feature in self.features))
+
+    @property
+    def slots(self) -> int:
+        return sum(feature.slots for feature in self.features)
+
+
+class Actions(Frozen):
+    kind: ActionKind
+    ids: tuple[str, ...] = ()  # the fixed set; for multi-label, the labels' positions
+    integer_ids: bool = False
+    offered_column: str | None = None  # each row's eligible actions, or its candidates
+    id_field: str = "id"
+    item_inputs: Inputs = Inputs()
+
+
+class UserModule(Frozen):
+    source: str
+    class_name: str
+    arguments: dict[str, Any] = {}
+
+
+class Spec(Frozen):
+    inputs: Inputs
+    actions: Actions
+    hidden: tuple[int, ...] = ()
+    embedding_size: int = 32
+    module: UserModule | None = None
+    exploration: float = 0.0
+    # The logged rewards' mean and spread, on [0, 1]: a reward model starts from them.
+    reward_mean: float = 0.5
+    reward_spread: float = 0.5
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that a decision needs."""
+        offered = [self.actions.offered_column] if self.actions.offered_column else []
+        return [feature.name for feature in self.inputs.features] + offered

@@ -1,0 +1,49 @@
+"""A policy as files: JSON, safetensors and Parquet, with no pickle."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.torch
+
+from .policy import Policy
+from .spec import PolicyError, Spec
+
+FORMAT_VERSION = 1
+
+PolicyFiles = Mapping[str, bytes]
+
+
+def to_files(policy: Policy) -> PolicyFiles:
+    description = {"format_version": FORMAT_VERSION, "sharpness": policy.sharpness, "spec": policy.spec.model_dump()}
+    weights = {name: value.contiguous() for name, value in policy.weights.items()}
+    files = {"policy.json": json.dumps(description).encode(), "weights.safetensors": safetensors.torch.save(weights)}
+    if policy.items is not None:
+        sink = pa.BufferOutputStream()
+        pq.write_table(policy.items, sink)
+        files["items.parquet"] = sink.getvalue().to_pybytes()
+    return files
+
+
+def from_files(files: PolicyFiles) -> Policy:
+    description = json.loads(files["policy.json"])
+    if description["format_version"] > FORMAT_VERSION:
+        raise PolicyError(
+            f"This policy has format version {description['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade crm_spark."
+        )
+    items = pq.read_table(pa.BufferReader(files["items.parquet"])) if "items.parquet" in files else None
+    weights = safetensors.torch.load(files["weights.safetensors"])
+    return Policy(Spec.model_validate(description["spec"]), weights, description["sharpness"], items)
+
+
+def save(policy: Policy, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in to_files(policy).items():
+        (folder / name).write_bytes(content)
+
+
+def load(folder: Path) -> Policy:
+    return from_files({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
