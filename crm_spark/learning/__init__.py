@@ -1,0 +1,1 @@
+"""Training: every member of a sweep at once, on torch.distributed."""

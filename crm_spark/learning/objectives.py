@@ -1,0 +1,153 @@
+"""The loss of every member of a stack, per row.
+
+IPS, BanditNet, POEM and Norm-POEM are each a smooth function of five means over the whole log: of w, wδ, w², w²δ and
+w²δ². A batch therefore minimises those five terms, weighted by the function's gradient at running estimates of the
+means. That gradient is the one of POEM's majoriser at its point of contact.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from crm_spark.policy.distributions import Distribution
+
+from .recipe import Member
+from .shard import LoggedBatch
+
+# Keeps w² inside float32, whatever the propensity.
+MAX_LOG_WEIGHT = 20.0
+MOMENT_MEMORY_STEPS = 20
+
+
+class Objective(Protocol):
+    def terms(self, outputs: Tensor, batch: LoggedBatch) -> tuple[Tensor, Tensor]:
+        """Members × rows losses to minimise, and members × k figures to be averaged over all ranks' rows."""
+
+    def observe(self, means: Tensor) -> Tensor:
+        """Take those averages, and return each member's value for its loss curve."""
+
+    def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
+        """Members × rows; higher is better."""
+
+
+class Baseline(Protocol):
+    def __call__(self, batch: LoggedBatch) -> Tensor:
+        """A fitted reward model's outputs."""
+
+
+def per_member(members: Sequence[Member], setting: str, default: float = 0.0) -> Tensor:
+    values = [getattr(member, setting) for member in members]
+    return torch.tensor([default if value is None else value for value in values], dtype=torch.float64)
+
+
+def _are(members: Sequence[Member], *objectives: str) -> Tensor:
+    return torch.tensor([member.objective in objectives for member in members])
+
+
+class Supervised:
+    """Reward regression, and the warm start: the log-likelihood of logged actions, weighted by their reward."""
+
+    def __init__(self, members: Sequence[Member], distribution: Distribution, threshold: float) -> None:
+        self._distribution, self._threshold = distribution, threshold
+        self._regresses = _are(members, "reward_model")[:, None]
+
+    def _likelihood(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
+        merit = (self._threshold - batch.loss).clamp(min=0)
+        return self._distribution.log_probability(outputs, batch.inputs).clamp(min=-1e3) * merit
+
+    def terms(self, outputs: Tensor, batch: LoggedBatch) -> tuple[Tensor, Tensor]:
+        regression = self._distribution.regression_loss(outputs, batch.inputs, 1 - batch.loss)
+        losses = torch.where(self._regresses, regression, -self._likelihood(outputs, batch))
+        return losses, (losses.detach() @ batch.weight)[:, None]
+
+    def observe(self, means: Tensor) -> Tensor:
+        return means[:, 0]
+
+    def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
+        # Squared error follows the quality of the greedy action for longer than the log loss does.
+        error = self._distribution.logged_reward(outputs, batch.inputs) - (1 - batch.loss)
+        return torch.where(self._regresses, -error.square(), self._likelihood(outputs, batch))
+
+
+class Counterfactual:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        distribution: Distribution,
+        rows: int,
+        mean_loss: float,
+        exploration: float = 0.0,
+        baseline: Baseline | None = None,
+    ) -> None:
+        self._distribution, self._rows, self._baseline = distribution, rows, baseline
+        self._mean_loss, self._exploration = mean_loss, exploration
+        # Without a translation of its own, a loss is shifted into [-1, 0]: else avoiding the log would minimise it.
+        # Losses are held about their mean, which keeps the second moments from cancelling.
+        self._translation = per_member(members, "translation", 1.0) - mean_loss
+        self._penalty = per_member(members, "variance_penalty")
+        self._log_clip = per_member(members, "clip", math.inf).log().clamp(max=MAX_LOG_WEIGHT).float()[:, None]
+        self._smoothing = per_member(members, "smoothing", 1.0).float()[:, None]
+        self._normalised = _are(members, "norm_poem")
+        self._robust, self._smoothed = _are(members, "doubly_robust"), _are(members, "log_smoothing")
+        self._curved = bool((self._normalised | (self._penalty > 0)).any())
+        self._means: Tensor | None = None
+        self._steps = 0
+        zeros = torch.zeros(len(members), 3)
+        first = torch.where(self._normalised, 0.0, -self._translation).float()[:, None]
+        self._slopes = torch.cat([first, torch.ones_like(first), zeros], dim=1)
+
+    def terms(self, outputs: Tensor, batch: LoggedBatch) -> tuple[Tensor, Tensor]:
+        log_ratio = self._distribution.log_probability(outputs, batch.inputs) - batch.log_propensity
+        ratio = log_ratio.clamp(max=self._log_clip).exp()
+        loss = batch.loss - self._mean_loss
+        powers = torch.stack([torch.ones_like(loss), loss, loss.square()])
+        losses = ratio * (self._slopes[:, :2] @ powers[:2])
+        if self._curved:
+            losses = losses + ratio.square() * (self._slopes[:, 2:] @ powers)
+        if self._smoothed.any():
+            smoothed = -torch.log1p(self._smoothing * ratio * (1 - batch.loss)) / self._smoothing
+            losses = torch.where(self._smoothed[:, None], smoothed, losses)
+        if self._robust.any():
+            losses = torch.where(self._robust[:, None], -self._doubly_robust(outputs, batch, ratio, 0.0), losses)
+        weighted, seen = (powers * batch.weight).T, ratio.detach()
+        figures = [seen @ weighted[:, :2], seen.square() @ weighted, (losses.detach() @ batch.weight)[:, None]]
+        return losses, torch.cat(figures, dim=1)
+
+    def observe(self, means: Tensor) -> Tensor:
+        if not self._curved:
+            return means[:, 5]
+        self._steps += 1
+        latest = means[:, :5].double()
+        share = 1 / min(self._steps, MOMENT_MEMORY_STEPS)
+        self._means = latest if self._means is None else self._means.lerp(latest, share)
+        point = self._means.clone().requires_grad_()
+        risk = self.risk(point)
+        self._slopes = torch.autograd.grad(risk.sum(), point)[0].float()
+        return torch.where(self._robust | self._smoothed, means[:, 5], risk.detach().float())
+
+    def risk(self, means: Tensor) -> Tensor:
+        """mean(u) + κ √(Var(u) / n) with u = (δ − λ) w; for Norm-POEM, the same of SNIPS."""
+        w, w_loss, ww, ww_loss, ww_loss_loss = means.unbind(1)
+        normaliser = torch.where(self._normalised, w.clamp(min=1e-12), 1.0)
+        centre = torch.where(self._normalised, w_loss / normaliser, self._translation)
+        mean = w_loss - centre * w
+        variance = (ww_loss_loss - 2 * centre * ww_loss + centre.square() * ww - mean.square()) / normaliser.square()
+        value = torch.where(self._normalised, centre + self._mean_loss, mean)
+        return value + self._penalty * (variance.clamp(min=1e-18) / self._rows).sqrt()
+
+    def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
+        log_probability = self._distribution.log_probability(outputs, batch.inputs, self._exploration)
+        # Clipping at √n bounds the noise that one rare row brings to the choice of a checkpoint.
+        ratio = (log_probability - batch.log_propensity).clamp(max=math.log(self._rows) / 2).exp()
+        return self._doubly_robust(outputs, batch, ratio, self._exploration)
+
+    def _doubly_robust(self, outputs: Tensor, batch: LoggedBatch, ratio: Tensor, exploration: float) -> Tensor:
+        if self._baseline is None:
+            return ratio * (self._mean_loss - batch.loss)
+        predicted = self._baseline(batch)
+        probabilities = self._distribution.probabilities(outputs, batch.inputs, exploration)
+        residual = 1 - batch.loss - self._distribution.logged_reward(predicted, batch.inputs)
+        return self._distribution.expected_reward(predicted, probabilities) + ratio * residual

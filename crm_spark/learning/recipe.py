@@ -1,0 +1,36 @@
+"""What a sweep trains, and for how long."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Member:
+    """One model of a stack. `objective` is one of the config's, or "warm_start"."""
+
+    objective: str
+    translation: float | None = None
+    variance_penalty: float | None = None
+    clip: float | None = None
+    smoothing: float | None = None
+    weight_decay: float = 0.0
+    input_noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int  # across all ranks
+    learning_rate: float
+    early_stopping: bool = True
+    bfloat16: bool | None = None  # None: wherever every rank's processor has it
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The reward models and the warm start train first, since the policies build on them."""
+
+    schedule: Schedule
+    policies: tuple[Member, ...] = ()
+    reward_models: tuple[Member, ...] = ()
+    warm_starts: tuple[Member, ...] = ()

@@ -1,0 +1,74 @@
+"""One rank's encoded rows: spilled to a local file once, then streamed in shuffled windows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from crm_spark.policy.batch import Batch, tensor
+
+BLOCK_BYTES = 1 << 19
+WINDOW_BLOCKS = 64
+
+
+@dataclass(frozen=True)
+class LoggedBatch:
+    inputs: Batch
+    log_propensity: Tensor
+    loss: Tensor  # scaled to [0, 1]
+    weight: Tensor
+
+    @classmethod
+    def from_arrow(cls, rows: pa.RecordBatch) -> "LoggedBatch":
+        return cls(Batch.from_arrow(rows), *(tensor(rows[name]) for name in ("log_propensity", "loss", "weight")))
+
+
+class Shard:
+    """Append batches, `seal`, then read. Memory is one window of blocks, whatever the number of rows."""
+
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        self._path, self._schema = path, schema
+        self._writer = pa.ipc.new_file(str(path), schema)
+        self.rows = 0
+        self.weight = 0.0
+
+    def append(self, rows: pa.RecordBatch) -> None:
+        block_rows = max(1, BLOCK_BYTES * len(rows) // max(1, rows.nbytes))
+        for start in range(0, len(rows), block_rows):
+            self._writer.write_batch(rows.slice(start, block_rows))
+        self.rows += len(rows)
+        self.weight += float(rows["weight"].to_numpy().sum(dtype=np.float64))
+
+    def seal(self) -> None:
+        self._writer.close()
+        self._reader = pa.ipc.open_file(pa.memory_map(str(self._path)))
+
+    def in_order(self, batch_rows: int) -> Iterator[LoggedBatch]:
+        steps = -(-self.rows // batch_rows)
+        return self._batches(map(self._reader.get_batch, range(self._reader.num_record_batches)), steps)
+
+    def shuffled(self, steps: int, rng: np.random.Generator) -> Iterator[LoggedBatch]:
+        """Every row once, in exactly `steps` batches, so that ranks with uneven or empty shards stay in step."""
+        return self._batches(self._windows(rng), steps)
+
+    def _windows(self, rng: np.random.Generator) -> Iterator[pa.RecordBatch]:
+        order = rng.permutation(self._reader.num_record_batches)
+        for start in range(0, len(order), WINDOW_BLOCKS):
+            window = _concatenated([self._reader.get_batch(block) for block in order[start : start + WINDOW_BLOCKS]])
+            yield window.take(rng.permutation(len(window)))
+
+    def _batches(self, source: Iterator[pa.RecordBatch], steps: int) -> Iterator[LoggedBatch]:
+        waiting = pa.RecordBatch.from_pylist([], self._schema)
+        for step in range(steps):
+            size = self.rows * (step + 1) // steps - self.rows * step // steps
+            while len(waiting) < size:
+                waiting = _concatenated([waiting, next(source)])
+            yield LoggedBatch.from_arrow(waiting.slice(0, size))
+            waiting = waiting.slice(size)
+
+
+def _concatenated(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.Table.from_batches([batch for batch in batches if len(batch)]).combine_chunks().to_batches()[0]

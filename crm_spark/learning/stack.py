@@ -1,0 +1,141 @@
+"""A stack of models that take their gradient steps together, with one all-reduce a step."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from crm_spark.policy.batch import Batch, TowerInput
+from crm_spark.policy.network import Network, Weights, is_buffer, is_table
+
+from . import ranks
+from .objectives import Objective, per_member
+from .recipe import Member
+from .shard import LoggedBatch
+
+BETAS = (0.9, 0.99)
+EPSILON = 1e-12
+# A gradient is cut to this multiple of the member's usual norm: one huge weight must not undo the training.
+SPIKE_LIMIT = 4.0
+TABLE_RATE_FACTOR = 3.0
+
+
+class Stack:
+    def __init__(self, network: Network, start: Weights, members: Sequence[Member], bfloat16: bool = False) -> None:
+        self._network, self._bfloat16 = network, bfloat16
+        count = len(members)
+        stacked = {name: value.expand(count, *value.shape[1:]).clone() for name, value in start.items()}
+        self._tables = {name: value for name, value in stacked.items() if is_table(name)}
+        self._buffers = {name: value for name, value in stacked.items() if is_buffer(name)}
+        self._shapes = {name: value.shape for name, value in stacked.items() if not (is_table(name) or is_buffer(name))}
+        # One row of dense weights per member makes the norm, the decay and Adam one operation each.
+        self._flat = torch.cat([stacked[name].reshape(count, -1) for name in self._shapes], dim=1)
+        self._leaves = {name: view.detach().requires_grad_() for name, view in self._views(self._flat).items()}
+        self._average = self._flat.clone()
+        self._moments = {
+            name: (torch.zeros_like(value), torch.zeros_like(value))
+            for name, value in ({"flat": self._flat} | self._tables).items()
+        }
+        self._adam_steps = torch.zeros(())
+        self._message = torch.empty(0)
+        self._weight_decay = per_member(members, "weight_decay").float()[:, None]
+        self._input_noise = per_member(members, "input_noise").float()[:, None, None]
+        self._usual_norm = torch.zeros(count)
+        self.diverged = torch.zeros(count, dtype=torch.bool)
+
+    def _views(self, flat: Tensor) -> Weights:
+        parts = flat.split([shape[1:].numel() for shape in self._shapes.values()], dim=1)
+        return {name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
+
+    def update_average(self, share: float) -> None:
+        self._average.lerp_(self._flat, share)
+
+    def averaged_weights(self) -> Weights:
+        """The running average of the dense weights, which is less noisy than the latest step."""
+        for buffer in self._buffers.values():
+            if buffer.is_floating_point():
+                ranks.add_up(buffer).div_(ranks.world_size())
+        return self._views(self._average) | self._tables | self._buffers
+
+    def step(self, objective: Objective, batch: LoggedBatch, batch_weight: float, learning_rate: float) -> Tensor:
+        """One step on the mean loss of a global batch of total weight `batch_weight`. Returns the members' losses."""
+        gradients, slots, means = self.gradients(objective, batch, batch_weight)
+        self._restrain(list(gradients.values()), means)
+        self._adam_steps += 1
+        self._descend(self._flat, gradients["flat"], self._moments["flat"], learning_rate)
+        for name, used in slots.items():
+            wholes = (self._tables[name], *self._moments[name])
+            rows, first, second = parts = [whole.index_select(1, used) for whole in wholes]
+            self._descend(rows, gradients[name], (first, second), learning_rate * TABLE_RATE_FACTOR)
+            for whole, part in zip(wholes, parts, strict=True):
+                whole.index_copy_(1, used, part)
+        return objective.observe(means)
+
+    def gradients(
+        self, objective: Objective, batch: LoggedBatch, batch_weight: float
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
+        """Over all ranks: the gradients, the slots that each table's gradient covers, and the objective's means."""
+        inputs, slots = self._training_inputs(batch.inputs)
+        used_rows = {name: self._tables[name].index_select(1, used).requires_grad_() for name, used in slots.items()}
+        leaves = self._leaves | used_rows
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
+            outputs = self._network(leaves | self._buffers, inputs, training=True)
+        losses, figures = objective.terms(outputs.float(), batch)
+        total = (losses @ batch.weight).sum() / batch_weight
+        found = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+
+        shapes = [self._flat.shape, *(rows.shape for rows in used_rows.values()), figures.shape]
+        sizes = [shape.numel() for shape in shapes]
+        if len(self._message) < sum(sizes):
+            self._message = torch.empty(sum(sizes))
+        message = self._message[: sum(sizes)]
+        flat, *tables, means = (part.view(shape) for part, shape in zip(message.split(sizes), shapes, strict=True))
+        for place, value in zip([*self._views(flat).values(), *tables], found, strict=True):
+            place.copy_(value)
+        means.copy_(figures / batch_weight)
+        ranks.add_up(message)
+        return {"flat": flat} | dict(zip(slots, tables, strict=True)), slots, means.clone()
+
+    def _training_inputs(self, batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
+        """The batch with noise added, and with its slots renumbered among those that any rank uses in this step."""
+        slots: dict[str, Tensor] = {}
+
+        def prepare(inputs: TowerInput, table: str) -> TowerInput:
+            dense, bag = inputs.dense, inputs.bag
+            if self._input_noise.any():
+                dense = torch.addcmul(dense, self._input_noise, torch.randn_like(dense))
+            if bag is not None:
+                slots[table] = ranks.union(bag.slots, self._tables[table].shape[1])
+                bag = replace(bag, slots=torch.searchsorted(slots[table], bag.slots))
+            return TowerInput(dense, bag)
+
+        context = prepare(batch.context, "context.table")
+        return replace(batch, context=context, items=batch.items and prepare(batch.items, "item.table")), slots
+
+    def _restrain(self, gradients: list[Tensor], means: Tensor) -> None:
+        """Cut spikes, and freeze members that are no longer finite. All ranks see the same sums, so they agree."""
+        norm = torch.stack([torch.linalg.vector_norm(gradient.flatten(1), dim=1) for gradient in gradients]).norm(dim=0)
+        self.diverged |= ~(norm.isfinite() & means.isfinite().all(1))
+        limit = torch.where(self._usual_norm > 0, SPIKE_LIMIT * self._usual_norm, norm)
+        spiked = (norm > limit) & ~self.diverged
+        for member in spiked.nonzero().flatten().tolist():
+            for gradient in gradients:
+                gradient[member] *= limit[member] / norm[member]
+        if self.diverged.any():
+            for gradient in gradients:
+                gradient[self.diverged] = 0
+        kept = torch.minimum(norm, limit)
+        usual = torch.where(self._usual_norm > 0, self._usual_norm.lerp(kept, 0.05), kept)
+        self._usual_norm = torch.where(norm > 0, usual, self._usual_norm)
+
+    def _descend(self, values: Tensor, gradient: Tensor, moments: tuple[Tensor, Tensor], rate: float) -> None:
+        if not values.numel():
+            return
+        if self._weight_decay.any():
+            values.flatten(1).mul_((1 - rate * self._weight_decay).clamp(min=0))
+        adam(
+            [values], [gradient], [moments[0]], [moments[1]], [], [self._adam_steps - 1], fused=True, amsgrad=False,
+            beta1=BETAS[0], beta2=BETAS[1], lr=rate, weight_decay=0.0, eps=EPSILON, maximize=False,
+        )  # fmt: skip

@@ -1,0 +1,40 @@
+"""Early stopping, for each member of a stack on its own."""
+
+import torch
+from torch import Tensor
+
+from crm_spark.policy.network import Weights
+
+from . import ranks
+
+# A later checkpoint is kept unless it falls this many paired standard errors short of the member's best.
+TOLERANCE = 0.5
+
+
+class BestCheckpoints:
+    def __init__(self, weights: Weights) -> None:
+        self.weights = {name: value.clone() for name, value in weights.items()}
+        members = len(next(iter(weights.values())))
+        self.steps = torch.zeros(members, dtype=torch.long)
+        self.scores = torch.full((members,), -torch.inf, dtype=torch.float64)
+        self._peak: Tensor | None = None
+
+    def keep(self, weights: Weights, members: Tensor, step: int) -> None:
+        for name, value in weights.items():
+            self.weights[name][members] = value[members]
+        self.steps[members] = step
+
+    def offer(self, weights: Weights, row_scores: Tensor, step: int, always_keep: bool) -> None:
+        """`row_scores` is members × this rank's held-out rows, the same rows at every call."""
+        row_scores = row_scores.double()
+        peak = row_scores if self._peak is None else self._peak
+        gain = row_scores - peak
+        count = torch.full((len(gain),), gain.shape[1], dtype=torch.float64)
+        sums = ranks.add_up(torch.stack([count, row_scores.sum(1), gain.sum(1), gain.square().sum(1)]))
+        rows = sums[0].clamp(min=1)
+        score, mean_gain, mean_square = sums[1:] / rows
+        stderr = ((mean_square - mean_gain.square()).clamp(min=0) / rows).sqrt()
+        kept = (mean_gain >= -TOLERANCE * stderr) | always_keep
+        self.keep(weights, kept, step)
+        self.scores[kept] = score[kept]
+        self._peak = torch.where((mean_gain > 0)[:, None], row_scores, peak)
