@@ -1,0 +1,1 @@
+"""Statistics, and every estimate, bound and verdict as a pure function of them. No I/O."""

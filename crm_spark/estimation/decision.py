@@ -1,0 +1,66 @@
+"""A gate's decision, stored with the evidence from which it can be recomputed."""
+
+from crm_spark.findings import Record
+
+from .advice import Advice, advise
+from .rules import Evidence, Rule, Verdict, apply_rules, verdict_of
+from .statistics import SegmentValue
+from .summary import PolicySummary, summarise
+
+FORMAT_VERSION = 1
+
+
+class SegmentSummary(Record):
+    key: dict[str, SegmentValue]
+    rows: int
+    policy: PolicySummary
+
+
+class Judgement(Record):
+    verdict: Verdict
+    policy: PolicySummary | None = None
+    findings: tuple[Rule, ...] = ()
+    next_step: Advice
+    segments: tuple[SegmentSummary, ...] = ()
+
+
+class Lineage(Record):
+    name: str
+    model_uri: str
+    champion_uri: str | None = None
+    run_id: str | None = None
+    source: str
+    data_fingerprint: str | None = None
+    folds: dict[str, int]
+    earlier_attempts: int = 0
+    decided_at: str
+    software_version: str
+
+
+class Decision(Record):
+    format_version: int = FORMAT_VERSION
+    lineage: Lineage
+    evidence: Evidence
+    judgement: Judgement
+
+    def recompute(self) -> Judgement:
+        return judge(self.evidence, sum(self.lineage.folds.values()))
+
+
+def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
+    plan, confidence, rules = evidence.plan, evidence.settings.confidence, apply_rules(evidence)
+    verdict = verdict_of(rules)
+    return Judgement(
+        verdict=verdict,
+        policy=summarise(plan, evidence.statistics, confidence),
+        findings=tuple(rules),
+        next_step=advise(evidence, verdict, rules, log_rows or evidence.statistics.rows),
+        segments=tuple(
+            SegmentSummary(
+                key=segment.key,
+                rows=segment.statistics.rows,
+                policy=summarise(plan, segment.statistics, confidence, is_segment=True),
+            )
+            for segment in evidence.segments
+        ),
+    )

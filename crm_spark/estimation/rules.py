@@ -1,0 +1,184 @@
+"""The gate: from statistics to a verdict, with every rule's observed value and limit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from crm_spark.config.gate import Gate
+from crm_spark.findings import Finding, Record, Severity
+
+from .betting import lift_lower_bound
+from .estimators import Estimate, Estimators, quantile
+from .plan import Comparison, Plan
+from .statistics import SegmentStatistics, SegmentValue, Statistics
+
+Verdict = Literal["promote", "reject", "inconclusive"]
+Consequence = Literal["reject", "inconclusive", "warning"]
+
+# Data findings that are only warnings to `validate`, but that no promotion should rest on.
+BLOCKING_WARNINGS = ("propensity_audit",)
+RARE_EVENT_SHARE = 0.05
+
+
+class Rule(Finding):
+    passed: bool
+    on_failure: Consequence
+    observed: float | None = None
+    limit: float | None = None
+    bound: Literal["finite_sample", "asymptotic"] | None = None
+
+
+class Evidence(Record):
+    """All that a verdict depends on."""
+
+    plan: Plan
+    settings: Gate
+    statistics: Statistics
+    segments: tuple[SegmentStatistics, ...] = ()
+    data_findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A lift that must be shown to exceed `limit`."""
+
+    check: str
+    subject: str
+    statistics: Statistics
+    comparison: Comparison
+    limit: float
+    asymptotic: bool = False
+    is_segment: bool = False
+
+
+def normaliser_tolerance(normaliser: Estimate, settings: Gate) -> float:
+    return max(settings.normaliser_tolerance, settings.normaliser_stderrs * (normaliser.stderr or 0.0))
+
+
+def settle_guardrail_bounds(settings: Gate, plan: Plan, pilot: Statistics) -> Gate:
+    """Turn `bound: auto` into asymptotic for rare events, where a finite-sample bound almost never passes."""
+    guardrails = []
+    for index, guardrail in enumerate(settings.guardrails, start=1):
+        if guardrail.bound == "auto":
+            rare = pilot.rows > 0 and Estimators(plan, pilot).logged_reward(index) > 1 - RARE_EVENT_SHARE
+            guardrail = guardrail.model_copy(update={"bound": "asymptotic" if rare else "finite_sample"})
+        guardrails.append(guardrail)
+    return settings.model_copy(update={"guardrails": tuple(guardrails)})
+
+
+def verdict_of(rules: list[Rule]) -> Verdict:
+    failed = {rule.on_failure for rule in rules if not rule.passed}
+    return "reject" if "reject" in failed else "inconclusive" if "inconclusive" in failed else "promote"
+
+
+def apply_rules(evidence: Evidence) -> list[Rule]:
+    rules = [data_rule(finding) for finding in evidence.data_findings if finding.severity != "info"]
+    if not evidence.statistics.rows:
+        return [*rules, _rule("ess", False, "inconclusive", "There are no rows to judge.", 0, evidence.settings.min_ess)]
+    rules += _weight_rules(Estimators(evidence.plan, evidence.statistics), evidence.settings)
+    for requirement in requirements(evidence):
+        rules += _lift_rules(requirement, evidence)
+    return rules
+
+
+def data_rule(finding: Finding) -> Rule:
+    blocks: Consequence = "inconclusive" if finding.check in BLOCKING_WARNINGS else "warning"
+    return Rule(**finding.model_dump(), passed=False, on_failure="reject" if finding.severity == "error" else blocks)
+
+
+def segment_label(value: SegmentValue) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def requirements(evidence: Evidence) -> Iterator[Requirement]:
+    settings, total = evidence.settings, evidence.statistics
+    for comparison in evidence.plan.comparisons:
+        prefix = "champion_" if comparison.reference == "champion" else ""
+        against = f"over the {comparison.reference}"
+        if comparison.outcome:
+            guardrail = settings.guardrails[comparison.outcome - 1]
+            subject = f"lift in {guardrail.column} {against}"
+            asymptotic = guardrail.bound == "asymptotic"
+            yield Requirement(f"{prefix}guardrail", subject, total, comparison, -guardrail.margin, asymptotic)
+            continue
+        yield Requirement(f"{prefix}lift", f"lift {against}", total, comparison, settings.min_lift)
+        for protected in settings.protected:
+            found = {
+                segment_label(segment.key[protected.column]): segment.statistics
+                for segment in evidence.segments
+                if list(segment.key) == [protected.column]
+            }
+            for label in found if protected.values is None else map(segment_label, protected.values):
+                subject = f"lift {against} where {protected.column} is {label}"
+                rows = found.get(label, Statistics())
+                yield Requirement(f"{prefix}segment", subject, rows, comparison, -protected.margin, is_segment=True)
+
+
+def _rule(
+    check: str,
+    passed: bool,
+    on_failure: Consequence,
+    message: str,
+    observed: float | None,
+    limit: float,
+    bound: Literal["finite_sample", "asymptotic"] | None = None,
+) -> Rule:
+    severity: Severity = "info" if passed else "warning" if on_failure == "warning" else "error"
+    return Rule(
+        check=check, severity=severity, message=message, passed=passed, on_failure=on_failure,
+        observed=observed, limit=limit + 0.0, bound=bound,
+    )  # fmt: skip
+
+
+def usable_ess(estimators: Estimators) -> float:
+    return min(estimators.ess(), estimators.unit_ess())
+
+
+def _weight_rules(estimators: Estimators, settings: Gate) -> Iterator[Rule]:
+    ess, normaliser = usable_ess(estimators), estimators.normaliser()
+    enough = ess >= settings.min_ess
+    message = f"The effective sample size is {ess:,.1f}" + ("." if enough else ": too little data to judge.")
+    yield _rule("ess", enough, "inconclusive", message, ess, settings.min_ess)
+
+    value, tolerance = estimators.statistics.average("w"), normaliser_tolerance(normaliser, settings)
+    high, low, stated = value > 1 + tolerance, value < 1 - tolerance, f"The weights average {value:.4f}"
+    cause = ": the propensities are too small, or the policy was fitted on these rows." if high else "."
+    yield _rule("normaliser_high", not high, "inconclusive", stated + cause, value, 1 + tolerance)
+    cause = ": the policy takes actions that the log seldom shows, so the lift is understated." if low else "."
+    yield _rule("normaliser_low", not low, "warning", stated + cause, value, 1 - tolerance)
+
+
+def _lift_rules(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
+    plan, settings, statistics, limit = evidence.plan, evidence.settings, required.statistics, required.limit
+    if statistics.units < 2:
+        message = f"There are {statistics.rows} rows for the {required.subject}: too few to judge."
+        yield _rule(required.check, False, "inconclusive", message, None, limit)
+        return
+    estimators, comparison = Estimators(plan, statistics), required.comparison
+    alpha, span, ess = 1 - settings.confidence, plan.outcomes[comparison.outcome].span, usable_ess(estimators)
+    lift = estimators.lift(comparison, estimators.logged_reward(comparison.outcome) if required.asymptotic else 0.0)
+    assert lift.value is not None and lift.stderr is not None
+    margin = quantile(settings.confidence, statistics.units) * lift.stderr
+
+    if required.asymptotic:
+        # A log with no events has no variance either; the last term is the "rule of three" for that case.
+        lower = max(-span, lift.value - margin - span * math.log(1 / alpha) / max(ess, 1.0))
+    else:
+        lower = lift_lower_bound(plan, statistics, comparison, alpha, use_grid=required.is_segment)
+    message = f"The {required.subject} is at least {lower:.4g}; it must be above {limit + 0.0:g}."
+    bound: Literal["finite_sample", "asymptotic"] = "asymptotic" if required.asymptotic else "finite_sample"
+    yield _rule(required.check, lower > limit, "inconclusive", message, lower, limit, bound)
+
+    if statistics.sums.get("over_cap", 0.0) > 1e-9 * statistics.weight and not required.asymptotic:
+        uncapped = lift.value - margin
+        message = f"Some units outweigh the cap; counted in full, the {required.subject} is at least {uncapped:.4g}."
+        yield _rule(f"{required.check}_uncapped", uncapped > limit, "inconclusive", message, uncapped, limit, "asymptotic")
+
+    # Probability on actions that the log does not show might have earned the best reward: that is no sign of harm.
+    unseen = 1 - statistics.average("w")
+    unseen = unseen if unseen > normaliser_tolerance(estimators.normaliser(), settings) else 0.0
+    upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + unseen * span
+    harmful = upper < limit and ess >= settings.min_ess
+    message = f"The {required.subject} is at most {upper:.4g}" + (f", which is below {limit + 0.0:g}." if harmful else ".")
+    yield _rule(f"{required.check}_harm", not harmful, "reject", message, upper, limit, "asymptotic")
