@@ -14,6 +14,7 @@ class Source(Section):
     table: Text | None = None
     format: Text | None = None
     options: dict[str, str | bool] = {}
+    decimal: Literal[".", ","] = "."
 
     @model_validator(mode="after")
     def _one_source(self) -> "Source":

@@ -64,6 +64,7 @@ class Train(Section):
     normaliser_band: tuple[float, float] | None = None
     min_ess: NonNegativeFloat = 100.0
     workers: PositiveInt | None = None
+    keep_runs: bool = False
     allow_unencrypted: bool = False
 
     @model_validator(mode="after")
@@ -76,7 +77,7 @@ class Train(Section):
 class Target(Section):
     """A policy to evaluate."""
 
-    uniform: PositiveInt | None = None
+    uniform: Annotated[int, Field(gt=0, strict=True)] | Literal[True] | None = None
     column: Text | None = None
     distribution: Text | None = None
     model: Text | None = None
@@ -146,6 +147,7 @@ class Config(Section):
     gate: Gate = Gate()
     evaluate: Evaluate = Evaluate()
     mlflow: Mlflow = Mlflow()
+    spark: dict[str, str | bool] = {}
 
     @model_validator(mode="after")
     def _sections_agree(self) -> "Config":

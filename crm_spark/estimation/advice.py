@@ -63,7 +63,9 @@ def _rows_needed(evidence: Evidence, log_rows: int) -> RowsNeeded | None:
     if not ess:
         return None
     lifts = [_assumed_lift(one, evidence) for one in required]
-    growth = max(settings.min_ess / ess, *(_growth(one, lift, evidence) for one, lift in zip(required, lifts, strict=True)))
+    growth = max(
+        settings.min_ess / ess, *(_growth(one, lift, evidence) for one, lift in zip(required, lifts, strict=True))
+    )
     if growth >= MAX_GROWTH:
         return None
     extra = max(0.0, growth - 1)

@@ -87,7 +87,9 @@ def place_bets(plan: Plan, pilot: Statistics, units: int, alpha: float) -> Plan:
 
     def placed(comparison: Comparison) -> Comparison:
         squares = {form: mean_square_stake(pilot, comparison, form) for form in comparison.forms}
-        form = min(squares, key=lambda one: expected_gap(squares[one], units, alpha) * stake_to_reward(plan, pilot, one))
+        form = min(
+            squares, key=lambda one: expected_gap(squares[one], units, alpha) * stake_to_reward(plan, pilot, one)
+        )
         bet = float(f"{best_bet(squares[form], units, alpha):.4g}")  # so that summation order cannot change it
         return comparison.model_copy(update={"forms": (form,), "bet": bet})
 

@@ -129,7 +129,10 @@ class Estimators:
 
     def _weighted_feedback(self, weight: str, weighted_reward: str) -> Estimate:
         outcome = self.plan.outcomes[0]
-        combination: Mapping[str, float] = {weighted_reward: outcome.slope, weight: outcome.from_reward(self.plan.pivot)}
+        combination: Mapping[str, float] = {
+            weighted_reward: outcome.slope,
+            weight: outcome.from_reward(self.plan.pivot),
+        }
         return self._estimate(self.statistics.mean(combination))
 
     def _in_user_units(self, mean: Mean) -> Estimate:

@@ -75,7 +75,10 @@ def verdict_of(rules: list[Rule]) -> Verdict:
 def apply_rules(evidence: Evidence) -> list[Rule]:
     rules = [data_rule(finding) for finding in evidence.data_findings if finding.severity != "info"]
     if not evidence.statistics.rows:
-        return [*rules, _rule("ess", False, "inconclusive", "There are no rows to judge.", 0, evidence.settings.min_ess)]
+        return [
+            *rules,
+            _rule("ess", False, "inconclusive", "There are no rows to judge.", 0, evidence.settings.min_ess),
+        ]
     rules += _weight_rules(Estimators(evidence.plan, evidence.statistics), evidence.settings)
     for requirement in requirements(evidence):
         rules += _lift_rules(requirement, evidence)
@@ -173,12 +176,16 @@ def _lift_rules(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
     if statistics.sums.get("over_cap", 0.0) > 1e-9 * statistics.weight and not required.asymptotic:
         uncapped = lift.value - margin
         message = f"Some units outweigh the cap; counted in full, the {required.subject} is at least {uncapped:.4g}."
-        yield _rule(f"{required.check}_uncapped", uncapped > limit, "inconclusive", message, uncapped, limit, "asymptotic")
+        yield _rule(
+            f"{required.check}_uncapped", uncapped > limit, "inconclusive", message, uncapped, limit, "asymptotic"
+        )
 
     # Probability on actions that the log does not show might have earned the best reward: that is no sign of harm.
     unseen = 1 - statistics.average("w")
     unseen = unseen if unseen > normaliser_tolerance(estimators.normaliser(), settings) else 0.0
     upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + unseen * span
     harmful = upper < limit and ess >= settings.min_ess
-    message = f"The {required.subject} is at most {upper:.4g}" + (f", which is below {limit + 0.0:g}." if harmful else ".")
+    message = f"The {required.subject} is at most {upper:.4g}" + (
+        f", which is below {limit + 0.0:g}." if harmful else "."
+    )
     yield _rule(f"{required.check}_harm", not harmful, "reject", message, upper, limit, "asymptotic")

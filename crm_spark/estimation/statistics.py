@@ -1,14 +1,13 @@
 """Sufficient statistics of one policy on some rows. They merge, so no estimate ever needs the rows again."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from crm_spark.findings import Record
 
 from .terms import pair_name
-
-FORMAT_VERSION = 1
 
 SegmentValue = bool | int | float | str | None
 
@@ -109,3 +108,24 @@ def merge(parts: Sequence[Statistics]) -> Statistics:
         sums={name: math.fsum(part.sums[name] for part in parts) for name in first.sums},
         maxima={name: max(part.maxima[name] for part in parts) for name in first.maxima},
     )
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One policy's statistics on one Spark partition of a group of rows, or on one segment of that group."""
+
+    policy: str
+    group: str | None  # a fold, or a table partition
+    partition: int | None
+    segment: dict[str, SegmentValue] | None
+    statistics: Statistics
+
+
+def merge_cells(cells: Iterable[Cell]) -> tuple[Statistics, tuple[SegmentStatistics, ...]]:
+    """One policy's statistics on all rows, and on each segment."""
+    parts: dict[tuple[tuple[str, SegmentValue], ...], list[Statistics]] = defaultdict(list)
+    for cell in cells:
+        parts[tuple((cell.segment or {}).items())].append(cell.statistics)
+    total = merge(parts.pop((), []))
+    keys = sorted(parts, key=lambda key: [(name, value is None, isinstance(value, str), value) for name, value in key])
+    return total, tuple(SegmentStatistics(key=dict(key), statistics=merge(parts[key])) for key in keys)

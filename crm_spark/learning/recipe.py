@@ -12,8 +12,9 @@ class Member:
     variance_penalty: float | None = None
     clip: float | None = None
     smoothing: float | None = None
-    weight_decay: float = 0.0
-    input_noise: float = 0.0
+    # A policy that leaves these unset takes them from the reward model that did best on held-out rows.
+    weight_decay: float | None = None
+    input_noise: float | None = None
 
 
 @dataclass(frozen=True)

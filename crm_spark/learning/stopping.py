@@ -9,6 +9,8 @@ from . import ranks
 
 # A later checkpoint is kept unless it falls this many paired standard errors short of the member's best.
 TOLERANCE = 0.5
+# This far short, a member is clearly past its best.
+OVERFIT_STDERRS = 3.0
 
 
 class BestCheckpoints:
@@ -17,6 +19,7 @@ class BestCheckpoints:
         members = len(next(iter(weights.values())))
         self.steps = torch.zeros(members, dtype=torch.long)
         self.scores = torch.full((members,), -torch.inf, dtype=torch.float64)
+        self.checks_past_best = torch.zeros(members, dtype=torch.long)
         self._peak: Tensor | None = None
 
     def keep(self, weights: Weights, members: Tensor, step: int) -> None:
@@ -37,4 +40,5 @@ class BestCheckpoints:
         kept = (mean_gain >= -TOLERANCE * stderr) | always_keep
         self.keep(weights, kept, step)
         self.scores[kept] = score[kept]
+        self.checks_past_best = (self.checks_past_best + 1) * (mean_gain < -OVERFIT_STDERRS * stderr)
         self._peak = torch.where((mean_gain > 0)[:, None], row_scores, peak)

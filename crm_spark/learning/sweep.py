@@ -20,7 +20,7 @@ from .stack import Stack
 from .stopping import BestCheckpoints
 
 CHECKS = 25
-PATIENCE_CHECKS = 8
+PATIENCE_CHECKS = 6
 RISING_SHARE = 0.05
 AVERAGING_INTERVAL = 4
 CURVE_POINTS = 100
@@ -85,12 +85,19 @@ def train_sweep(
         assert reward_model is not None
         return network(reward_model.weights, batch.inputs)
 
-    risk = Counterfactual(
-        recipe.policies, distribution, loop.rows, mean_loss, spec.exploration, baseline if reward_model else None
-    )
+    members = [_regularised_like(reward_model, member) for member in recipe.policies]
+    risk = Counterfactual(members, distribution, loop.rows, mean_loss, spec.exploration, reward_model and baseline)
     start = start or (warm.weights if warm else initial)
-    policies = loop.fit(recipe.policies, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)))
+    policies = loop.fit(members, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)))
     return SweepOutcome(policies, reward_models)
+
+
+def _regularised_like(reward_model: Trained | None, member: Member) -> Member:
+    if reward_model is None:
+        return member
+    decay = reward_model.member.weight_decay if member.weight_decay is None else member.weight_decay
+    noise = reward_model.member.input_noise if member.input_noise is None else member.input_noise
+    return replace(member, weight_decay=decay, input_noise=noise)
 
 
 class _Loop:
@@ -127,8 +134,7 @@ class _Loop:
             if step in checks:
                 weights = stack.averaged_weights()
                 best.offer(weights, self._held_out_scores(objective, weights), step, always_keep=not stops_early)
-                stale = (best.steps <= checks[max(0, checks.index(step) - PATIENCE_CHECKS)]) | stack.diverged
-                if checks.index(step) >= PATIENCE_CHECKS and stale.all():
+                if ((best.checks_past_best >= PATIENCE_CHECKS) | stack.diverged).all():
                     break
 
         return [

@@ -71,7 +71,9 @@ class OneOfMany(Distribution):
         return self._logged_logit(outputs, batch).sigmoid()
 
     def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
-        return (self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid() * probabilities).sum(2)
+        known = (self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid() * probabilities).sum(2)
+        # Actions that this model never saw are predicted by the shared level alone, as in `logged_reward`.
+        return known + self._logit(outputs[..., -1]).sigmoid() * (1 - probabilities.sum(2))
 
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:
         logit = self._logged_logit(outputs, batch)

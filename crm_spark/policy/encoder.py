@@ -24,6 +24,16 @@ class Encoder:
         self._ids = pa.array(spec.actions.ids, pa.string())
         self._items = {} if items is None else {name: items[name].combine_chunks() for name in items.column_names}
 
+    def schema(self) -> pa.Schema:
+        """Of encoded rows with their logged action."""
+        fields, width = self._context.types(), len(self._ids)
+        if self._actions.kind == "candidates":
+            fields["items"] = pa.large_list(pa.struct(self._item.types()))
+        elif self._actions.offered_column is not None:
+            fields["eligible"] = pa.list_(pa.uint8(), width)
+        fields["action"] = pa.list_(pa.float32(), width) if self._actions.kind == "multilabel" else pa.int64()
+        return pa.schema(fields)
+
     def offered(self, columns: Mapping[str, pa.Array], rows: int) -> pa.Array:
         """Each row's action ids, as strings, in the order of the network's outputs."""
         if self._actions.kind != "candidates" or self._actions.offered_column is None:

@@ -10,9 +10,6 @@ from numpy.typing import NDArray
 
 from .spec import Feature, Inputs, PolicyError
 
-# Standardised inputs are cut here, so that one wild value cannot saturate the network.
-STANDARD_LIMIT = 30.0
-
 Bag = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]  # row, slot, amount
 
 
@@ -37,6 +34,10 @@ class FeatureEncoder:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._vocabularies = {f.name: pa.array(f.vocabulary, pa.string()) for f in inputs.features}
+
+    def types(self) -> dict[str, pa.DataType]:
+        bag = {"slots": pa.large_list(pa.int64()), "amounts": pa.large_list(pa.float32())}
+        return {"dense": pa.list_(pa.float32(), self._inputs.dense_width)} | (bag if self._inputs.slots else {})
 
     def encode(self, columns: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
         dense = np.zeros((rows, self._inputs.dense_width), np.float32)
@@ -112,7 +113,7 @@ def _standardise(feature: Feature, values: NDArray[np.float64], out: NDArray[np.
         standard[missing] = 0
         if feature.flags_missing:
             out[:, -1] = missing.any(axis=1)
-    out[:, : feature.width] = standard.clip(-STANDARD_LIMIT, STANDARD_LIMIT)
+    out[:, : feature.width] = standard if feature.limit is None else standard.clip(-feature.limit, feature.limit)
 
 
 def _entries(feature: Feature, column: pa.Array) -> Bag:

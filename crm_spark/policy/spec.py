@@ -26,6 +26,7 @@ class Feature(Frozen):
     width: int = 1
     centres: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
+    limit: float | None = None  # in scales from the centre: one wild value must not saturate the network
     flags_missing: bool = False
     vocabulary: tuple[str, ...] = ()
     hash_buckets: int = 0

@@ -1,0 +1,3 @@
+from crm_spark.cli import main
+
+main()

@@ -1,0 +1,156 @@
+"""The command line: arguments, output and exit codes. A step is imported only when it runs."""
+
+import json
+import logging
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from rich.console import Console
+
+import crm_spark
+from crm_spark.errors import CrmSparkError, InvalidDataError
+from crm_spark.report.progress import progress_display
+
+if TYPE_CHECKING:
+    from crm_spark.findings import Record
+    from crm_spark.steps.job import Progress
+
+VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5}
+
+app = typer.Typer(
+    help="Learn a better decision policy from logged bandit feedback, and gate it for an online test.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Configs = Annotated[list[Path], typer.Option("--config", "-c", help="A YAML config. Later ones override earlier ones.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 4 on reject and 5 on inconclusive.")]
+
+
+@app.command()
+def validate(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Check the log, and report every flaw in it."""
+    _step("validate", config, overrides, as_json)
+
+
+@app.command()
+def evaluate(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Estimate what other policies would have earned on the log."""
+    _step("evaluate", config, overrides, as_json)
+
+
+@app.command()
+def train(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Train the sweep, log it to MLflow and register the winner."""
+    _step("train", config, overrides, as_json)
+
+
+@app.command()
+def gate(config: Configs, overrides: Overrides = None, as_json: Json = False, exit_code: ExitCode = False) -> None:
+    """Judge the trained model on the gate fold. A pass makes it the challenger."""
+    _step("gate", config, overrides, as_json, exit_code)
+
+
+@app.command()
+def run(config: Configs, overrides: Overrides = None, as_json: Json = False, exit_code: ExitCode = False) -> None:
+    """Validate, train and gate."""
+    _step("run", config, overrides, as_json, exit_code)
+
+
+@app.command()
+def recompute(decision: Annotated[Path, typer.Argument(help="A stored decision.")], as_json: Json = False) -> None:
+    """Recompute a stored decision from its statistics, without Spark."""
+    _show(_call(lambda progress: crm_spark.recompute(decision), as_json), as_json)
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, typer.Option(help="Where to write the log, the config and the results.")] = Path(
+        "out/demo"
+    ),
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    as_json: Json = False,
+) -> None:
+    """Run everything on handwritten digits, replayed as bandit logs."""
+
+    def work(progress: "Progress") -> "Record":
+        progress("Replaying the digits as a log", None)
+        from crm_spark.steps.demo import demo
+
+        return demo(output, seed, progress)
+
+    result = _call(work, as_json)
+    _show(result, as_json)
+    if not as_json:
+        from crm_spark.report.terminal import show_truth
+
+        show_truth(Console(), result, result.true_logger_reward, result.true_policy_reward)
+        mlflow = Path(sys.executable).with_name("mlflow")
+        print(f"The config is {result.config}. To browse the runs, open http://127.0.0.1:5000 after:")
+        print(
+            "  "
+            + shlex.join(
+                [str(mlflow) if mlflow.exists() else "mlflow", "ui", "--backend-store-uri", result.tracking_uri]
+            )
+        )
+
+
+def _step(name: str, paths: list[Path], overrides: list[str] | None, as_json: bool, exit_code: bool = False) -> None:
+    def work(progress: "Progress") -> Any:
+        config = crm_spark.load_config(*paths, overrides=overrides or ())
+        return getattr(crm_spark, name)(config, on_progress=progress)
+
+    result = _call(work, as_json)
+    _show(result, as_json)
+    if not getattr(result, "is_valid", True) or getattr(result, "has_invalid_data", False):
+        raise typer.Exit(InvalidDataError.exit_code)
+    raise typer.Exit(VERDICT_CODES[result.verdict] if exit_code else 0)
+
+
+def _show(result: "Record", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(json.loads(result.model_dump_json()), allow_nan=False))
+    else:
+        from crm_spark.report.terminal import show
+
+        show(Console(), result)
+
+
+def _call(work: Callable[["Progress"], Any], as_json: bool) -> Any:
+    is_debug = bool(os.environ.get("CRM_SPARK_DEBUG"))
+    if not is_debug:
+        warnings.simplefilter("ignore")
+        logging.disable(logging.ERROR)
+        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    try:
+        # Libraries print links and notices, and stdout is for the result alone.
+        with redirect_stdout(sys.stderr), progress_display() as progress:
+            return work(progress)
+    except Exception as error:
+        if is_debug:
+            raise
+        _fail(error, as_json)
+
+
+def _fail(error: Exception, as_json: bool) -> NoReturn:
+    from crm_spark.report.failure import explain, printable
+
+    message, report = explain(error)
+    print(printable(f"Error: {message}"), file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message} | report))
+    raise typer.Exit(error.exit_code if isinstance(error, CrmSparkError) else 1)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app(args=arguments, prog_name="crm-spark")

@@ -1,0 +1,1 @@
+"""Everything that runs on Spark executors: scoring, aggregation and the training job."""

@@ -1,0 +1,143 @@
+"""The Spark job that trains a sweep. Each task reads its own shard; only weights return to the driver."""
+
+import json
+import os
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import safetensors.torch
+import torch
+from pyspark import TaskContext
+from pyspark.sql import DataFrame, Row
+from pyspark.sql import functions as F
+
+from crm_spark.errors import CrmSparkError
+from crm_spark.learning import ranks
+from crm_spark.learning.recipe import Member, Recipe
+from crm_spark.learning.shard import Shard
+from crm_spark.learning.sweep import SweepOutcome, Trained, train_sweep
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import PolicyError
+from crm_spark.policy.storage import PolicyFiles, from_files, to_files
+
+from .arrow import raw_columns, slices
+from .barrier import process_group
+from .session import is_local, task_slots
+
+FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight")
+RESULT_SCHEMA = pa.schema([("kind", pa.string()), ("details", pa.string()), ("weights", pa.binary())])
+
+
+@dataclass(frozen=True)
+class _Task:
+    template: PolicyFiles  # its weights, if it has any, are where the policies start
+    recipe: Recipe
+    inputs: Mapping[str, str]
+    workers: int
+    threads: int | None = None
+    progress_file: Path | None = None
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        # Raised, one rank's error would reach the driver as another's "connection closed". So errors return as rows.
+        threads_before = torch.get_num_threads()
+        try:
+            torch.set_num_threads(self.threads or TaskContext.get().cpus())  # type: ignore[union-attr]
+            with process_group(self.workers), tempfile.TemporaryDirectory(dir=_scratch_folder()) as folder:
+                results = self._train(batches, Path(folder))
+        except PolicyError as error:
+            results = [("refusal", str(error), b"")]
+        except Exception:
+            results = [("failure", traceback.format_exc(), b"")]
+        finally:
+            torch.set_num_threads(threads_before)
+        for result in results:
+            yield pa.RecordBatch.from_pylist([dict(zip(RESULT_SCHEMA.names, result, strict=True))], RESULT_SCHEMA)
+
+    def _train(self, batches: Iterable[pa.RecordBatch], folder: Path) -> list[tuple[str, str, bytes]]:
+        policy = from_files(self.template)
+        schema = policy.encoder.schema()
+        for name in FEEDBACK_COLUMNS:
+            schema = schema.append(pa.field(name, pa.float32()))
+        train, held_out = Shard(folder / "train.arrow", schema), Shard(folder / "held_out.arrow", schema)
+        for rows in slices(batches, [policy.spec], self.inputs):
+            encoded = policy.encoder.encode(raw_columns(rows, self.inputs), len(rows), rows["action"])
+            logged = pa.RecordBatch.from_arrays([*encoded.columns, *(rows[n] for n in FEEDBACK_COLUMNS)], schema=schema)
+            train.append(logged.filter(pc.invert(rows["held_out"])))
+            held_out.append(logged.filter(rows["held_out"]))
+        train.seal()
+        held_out.seal()
+
+        outcome = train_sweep(policy.spec, self.recipe, train, held_out, policy.weights or None, self._report)
+        if ranks.rank() != 0:
+            return []
+        kinds = {"policy": outcome.policies, "reward_model": outcome.reward_models}
+        return [_packed(kind, trained) for kind, members in kinds.items() for trained in members]
+
+    def _report(self, share: float) -> None:
+        if self.progress_file is not None and ranks.rank() == 0:
+            self.progress_file.write_text(f"{share:.4f}")
+
+
+def _scratch_folder() -> str | None:
+    """The executor's own scratch disk, which Spark cleans up even if the task is killed."""
+    return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
+
+
+def _packed(kind: str, trained: Trained) -> tuple[str, str, bytes]:
+    return kind, json.dumps(asdict(replace(trained, weights={}))), safetensors.torch.save(trained.weights)
+
+
+def _unpacked(row: Row) -> Trained:
+    details = json.loads(row.details)
+    weights, curve = safetensors.torch.load(bytes(row.weights)), [tuple(point) for point in details["curve"]]
+    return Trained(**details | {"member": Member(**details["member"]), "weights": weights, "curve": curve})
+
+
+def train_on_spark(
+    frame: DataFrame,
+    template: Policy,
+    recipe: Recipe,
+    inputs: Mapping[str, str],
+    workers: int,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> SweepOutcome:
+    """`frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row."""
+    feedback = [F.col(name).cast("float") for name in FEEDBACK_COLUMNS]
+    # Sorting by a hash shuffles a time-ordered log, and makes the result independent of the source's partitioning.
+    shards = (
+        frame.select(*dict.fromkeys(inputs.values()), "action", *feedback, "held_out", "order")
+        .repartition(workers, "order")
+        .sortWithinPartitions("order")
+    )
+    task = _Task(to_files(template), recipe, inputs, workers)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as watcher:
+        progress_file = Path(folder) / "progress"
+        if is_local(frame.sparkSession):
+            threads = max(1, min(4, (task_slots(frame.sparkSession) or 1) // workers))
+            task = replace(task, threads=threads, progress_file=progress_file)
+        finished = threading.Event()
+        watcher.submit(_watch, progress_file, finished, on_progress)
+        try:
+            schema = "kind string, details string, weights binary"
+            rows = shards.mapInArrow(lambda batches: task(batches), schema, barrier=workers > 1).collect()
+        finally:
+            finished.set()
+
+    errors = [row for row in rows if row.kind in ("refusal", "failure")]
+    if errors:
+        cause = min(errors, key=lambda row: (row.kind != "refusal", "gloo" in row.details.lower()))
+        raise CrmSparkError(f"Training failed on a worker. {cause.details}")
+    return SweepOutcome(*([_unpacked(row) for row in rows if row.kind == kind] for kind in ("policy", "reward_model")))
+
+
+def _watch(progress_file: Path, finished: threading.Event, on_progress: Callable[[float], None]) -> None:
+    while not finished.wait(0.25):
+        if progress_file.exists() and (text := progress_file.read_text()):
+            on_progress(float(text))

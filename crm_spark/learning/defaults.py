@@ -1,0 +1,108 @@
+"""From the config and a few figures of the train fold to a recipe."""
+
+import math
+from dataclasses import dataclass, replace
+
+from crm_spark import limits
+from crm_spark.config.schema import Train
+from crm_spark.errors import ConfigError
+from crm_spark.policy.network import build_network
+from crm_spark.policy.spec import Spec
+
+from .recipe import Member, Recipe, Schedule
+
+# Translations, as steps from the mean loss. A step is the losses' spread, or their room below the worst if less.
+TRANSLATION_STEPS = (-0.6, -0.25, 0.1, 0.5, 0.85)
+# (weight decay, input noise): a reward model is fitted with each, and the held-out rows choose.
+REGULARISERS = ((0.1, 0.0), (0.1, 0.15), (0.3, 0.35))
+# POEM's c, where κ = c · |mean(δ − 1)| / stderr(δ).
+PENALTY_SHARES = (0.001, 0.01, 0.1)
+ROWS_TO_SEE = 3_000_000
+EPOCHS = (2, 100)
+SMALLEST_BATCH, BATCH, LARGEST_BATCH = 32, 512, 4096
+LEARNING_RATE = 0.008
+MODULE_LEARNING_RATE = 0.002
+
+
+@dataclass(frozen=True)
+class TrainFold:
+    rows: int
+    mean_loss: float
+    loss_spread: float
+    worst_loss: float
+    propensity_ratio: float  # the 90th percentile over the 10th
+
+
+def default_translations(fold: TrainFold) -> tuple[float, ...]:
+    step = min(fold.loss_spread, fold.worst_loss - fold.mean_loss) or 0.1
+    # Below the lowest loss, every logged action is punished and the policy only learns to avoid the log.
+    down = min(step, fold.mean_loss) or step
+    digits = 2 - math.floor(math.log10(min(step, down)))
+    return tuple(round(fold.mean_loss + t * (step if t > 0 else down), digits) for t in TRANSLATION_STEPS)
+
+
+def schedule_for(settings: Train, spec: Spec, rows: int, seed: int) -> Schedule:
+    # About 20 steps an epoch on small logs, and a few thousand on large ones.
+    wanted = min(BATCH, rows / 20) if rows < 1000 * BATCH else rows / 1000
+    batch = 1 << round(math.log2(min(max(wanted, SMALLEST_BATCH), LARGEST_BATCH)))
+    rate = MODULE_LEARNING_RATE if spec.module else LEARNING_RATE * min(1.0, 256 / max(spec.hidden, default=1))
+    return Schedule(
+        epochs=settings.epochs or min(max(math.ceil(ROWS_TO_SEE / rows), EPOCHS[0]), EPOCHS[1]),
+        batch_size=settings.batch_size or batch,
+        learning_rate=settings.learning_rate or rate * math.sqrt(min(1.0, (settings.batch_size or batch) / BATCH)),
+        early_stopping=settings.early_stopping,
+        bfloat16={"auto": None, "float32": False, "bfloat16": True}[settings.precision],
+        seed=seed,
+    )
+
+
+def reward_models_for(settings: Train, spec: Spec) -> tuple[Member, ...]:
+    """Noise is in units of the standardised inputs, so it is tried only on those."""
+    features = (*spec.inputs.features, *spec.actions.item_inputs.features)
+    can_add_noise = spec.module is None and all(f.limit is not None for f in features if f.kind in ("number", "list"))
+    pairs = [
+        (
+            decay if settings.weight_decay is None else settings.weight_decay,
+            noise if settings.input_noise is None else settings.input_noise,
+        )
+        for decay, noise in (REGULARISERS if can_add_noise else REGULARISERS[:1])
+    ]
+    return tuple(Member("reward_model", weight_decay=decay, input_noise=noise) for decay, noise in dict.fromkeys(pairs))
+
+
+def policies_for(settings: Train, fold: TrainFold) -> tuple[Member, ...]:
+    clip = settings.clip or max(math.e, fold.propensity_ratio)
+    largest_useful = (1 - fold.mean_loss) / max(fold.loss_spread / math.sqrt(fold.rows), 1e-12)
+    penalties = settings.variance_penalties or tuple(float(f"{c * largest_useful:.3g}") for c in PENALTY_SHARES)
+    grids = {
+        "banditnet": [
+            Member("banditnet", translation, penalty or None, settings.clip)
+            for translation in settings.translations or default_translations(fold)
+            for penalty in settings.variance_penalties or (0.0,)
+        ],
+        "ips": [Member("ips", clip=clip)],
+        "poem": [Member("poem", variance_penalty=penalty, clip=clip) for penalty in penalties],
+        "norm_poem": [Member("norm_poem", variance_penalty=penalty, clip=clip) for penalty in penalties],
+        "doubly_robust": [Member("doubly_robust", clip=settings.clip or float(f"{math.sqrt(fold.rows):.3g}"))],
+        "log_smoothing": [Member("log_smoothing", smoothing=settings.smoothing or 1 / math.sqrt(fold.rows))],
+        "reward_model": [],
+    }
+    members = (member for objective in settings.objectives for member in grids[objective])
+    fixed = {"weight_decay": settings.weight_decay, "input_noise": settings.input_noise}
+    return tuple(dict.fromkeys(replace(member, **fixed) for member in members))  # type: ignore[arg-type]
+
+
+def recipe_for(settings: Train, spec: Spec, fold: TrainFold, seed: int) -> Recipe:
+    policies, reward_models = policies_for(settings, fold), reward_models_for(settings, spec)
+    middle = reward_models[len(reward_models) // 2]
+    warm = policies and settings.warm_start and not settings.start_from
+    warm_starts = (replace(middle, objective="warm_start"),) if warm else ()
+    if len(policies) > limits.SWEEP_RUNS:
+        raise ConfigError(f"The sweep has {len(policies)} runs; the limit is {limits.SWEEP_RUNS}. Use smaller grids.")
+    size = sum(weight.numel() for weight in build_network(spec).initial_weights(0).values())
+    if (total := size * (len(policies) + len(reward_models))) > limits.SWEEP_WEIGHTS:
+        raise ConfigError(
+            f"The sweep has {total:,} weights; the limit is {limits.SWEEP_WEIGHTS:,}. Lower policy.hidden, "
+            "policy.embedding_size or policy.hash_buckets, or train fewer runs."
+        )
+    return Recipe(schedule_for(settings, spec, fold.rows, seed), policies, reward_models, warm_starts)

@@ -1,0 +1,1 @@
+"""Reading a log, giving its columns their roles, checking it and splitting it."""

@@ -1,0 +1,264 @@
+"""Fitting the encoder, and finding the action space, on the train fold."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, Row, Window
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from crm_spark import limits
+from crm_spark.cluster.arrow import collect_table
+from crm_spark.config.schema import PolicySettings
+from crm_spark.policy.spec import Actions, Feature, Inputs
+
+from .checks import width_of
+from .items import item_frame
+from .roles import Log
+from .validation import row_hash
+from .values import INTEGER, as_id, shape_of
+
+SAMPLE_ROWS = 200_000
+VOCABULARY_LIMIT = 50_000
+DENSE_VECTOR_WIDTH = 1024
+SPARSE_DENSITY = 0.1
+STANDARD_LIMIT = 30.0
+
+
+@dataclass(frozen=True)
+class Raw:
+    name: str
+    column: Column
+    kind: T.DataType
+    is_category: bool
+
+
+def sample_of(log: Log, rows: int, wanted: int) -> DataFrame:
+    """About `wanted` rows, the same ones under any partitioning."""
+    if rows <= wanted:
+        return log.frame
+    return log.frame.where(F.pmod(row_hash(log, _distinguishing(log)), F.lit(rows)) < wanted)
+
+
+def _distinguishing(log: Log) -> Sequence[str]:
+    offered = log.settings.action.offered
+    return () if log.settings.id else [*log.settings.features, *([offered] if offered else [])]
+
+
+def row_order(log: Log) -> Column:
+    """A hash that differs between any two rows that training could tell apart."""
+    return F.xxhash64("id") if log.settings.id else row_hash(log, _distinguishing(log))
+
+
+def _raw(log: Log, name: str, column: Column, kind: T.DataType) -> Raw:
+    shape = shape_of(kind)
+    return Raw(name, column, kind, shape == "text" or (shape == "number" and log.is_categorical(name)))
+
+
+def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
+    table = train.table
+    raws = [_raw(train, name, table.column(name), table.type_of(name)) for name in train.settings.features]
+    return _checked(_fit(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings))
+
+
+def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Actions, pa.Table | None]:
+    """The action space, and the item table if the policy needs one."""
+    action = train.settings.action
+    if action.kind == "multilabel":
+        labels = train.frame.select(F.size("action")).limit(1).collect()[0][0]
+        limits.refuse_above(limits.LABELS, labels, "labels", "Train on fewer.")
+        return Actions(kind="multilabel", ids=tuple(map(str, range(labels))), integer_ids=True), None
+    is_text = shape_of(train.table.type_of(action.column)) == "text"
+    if action.kind == "fixed":
+        found = [
+            row.action for row in train.frame.select("action").distinct().limit(limits.FIXED_ACTIONS + 1).collect()
+        ]
+        limits.refuse_above(
+            limits.FIXED_ACTIONS, len(found), "actions", "Use `kind: candidates` for a large catalogue."
+        )
+        integers = not is_text and all(re.match(INTEGER.replace("17", "18"), one) for one in found)
+        ids = tuple(sorted(found, key=int) if integers else sorted(found))
+        fixed = Actions(
+            kind="fixed", ids=ids, integer_ids=integers, offered_column=action.eligible, id_field=action.id_field
+        )
+        return fixed, None
+
+    features, items = [], None
+    identity = Raw(action.id_field, F.col("id"), T.StringType(), is_category=True)
+    if action.candidates:
+        features += _fit(train.frame.select(F.explode("offered").alias("id")), train.frame, [identity], settings)
+        listed = F.explode(train.table.column(action.candidates)).alias("entry")
+        raws = [_raw(train, name, F.col("entry")[name], kind) for name, kind in train.candidate_fields.items()]
+        sample = sample_of(train, rows, SAMPLE_ROWS // 10).select(listed)
+        features += _fit(train.frame.select(listed), sample, raws, settings)
+    if train.items is not None and action.items is not None:
+        frame, names = item_frame(train), [name for name in action.items.features if name not in train.candidate_fields]
+        raws = [_raw(train, name, train.items.column(name), train.items.type_of(name)) for name in names]
+        features += _fit(frame, frame, raws if action.candidates else [identity, *raws], settings)
+        collected = collect_table(frame.select("id", *map(train.items.alias, names)))
+        items = collected.sort_by("id").rename_columns([action.id_field, *names]).combine_chunks()
+    candidates = Actions(
+        kind="candidates",
+        ids=() if action.candidates or items is None else tuple(items[action.id_field].to_pylist()),
+        integer_ids=isinstance(train.table.type_of(action.column), T.IntegralType),
+        offered_column=action.candidates,
+        id_field=action.id_field,
+        item_inputs=_checked(features),
+    )
+    return candidates, items
+
+
+def _checked(features: list[Feature]) -> Inputs:
+    inputs = Inputs(features=tuple(features))
+    limits.refuse_above(
+        limits.DENSE_INPUTS, inputs.dense_width, "dense inputs", "Use sparse vectors, or fewer features."
+    )
+    return inputs
+
+
+def _fit(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings: PolicySettings) -> list[Feature]:
+    """Vocabularies come from every row, so that no rare value is lost; scales need only a sample."""
+    features = _fit_categories(frame, [raw for raw in raws if raw.is_category], settings)
+    numeric = [raw for raw in raws if not raw.is_category]
+    wide = {raw.name: _measure(frame, raw) for raw in numeric if shape_of(raw.kind) != "number"}
+    for raw in numeric:
+        width, is_sparse, norm = wide.get(raw.name, (1, False, 1.0))
+        if is_sparse:
+            limits.refuse_above(limits.SPARSE_WIDTH, width, f"indices in {raw.name!r}", "Hash them into fewer.")
+            scale = _rounded(norm) if settings.standardise else 1.0
+            features[raw.name] = Feature(name=raw.name, kind="sparse", width=width, scales=(scale or 1.0,))
+    dense = {raw.name: wide[raw.name][0] if raw.name in wide else 1 for raw in numeric if raw.name not in features}
+    limits.refuse_above(
+        limits.DENSE_INPUTS, sum(dense.values()), "dense inputs", "Use sparse vectors, or fewer features."
+    )
+    features |= _fit_dense(sample, [raw for raw in numeric if raw.name in dense], dense, settings.standardise)
+    return [features[raw.name] for raw in raws]
+
+
+def _fit_categories(frame: DataFrame, raws: list[Raw], settings: PolicySettings) -> dict[str, Feature]:
+    if not raws:
+        return {}
+    values = F.posexplode(F.array(*(_as_text(raw) for raw in raws))).alias("feature", "value")
+    rank = F.row_number().over(Window.partitionBy("feature").orderBy("value"))
+    first = (
+        frame.select(values).dropna().distinct().withColumn("rank", rank).where(F.col("rank") <= VOCABULARY_LIMIT + 1)
+    )
+    found = dict(first.groupBy("feature").agg(F.sort_array(F.collect_list("value"))).collect())
+    features = {}
+    for index, raw in enumerate(raws):
+        vocabulary = found.get(index, [])
+        coding = (
+            {"hash_buckets": settings.hash_buckets}
+            if len(vocabulary) > VOCABULARY_LIMIT
+            else {"vocabulary": vocabulary}
+        )
+        features[raw.name] = Feature.model_validate({"name": raw.name, "kind": "category"} | coding)
+    return features
+
+
+def _as_text(raw: Raw) -> Column:
+    return raw.column if shape_of(raw.kind) == "text" else as_id(raw.column, raw.kind)
+
+
+def _measure(frame: DataFrame, raw: Raw) -> tuple[int, bool, float]:
+    """A list's or vector's width, whether to keep it sparse, and a row's typical length if so."""
+    width = width_of(raw.column, raw.kind)
+    if shape_of(raw.kind) == "list":
+        assert width is not None
+        first = frame.select(width).dropna().limit(1).collect()  # validation has shown that all rows agree
+        return max(1, first[0][0] if first else 1), False, 1.0
+    values = raw.column["values"].cast("array<double>")
+    reach = F.when(raw.column["indices"].isNull(), F.size(values)).otherwise(F.array_max(raw.column["indices"]) + 1)
+    squares = F.aggregate(
+        values, F.lit(0.0), lambda total, value: total + F.coalesce(F.nanvl(value * value, F.lit(0.0)), F.lit(0.0))
+    )
+    measures = F.max(reach if width is None else width), F.avg(F.size(values)), F.avg(squares)
+    size, entries, square = frame.where(values.isNotNull()).agg(*measures).collect()[0]
+    size = max(1, size or 1)
+    return size, size > DENSE_VECTOR_WIDTH and entries < SPARSE_DENSITY * size, math.sqrt(square or 0.0)
+
+
+def _fit_dense(sample: DataFrame, raws: list[Raw], widths: dict[str, int], standardise: bool) -> dict[str, Feature]:
+    if not raws:
+        return {}
+    value = F.nanvl(F.col("value"), F.lit(None).cast("double"))
+    found = (
+        reduce(DataFrame.union, _entries(sample, raws))
+        .groupBy("feature", "index")
+        .agg(
+            F.count(F.lit(1)).alias("listed"),
+            F.count(value).alias("known"),
+            F.avg(value).alias("mean"),
+            F.var_pop(value).alias("variance"),
+            F.count_if((value != 0) & (value != 1)).alias("others"),
+        )
+    )
+    by_feature: dict[int, dict[int | None, Row]] = defaultdict(dict)
+    for row in found.collect():
+        by_feature[row.feature][row["index"]] = row
+    rows = sample.count() if any(shape_of(raw.kind) == "vector" for raw in raws) else 0
+
+    features = {}
+    for number, raw in enumerate(raws):
+        entries = by_feature[number]
+        absent = entries.pop(None, None)
+        # A sparse vector does not list its zeros.
+        present = rows - (absent.listed if absent else 0) if shape_of(raw.kind) == "vector" else 0
+        moments = [_moments(entries.get(index), present) for index in range(widths[raw.name])]
+        centres, scales = zip(*(moments if standardise else [(0.0, 1.0)] * len(moments)), strict=True)
+        features[raw.name] = Feature(
+            name=raw.name,
+            kind="number" if shape_of(raw.kind) == "number" else "list",
+            width=widths[raw.name],
+            centres=centres,
+            scales=scales,
+            limit=STANDARD_LIMIT if standardise else None,
+            flags_missing=absent is not None or any(row.known < row.listed for row in entries.values()),
+        )
+    return features
+
+
+def _entries(sample: DataFrame, raws: list[Raw]) -> list[DataFrame]:
+    """Rows of (feature, index, value). A null list gives one row with a null index."""
+    frames = []
+    scalars = {number: raw.column.cast("double") for number, raw in enumerate(raws) if shape_of(raw.kind) == "number"}
+    if scalars:
+        structs = (
+            F.struct(F.lit(n).alias("feature"), F.lit(0).alias("index"), c.alias("value")) for n, c in scalars.items()
+        )
+        frames.append(sample.select(F.inline(F.array(*structs))))
+    for number, raw in enumerate(raws):
+        if shape_of(raw.kind) == "list":
+            listed = F.posexplode_outer(raw.column.cast("array<double>")).alias("index", "value")
+            frames.append(sample.select(F.lit(number).alias("feature"), listed))
+        elif shape_of(raw.kind) == "vector":
+            values = raw.column["values"]
+            zipped = F.arrays_zip(F.coalesce(raw.column["indices"], F.sequence(F.lit(0), F.size(values) - 1)), values)
+            pairs = sample.where(values.isNull() | (F.size(values) > 0)).select(
+                F.inline_outer(zipped).alias("index", "value")
+            )
+            frames.append(pairs.select(F.lit(number).alias("feature"), "index", F.col("value").cast("double")))
+    return frames
+
+
+def _moments(entry: Row | None, rows_with_zeros: int) -> tuple[float, float]:
+    if entry is None or not entry.known:
+        return 0.0, 1.0
+    share = entry.known / (entry.known + max(0, rows_with_zeros - entry.listed))
+    mean = share * entry.mean
+    spread = math.sqrt(share * entry.variance + share * (1 - share) * entry.mean**2)
+    if spread <= 1e-13 * abs(mean):
+        return _rounded(mean, 12), 1.0
+    # Scaled up, a rare 0/1 flag would drown the other inputs.
+    scale = _rounded(spread) if entry.others else 1.0
+    return round(mean / scale, 3) * scale, scale
+
+
+def _rounded(value: float, figures: int = 5) -> float:
+    """So that the order of a sum, which follows the partitioning, does not reach the model."""
+    return float(f"{value:.{figures}g}")

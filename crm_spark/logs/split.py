@@ -1,0 +1,113 @@
+"""Train, select and gate folds. A row's fold depends on what identifies it, never on its outcome."""
+
+import math
+from dataclasses import dataclass, replace
+
+from pyspark.sql import Column, Window
+from pyspark.sql import functions as F
+
+from crm_spark.config.schema import Split
+from crm_spark.errors import ConfigError
+from crm_spark.results import FOLDS, SplitRule
+
+from .propensities import unit_weights
+from .roles import Log
+from .table import FILE, POSITION, normalised
+
+BUCKETS = 1 << 30
+TIME_BINS = 4096
+
+
+@dataclass(frozen=True)
+class FoldSize:
+    rows: int = 0
+    units: int = 0
+    largest_unit: float = 0.0
+
+
+def key_name(log: Log) -> str:
+    if name := log.settings.unit or log.settings.id:
+        return f"column {normalised(name)}"
+    if POSITION in log.frame.columns:
+        return "file and position"
+    raise ConfigError(
+        "The rows cannot be split into stable folds: they have no file position, and no id. Set logs.id to a column "
+        "that is unique for each row, or logs.unit to the user or visit."
+    )
+
+
+def key_share(log: Log, salt: str) -> Column:
+    """A number in [0, 1) for each unit (else each row), the same under any partitioning."""
+    key_name(log)
+    if log.settings.unit or log.settings.id:
+        key = [F.col("unit" if log.settings.unit else "id")]
+    else:
+        key = [F.substring_index(FILE, "/", -1), F.col(POSITION)]  # not the folder, so that a log can be moved
+    return F.pmod(F.xxhash64(F.lit(salt), *key), F.lit(BUCKETS)) / BUCKETS
+
+
+def split_rule(log: Log, settings: Split) -> SplitRule:
+    if settings.by == "hash":
+        gate_from = 1 - settings.gate
+        return SplitRule(
+            by="hash",
+            key=key_name(log),
+            seed=settings.seed,
+            select_from=gate_from - settings.select,
+            gate_from=gate_from,
+        )
+    # Exact counts in fixed bins: an approximate quantile would depend on the partitioning.
+    times = log.frame.select(_first_time(log).alias("time"))
+    first, last = times.agg(F.min("time"), F.max("time")).collect()[0]
+    step = (last - first) / TIME_BINS or 1.0
+    counts = times.groupBy(F.floor((F.col("time") - first) / step).alias("bin")).agg(F.count("time"), F.min("time"))
+    bins = sorted((start, rows) for _, rows, start in counts.collect())
+    total, before, starts = sum(rows for _, rows in bins), 0, []
+    for start, rows in bins:
+        starts.append((before / total, start))
+        before += rows
+
+    def nearest(share: float, options: list[tuple[float, float]]) -> float:
+        return min(options, key=lambda option: abs(option[0] - share))[1]
+
+    if len(starts) < 3:
+        raise ConfigError("`split.by: time` needs rows (and units' first rows) at three different times or more.")
+    gate_from = nearest(1 - settings.gate, starts[2:])
+    select_from = nearest(1 - settings.gate - settings.select, [one for one in starts[1:] if one[1] < gate_from])
+    return SplitRule(by="time", key=_time_key(log), seed=0, select_from=select_from, gate_from=gate_from)
+
+
+def _time_key(log: Log) -> str:
+    return " by ".join(normalised(name) for name in (log.settings.time, log.settings.unit) if name)
+
+
+def _first_time(log: Log) -> Column:
+    return F.min("time").over(Window.partitionBy("unit")) if log.settings.unit else F.col("time")
+
+
+def with_folds(log: Log, rule: SplitRule) -> Log:
+    """Add the column `fold`. A rule that was stored with a model must name the same key."""
+    key = key_name(log) if rule.by == "hash" else _time_key(log)
+    if key != rule.key:
+        raise ConfigError(
+            f"The model's folds were drawn by {rule.key}, but this config would draw them by {key or 'nothing'}, so "
+            "its training rows could reach the gate. Use the same logs.unit, logs.id and logs.time as in training."
+        )
+    place = key_share(log, f"fold {rule.seed}") if rule.by == "hash" else _first_time(log)
+    fold = F.when(place < rule.select_from, "train").when(place < rule.gate_from, "select").otherwise("gate")
+    return replace(log, frame=log.frame.withColumn("fold", fold))
+
+
+def in_fold(log: Log, *folds: str) -> Log:
+    return log.where(F.col("fold").isin(*folds))
+
+
+def fold_sizes(log: Log) -> dict[str, FoldSize]:
+    found = unit_weights(log, "fold").groupBy("fold").agg(F.sum("rows"), F.count("size"), F.max("size")).collect()
+    return dict.fromkeys(FOLDS, FoldSize()) | {fold: FoldSize(*size) for fold, *size in found}
+
+
+def stable_cap(largest_unit: float) -> float:
+    """To nine figures, so that the order in which a unit's weights are added cannot change the cap."""
+    scale = 10.0 ** (8 - math.floor(math.log10(largest_unit)))
+    return round(largest_unit * scale) / scale

@@ -1,0 +1,125 @@
+"""Every check on a log, before any estimate is made from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from crm_spark import limits
+from crm_spark.errors import InvalidDataError
+from crm_spark.estimation.audit import UnitSizes
+from crm_spark.findings import Finding
+
+from .checks import RowCheck, input_checks, log_checks
+from .items import check_items, duplicate_ids
+from .propensities import audit_propensities, unit_sizes
+from .roles import Log
+from .scan import scan
+
+NEARLY_CERTAIN = 0.99
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What validation found, and what later steps need to know of a valid log."""
+
+    rows: int
+    invalid_rows: int
+    findings: tuple[Finding, ...]
+    fingerprint: str | None = None
+    sizes: UnitSizes | None = None
+    actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
+
+    @property
+    def is_valid(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def or_raise(self) -> "Profile":
+        if not self.is_valid:
+            raise InvalidDataError(self.findings, self.rows, self.invalid_rows)
+        return self
+
+
+def row_hash(log: Log, features: Sequence[str] = ()) -> Column:
+    """Of everything in a row that a job reads. Never used for folds, since it depends on the outcome."""
+    roles = [role for role in ("id", "unit", "time", "weight") if getattr(log.settings, role)]
+    outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
+    return F.xxhash64(*roles, "action", "log_propensity", *outcomes, *map(log.table.alias, features))
+
+
+def validate_log(
+    log: Log,
+    features: Sequence[str],
+    extra_checks: Sequence[RowCheck] = (),
+    segments: Sequence[Sequence[str]] = (),
+    fingerprint: bool = False,
+) -> Profile:
+    checks, widths = input_checks(log, list(features))
+    measures = {
+        "least_propensity": F.min("log_propensity"),
+        "nearly_certain": F.count_if(F.col("propensity") >= NEARLY_CERTAIN),
+        "least_feedback": F.min("outcome0"),
+        "most_feedback": F.max("outcome0"),
+    }
+    if offered := log.settings.action.offered:
+        measures["offered"] = F.max(F.size(log.table.column(offered)))
+    for index, names in enumerate(segments):
+        measures[f"segments{index}"] = F.approx_count_distinct(F.xxhash64(*map(log.table.alias, names)), 0.02)
+    if fingerprint:
+        digest = row_hash(log, [*features, *([offered] if offered else [])])
+        # The sum tells repeated rows apart, which the exclusive or cancels.
+        measures |= {"xor": F.bit_xor(digest), "sum": F.sum(F.pmod(digest, F.lit(1 << 24)))}
+
+    found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
+    seen, findings, invalid_rows = found.measures, [*found.findings, *log.table.notes], found.invalid_rows
+    if not found.rows:
+        remedy = "Check the path" + (", and logs.where." if log.settings.where else ".")
+        empty = Finding(check="empty", severity="error", count=0, message="The log has no rows.", remedy=remedy)
+        return Profile(0, 0, (empty, *findings))
+    limits.refuse_above(limits.CANDIDATES_PER_ROW, seen.get("offered") or 0, "actions listed in a row", "List fewer.")
+    segment_count = sum(seen[f"segments{index}"] for index in range(len(segments)))
+    limits.refuse_above(limits.SEGMENTS, segment_count, "segments", "Segment by columns with fewer values.")
+
+    if log.settings.id:
+        remedy = "Remove repeated events upstream. If the id names a user or a visit, set it as logs.unit instead."
+        duplicates = duplicate_ids(log.frame, "duplicate_id", remedy)
+        findings += duplicates
+        invalid_rows = min(found.rows, invalid_rows + sum(finding.count or 0 for finding in duplicates))
+    catalogue_size = None
+    if log.items is not None:
+        item_findings, items = check_items(log)
+        findings += item_findings
+        catalogue_size = None if offered else items
+    if not found.invalid_rows:
+        findings += _whole_log_findings(log, found.rows, seen)
+
+    digests = f"{found.rows}-{seen['xor'] % (1 << 64):016x}-{seen['sum']:x}" if fingerprint else None
+    profile = Profile(found.rows, invalid_rows, tuple(findings), digests)
+    if not profile.is_valid:
+        return profile
+    sizes = unit_sizes(log, found.rows)
+    audited, actions = audit_propensities(log, sizes, catalogue_size)
+    return replace(profile, findings=(*findings, *audited), sizes=sizes, actions=actions or catalogue_size)
+
+
+def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Finding]:
+    findings = []
+    explore = "Make the logger explore: choose at random on some rows, and log that probability."
+    if seen["least_propensity"] == 0:
+        message = "Every propensity is 1: the logger is deterministic, so nothing can be learned about other actions."
+        findings.append(
+            Finding(check="deterministic_logger", severity="error", count=rows, message=message, remedy=explore)
+        )
+    elif (certain := int(seen["nearly_certain"])) > NEARLY_CERTAIN * rows:
+        message = f"{certain:,} of {rows:,} rows have a propensity of {NEARLY_CERTAIN} or more: they hardly explore."
+        findings.append(
+            Finding(check="nearly_deterministic", severity="warning", count=certain, message=message, remedy=explore)
+        )
+    if seen["least_feedback"] == seen["most_feedback"]:
+        message = f"{log.outcomes[0].name!r} is {seen['most_feedback']:g} in every row, so no action looks better."
+        remedy = "Check that the feedback was joined to the log."
+        findings.append(
+            Finding(check="constant_feedback", severity="warning", count=rows, message=message, remedy=remedy)
+        )
+    return findings

@@ -1,0 +1,68 @@
+"""Reading cells as numbers, ids and times, without Spark's silent casts or its ANSI errors."""
+
+from typing import Literal
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+Shape = Literal["number", "text", "list", "vector", "time"]
+
+INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+BOOLEAN = r"(?i)^(true|false)$"
+INFINITY = float("inf")
+
+
+def number_pattern(decimal: str) -> str:
+    return rf"(?i)^[+-]?((\d+[{decimal}]?\d*|[{decimal}]\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
+
+
+def is_number(kind: T.DataType) -> bool:
+    return isinstance(kind, T.NumericType | T.BooleanType | T.NullType)
+
+
+def shape_of(kind: T.DataType) -> Shape | None:
+    if is_number(kind):
+        return "number"
+    if isinstance(kind, T.StringType | T.VarcharType | T.CharType):
+        return "text"
+    if isinstance(kind, T.ArrayType) and is_number(kind.elementType):
+        return "list"
+    if isinstance(kind, T.StructType) and {"indices", "values"} <= set(kind.names):
+        return "vector"
+    return "time" if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType) else None
+
+
+def parse_number(text: Column, decimal: str = ".") -> Column:
+    """Null where the text is not a number. Spark's own cast would also take '1d' and '1f'."""
+    text = F.trim(text)
+    number = (text if decimal == "." else F.translate(text, ",", ".")).cast("double")
+    return F.when(text.rlike(number_pattern(decimal)), number).when(
+        text.rlike(BOOLEAN), (F.lower(text) == "true").cast("double")
+    )
+
+
+def as_number(column: Column, kind: T.DataType, decimal: str = ".") -> Column:
+    return parse_number(column, decimal) if shape_of(kind) == "text" else column.cast("double")
+
+
+def as_id(column: Column, kind: T.DataType) -> Column:
+    """One spelling for an id, whatever its type: 3, 3.0 and '3' are the same action, and hash alike."""
+    if isinstance(kind, T.FractionalType):
+        whole = (F.abs(column) < 2.0**53) & (column % 1 == 0)
+        return F.when(whole, column.cast("long").cast("string")).when(~F.isnan(column), column.cast("string"))
+    if isinstance(kind, T.BinaryType):
+        return F.hex(column)
+    return F.when(F.trim(column) != "", column) if shape_of(kind) == "text" else column.cast("string")
+
+
+def as_seconds(column: Column, kind: T.DataType) -> Column:
+    """Seconds since 1970. A number is taken to be that already."""
+    if isinstance(kind, T.NumericType):
+        return column.cast("double")
+    return (F.try_to_timestamp(column) if shape_of(kind) == "text" else column.cast("timestamp")).cast("double")
+
+
+def outside(column: Column, low: float, high: float) -> Column:
+    """Also true of null and NaN, which Spark orders above every number."""
+    return ~F.coalesce((column >= low) & (column <= high), F.lit(False))

@@ -1,0 +1,111 @@
+"""Plots, as PNG bytes. Their labels hold none of the user's text."""
+
+import io
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.summary import PolicySummary
+from crm_spark.results import SweepRun, Training
+
+BLUE, ORANGE, GREY, GREEN, RED = "#1f5fa8", "#c8690a", "#8a8f98", "#1a7f4b", "#b3261e"
+
+
+def _png(figure: Figure) -> bytes:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    return buffer.getvalue()
+
+
+def _points(axes: Axes, places: Sequence[float], estimates: Sequence[Estimate], colour: str, label: str) -> None:
+    known = [(place, one) for place, one in zip(places, estimates, strict=True) if one.value is not None]
+    values, errors = [one.value or 0.0 for _, one in known], [2 * (one.stderr or 0.0) for _, one in known]
+    axes.errorbar([place for place, _ in known], values, errors, fmt="o", color=colour, capsize=3, label=label)
+
+
+def sweep_plot(training: Training) -> bytes:
+    """S_j and SNIPS for each run: BanditNet's in order of λ_j, then the other objectives."""
+    runs = sorted(training.sweep, key=lambda run: (run.translation is None, run.translation or 0.0))
+    places = range(len(runs))
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for place, run in zip(places, runs, strict=True):
+        if run.normaliser_band:
+            label = "band for training S" if not left.collections else None
+            left.fill_between(
+                [place - 0.5, place + 0.5], *run.normaliser_band, color=GREY, alpha=0.18, lw=0, label=label
+            )
+    _points(left, [place - 0.1 for place in places], [run.normaliser_train for run in runs], BLUE, "train fold")
+    _points(left, [place + 0.1 for place in places], [run.normaliser_select for run in runs], ORANGE, "select fold")
+    left.axhline(1, color=GREY, lw=0.8)
+    left.set_title("Normaliser $S_j$ (± 2 s.e.)", loc="left")
+
+    styles = {"selected": GREEN, "kept": BLUE, "discarded": RED}
+    for state, colour in styles.items():
+        chosen = [place for place in places if _state(runs[place]) == state]
+        if chosen:
+            _points(right, chosen, [runs[place].snips for place in chosen], colour, state)
+    if training.logged is not None:
+        right.axhline(training.logged, color=GREY, ls="--", label="logger")
+    right.set_title(
+        f"SNIPS {'loss' if training.outcome.is_loss else 'reward'} on the select fold (± 2 s.e.)", loc="left"
+    )
+    for axes in (left, right):
+        labels = [run.label.removeprefix("banditnet ").replace("_", " ") for run in runs]
+        axes.set_xticks(places, labels, rotation=30, ha="right", fontsize=8)
+        axes.legend(frameon=False, fontsize=8)
+    return _png(figure)
+
+
+def _state(run: SweepRun) -> str:
+    return "selected" if run.selected else "discarded" if run.discarded else "kept"
+
+
+def lift_plot(policy: PolicySummary, min_lift: float) -> bytes:
+    lifts = {name: lift for name, lift in (("logger", policy.lift), ("champion", policy.champion_lift)) if lift}
+    figure = Figure(figsize=(10, 0.9 + 0.8 * len(lifts)), layout="constrained")
+    axes, labels = figure.subplots(), []
+    for name, lift in lifts.items():
+        for title, estimate in ((f"over the {name}", lift), ("the same by β-IPS", lift.beta_ips)):
+            if estimate.value is not None:
+                place, first = len(labels), not labels
+                spread = estimate.value - (estimate.value if estimate.low is None else estimate.low)
+                label = "estimate and asymptotic interval" if first else None
+                axes.errorbar(estimate.value, place, xerr=spread, fmt="o", color=BLUE, capsize=3, label=label)
+                if estimate is lift and lift.lower is not None:
+                    axes.plot(
+                        lift.lower, place, ">", color=ORANGE, ms=9, label="finite-sample bound" if first else None
+                    )
+                labels.append(title)
+    axes.axvline(min_lift, color=GREY, ls="--", label="required")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    figure.legend(frameon=False, fontsize=8, loc="outside upper right", ncols=3)
+    return _png(figure)
+
+
+def weights_plot(policy: PolicySummary) -> bytes:
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    bins, places = policy.weight_histogram, range(len(policy.weight_histogram))
+    left.bar([p - 0.2 for p in places], [one.row_share for one in bins], 0.4, color=BLUE, label="share of rows")
+    left.bar(
+        [p + 0.2 for p in places], [one.weight_share or 0 for one in bins], 0.4, color=ORANGE, label="share of weight"
+    )
+    labels = [f"> {one.above:g}" if one.up_to is None else f"≤ {one.up_to:g}" for one in bins]
+    left.set_xticks(places, labels, fontsize=8)
+    left.set_title("Importance weights", loc="left")
+    points = policy.clip_sensitivity
+    right.semilogx([one.clip for one in points], [one.ips for one in points], "o-", color=BLUE, label="IPS")
+    normalised = [one for one in points if one.snips is not None]
+    right.semilogx(
+        [one.clip for one in normalised], [one.snips or 0 for one in normalised], "o-", color=ORANGE, label="SNIPS"
+    )
+    right.set_title("Estimate against the clip", loc="left")
+    for axes in (left, right):
+        axes.legend(frameon=False, fontsize=8)
+    return _png(figure)

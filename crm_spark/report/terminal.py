@@ -1,0 +1,164 @@
+"""Results as terminal tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from crm_spark.estimation.decision import Judgement
+from crm_spark.estimation.summary import PolicySummary
+from crm_spark.findings import Finding, Record
+from crm_spark.results import EvaluateResult, GateResult, TrainResult, ValidateResult
+
+from .failure import printable
+from .text import ESTIMATORS, number, run_status, segment_name, with_error
+
+COLOURS = {"error": "red", "reject": "red", "warning": "yellow", "inconclusive": "yellow", "promote": "green"}
+SEGMENTS_SHOWN = 20
+
+
+def plain(text: str, style: str = "") -> Text:
+    """The user's text, with no markup read from it and no control codes passed on."""
+    return Text(printable(text), style=style)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def print_table(console: Console, title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, min_width=60)
+    for header in headers:
+        table.add_column(plain(header), overflow="fold")
+    for row in rows:
+        table.add_row(*(plain(cell, COLOURS.get(cell, "")) for cell in row))
+    console.print(table)
+
+
+def show(console: Console, result: Record) -> None:
+    if isinstance(result, ValidateResult):
+        show_validation(console, result)
+    if isinstance(result, EvaluateResult):
+        show_evaluation(console, result)
+    if isinstance(result, TrainResult):
+        show_training(console, result)
+    if isinstance(result, Judgement):
+        show_judgement(console, result)
+
+
+def show_truth(console: Console, result: GateResult, logger: float, policy: float | None) -> None:
+    """The estimates beside the true mean rewards, where labels make those known."""
+    if result.policy is None or policy is None:
+        return
+    found = result.policy
+    rows = [
+        ["Logger's reward", with_error(found.logged), number(logger)],
+        ["Policy's reward", with_error(found.doubly_robust or found.snips), number(policy)],
+        ["Improvement", with_error(found.lift), number(policy - logger)],
+        ["  at least", number(found.lift.lower), ""],
+    ]
+    console.print()
+    print_table(console, "Was the estimate right?", ["", "Estimated from the log", "True, on unseen images"], rows)
+
+
+def show_findings(console: Console, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        say(console, f"{finding.severity} ({finding.check}): {finding}", COLOURS.get(finding.severity, ""))
+
+
+def show_validation(console: Console, result: ValidateResult) -> None:
+    show_findings(console, result.findings)
+    counts = "" if result.rows is None else f": {result.rows:,} rows, {result.invalid_rows or 0:,} invalid"
+    say(console, f"The log is {'valid' if result.is_valid else 'not valid'}{counts}.", "bold")
+
+
+def _policy_rows(policies: Sequence[PolicySummary], confidence: str) -> list[list[str]]:
+    rows = {title: [with_error(getattr(p, name)) for p in policies] for name, title in ESTIMATORS.items()}
+    rows |= {
+        "Normaliser S": [with_error(p.normaliser) for p in policies],
+        "ESS": [number(p.ess) for p in policies],
+        "Largest weight": [number(p.max_weight) for p in policies],
+        "Lift over the logger": [with_error(p.lift) for p in policies],
+        f"  at least ({confidence})": [number(p.lift.lower) for p in policies],
+        "Lift over the champion": [with_error(p.champion_lift) for p in policies],
+        f"  at least ({confidence}) ": [number(p.champion_lift and p.champion_lift.lower) for p in policies],
+    }
+    return [[title, *cells] for title, cells in rows.items() if set(cells) != {"–"}]
+
+
+def _show_segments(console: Console, segments: Sequence[tuple[str, Mapping[str, PolicySummary]]]) -> None:
+    largest = sorted(segments, key=lambda segment: -max(p.rows for p in segment[1].values()))[:SEGMENTS_SHOWN]
+    rows = [
+        [label, name, f"{p.rows:,}", number(p.ess), with_error(p.lift), number(p.lift.lower)]
+        for label, policies in largest
+        for name, p in policies.items()
+    ]
+    if rows:
+        title = "Segments" + (
+            f" (the largest of {len(segments):,}; --json has all)" if len(largest) < len(segments) else ""
+        )
+        print_table(console, title, ["Segment", "Policy", "Rows", "ESS", "Lift", "At least"], rows)
+
+
+def show_evaluation(console: Console, result: EvaluateResult) -> None:
+    show_findings(console, result.findings)
+    policies = list(result.policies.values())
+    rows = [
+        *_policy_rows(policies, f"{result.confidence * 100:g}%"),
+        ["The gate would say", *(p.verdict for p in policies)],
+    ]
+    print_table(console, f"Mean {result.outcome.name} ± s.e., on {result.rows:,} rows", ["", *result.policies], rows)
+    _show_segments(console, [(segment_name(segment.key), segment.policies) for segment in result.segments])
+    for name, policy in result.policies.items():
+        for finding in (
+            *policy.warnings,
+            *(rule for rule in policy.findings if not rule.passed and rule.limit is not None),
+        ):
+            say(console, f"{name}: {finding}", "yellow")
+        if policy.verdict == "inconclusive":
+            say(console, f"{name}: {policy.next_step.message}")
+
+
+def show_training(console: Console, result: TrainResult) -> None:
+    say(console, "Folds: " + ", ".join(f"{rows:,} {fold}" for fold, rows in result.folds.items()) + " rows.\n")
+    rows = [
+        [run.label + " *" * run.selected, with_error(run.normaliser_train), number(run.ess), with_error(run.snips)]
+        for run in result.sweep
+    ]
+    headers = [
+        "Run (* selected)",
+        "Training S",
+        "Select ESS",
+        f"SNIPS {'loss' if result.outcome.is_loss else 'reward'}",
+    ]
+    print_table(console, "The sweep", headers, rows)
+    for run in result.sweep:
+        if run.discarded or run.warning:
+            say(console, f"{run.label}: {run_status(run)}", "yellow")
+    show_findings(console, result.notes)
+    say(console, f"Registered {result.model_uri}.\n" if result.model_uri else "No model was registered.\n")
+
+
+def show_judgement(console: Console, result: Judgement) -> None:
+    if (policy := result.policy) is not None and policy.rows:
+        print_table(
+            console, f"On the {policy.rows:,} gate rows", ["", "Value ± s.e."], _policy_rows([policy], "the bound")
+        )
+        show_findings(console, policy.warnings)
+    _show_segments(console, [(segment_name(segment.key), {"candidate": segment.policy}) for segment in result.segments])
+    rules = [
+        [rule.check, number(rule.observed), number(rule.limit), "pass" if rule.passed else rule.on_failure]
+        for rule in result.findings
+        if rule.limit is not None
+    ]
+    if rules:
+        print_table(console, "Rules", ["Rule", "Observed", "Limit", "Result"], rules)
+    for rule in result.findings:
+        if not rule.passed:
+            say(console, f"{rule.check}: {rule}", COLOURS[rule.on_failure])
+    say(console, f"Verdict: {result.verdict}", f"bold {COLOURS[result.verdict]}")
+    say(console, result.next_step.message)
+    if isinstance(result, GateResult) and result.report:
+        say(console, f"Review page: {result.report}")

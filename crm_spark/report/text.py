@@ -1,0 +1,64 @@
+"""Numbers and short summaries as text."""
+
+from crm_spark.estimation.decision import Decision
+from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.rules import segment_label
+from crm_spark.estimation.statistics import SegmentValue
+from crm_spark.estimation.summary import Lift, PolicySummary
+from crm_spark.results import SweepRun
+
+ESTIMATORS = {
+    "logged": "Logger's own mean",
+    "ips": "IPS",
+    "clipped_ips": "Clipped IPS",
+    "snips": "SNIPS",
+    "beta_ips": "β-IPS",
+    "log_smoothing": "Log smoothing",
+    "direct": "Direct method",
+    "doubly_robust": "Doubly robust",
+    "self_normalised_dr": "Self-normalised DR",
+    "switch_dr": "Switch DR",
+}
+
+
+def number(value: float | None, figures: int = 4) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.{figures}g}"
+
+
+def with_error(estimate: Estimate | Lift | None) -> str:
+    if estimate is None or estimate.value is None:
+        return "–"
+    return number(estimate.value) + ("" if estimate.stderr is None else f" ± {number(estimate.stderr, 2)}")
+
+
+def estimates_of(policy: PolicySummary) -> dict[str, Estimate]:
+    return {title: estimate for name, title in ESTIMATORS.items() if (estimate := getattr(policy, name)) is not None}
+
+
+def segment_name(key: dict[str, SegmentValue]) -> str:
+    return ", ".join(f"{column} = {segment_label(value)}" for column, value in key.items())
+
+
+def run_status(run: SweepRun) -> str:
+    if run.discarded:
+        return f"discarded: {run.discarded}"
+    return "; ".join(part for part in ("selected" if run.selected else None, run.warning) if part)
+
+
+def version_summary(decision: Decision) -> str:
+    """Markdown for the model version's description. It holds none of the user's text, which the UI would render."""
+    judgement, confidence = decision.judgement, decision.evidence.settings.confidence
+    lines = [f"**Verdict: {judgement.verdict}.**"]
+    if (policy := judgement.policy) is not None and policy.rows:
+        for name, lift in (("logger", policy.lift), ("champion", policy.champion_lift)):
+            if lift is not None:
+                lines.append(
+                    f"Lift over the {name}: {number(lift.value)}, at least {number(lift.lower)} with "
+                    f"{confidence * 100:g}% confidence."
+                )
+        lines.append(f"{policy.rows:,} gate rows, ESS {number(policy.ess)}.")
+    if failed := dict.fromkeys(f"`{rule.check}`" for rule in judgement.findings if not rule.passed):
+        lines.append(f"Failed or warned: {', '.join(failed)}.")
+    return " ".join([*lines, judgement.next_step.message])

@@ -1,0 +1,129 @@
+"""What each step returns. `model_dump_json()` of a result is what `--json` prints."""
+
+from typing import Literal
+
+from crm_spark.estimation.advice import Advice
+from crm_spark.estimation.decision import Judgement
+from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.plan import Outcome
+from crm_spark.estimation.rules import Rule, Verdict
+from crm_spark.estimation.statistics import SegmentValue
+from crm_spark.estimation.summary import PolicySummary
+from crm_spark.findings import Finding, Record
+
+FOLDS = ("train", "select", "gate")
+TRAINING_FORMAT_VERSION = 1
+
+
+class ValidateResult(Record):
+    rows: int | None
+    invalid_rows: int | None
+    findings: tuple[Finding, ...]
+
+    @property
+    def is_valid(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+
+class EvaluatedPolicy(PolicySummary):
+    """With what the gate would say of it on these rows. Nothing is promoted."""
+
+    verdict: Verdict
+    findings: tuple[Rule, ...]
+    next_step: Advice
+    model_uri: str | None = None
+
+
+class EvaluatedSegment(Record):
+    key: dict[str, SegmentValue]
+    rows: int
+    policies: dict[str, PolicySummary]
+
+
+class EvaluateResult(Record):
+    rows: int
+    rows_scanned: int
+    outcome: Outcome
+    confidence: float
+    policies: dict[str, EvaluatedPolicy]
+    segments: tuple[EvaluatedSegment, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    statistics: str
+
+
+class SplitRule(Record):
+    """A row is in the train fold below `select_from`, and in the gate fold from `gate_from`: of its key's hash on
+    [0, 1), or of its time in seconds.
+    """
+
+    by: Literal["hash", "time"]
+    key: str
+    seed: int
+    select_from: float
+    gate_from: float
+
+
+class SweepRun(Record):
+    run_id: str | None = None
+    objective: str
+    translation: float | None = None
+    variance_penalty: float | None = None
+    clip: float | None = None
+    smoothing: float | None = None
+    weight_decay: float | None = None
+    input_noise: float | None = None
+    kept_epoch: float
+    normaliser_train: Estimate = Estimate()
+    normaliser_band: tuple[float, float] | None = None
+    normaliser_select: Estimate = Estimate()
+    ess_train: float | None = None
+    ess: float | None = None
+    ips: Estimate = Estimate()
+    snips: Estimate = Estimate()
+    doubly_robust: Estimate = Estimate()
+    score: float | None = None
+    failed: bool = False
+    discarded: str | None = None
+    warning: str | None = None
+    selected: bool = False
+
+    @property
+    def label(self) -> str:
+        settings = (("λ", self.translation), ("κ", self.variance_penalty))
+        return " ".join([self.objective, *(f"{name}={value:g}" for name, value in settings if value is not None)])
+
+
+class Training(Record):
+    """Stored with a model: how it was trained, and which rows it has seen."""
+
+    format_version: int = TRAINING_FORMAT_VERSION
+    source: str
+    data_fingerprint: str | None
+    split: SplitRule
+    folds: dict[str, int]
+    outcome: Outcome
+    logged: float | None  # the logger's mean on the select fold
+    sweep: tuple[SweepRun, ...]
+    notes: tuple[Finding, ...] = ()
+
+
+class TrainResult(Training):
+    run_id: str
+    model_uri: str | None
+    tracking_uri: str
+
+
+class GateResult(Judgement):
+    model_uri: str | None = None
+    champion_uri: str | None = None
+    earlier_attempts: int = 0
+    decision: str | None = None  # the stored decision's path
+    report: str | None = None  # the review page's
+
+    @property
+    def has_invalid_data(self) -> bool:
+        return self.verdict == "reject" and self.policy is None
+
+
+class RunResult(TrainResult, GateResult):
+    pass

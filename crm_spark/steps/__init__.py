@@ -1,0 +1,1 @@
+"""The steps: each reads, calls the layers below, and writes."""

@@ -1,0 +1,97 @@
+"""From a log with folds to trained networks. `train` and `evaluate`'s reward model both go this way."""
+
+import math
+from pathlib import Path
+
+from pyspark.sql import functions as F
+
+from crm_spark.cluster.session import barrier_obstacle, check_workers, task_slots
+from crm_spark.cluster.training import train_on_spark
+from crm_spark.config.schema import Module
+from crm_spark.errors import ConfigError
+from crm_spark.learning.defaults import TrainFold
+from crm_spark.learning.recipe import Recipe
+from crm_spark.learning.sweep import SweepOutcome
+from crm_spark.logs.encoding import fit_actions, fit_context, row_order, sample_of
+from crm_spark.logs.propensities import row_weight
+from crm_spark.logs.roles import Log
+from crm_spark.logs.split import in_fold
+from crm_spark.policy.network import build_network
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import PolicyError, Spec, UserModule
+
+from .job import Job
+from .measure import model_inputs
+
+ROWS_PER_DEFAULT_WORKER = 10_000
+MAX_DEFAULT_WORKERS = 8
+# Early stopping reads at most about this many rows of the select fold at each check.
+HELD_OUT_ROWS = 200_000
+PERCENTILE_ROWS = 20_000
+
+
+def worker_count(job: Job, rows: int) -> int:
+    settings = job.config.train
+    if settings.workers is not None:
+        check_workers(job.spark, settings.workers, settings.allow_unencrypted)
+        return settings.workers
+    if barrier_obstacle(job.spark, settings.allow_unencrypted):
+        return 1
+    return max(1, min(task_slots(job.spark) or 1, MAX_DEFAULT_WORKERS, rows // ROWS_PER_DEFAULT_WORKER))
+
+
+def describe_fold(train: Log, rows: int) -> TrainFold:
+    loss, weight = 1 - train.rewards[0], row_weight(train)
+    moments = F.sum(loss * weight) / F.sum(weight), F.max(loss), F.stddev_pop(loss), F.avg(loss)
+    mean, worst, spread, plain_mean = train.frame.agg(*moments).collect()[0]
+    if abs(mean - plain_mean) > 1e-12:
+        spread = math.sqrt(train.frame.agg(F.sum((loss - mean) ** 2 * weight) / F.sum(weight)).collect()[0][0])
+    low, high = sample_of(train, rows, PERCENTILE_ROWS).agg(F.percentile("log_propensity", [0.1, 0.9])).collect()[0][0]
+    # Rounded, so that the order of a sum, which follows the partitioning, does not reach the model.
+    mean, spread, ratio = (float(f"{value:.9g}") for value in (mean, spread, math.exp(min(high - low, 20))))
+    return TrainFold(rows, mean, spread, worst, float(f"{ratio:.3g}"))
+
+
+def untrained_policy(job: Job, train: Log, fold: TrainFold) -> Policy:
+    settings = job.config.policy
+    actions, items = fit_actions(train, fold.rows, settings)
+    spec = Spec(
+        inputs=fit_context(train, fold.rows, settings),
+        actions=actions,
+        hidden=settings.hidden,
+        embedding_size=settings.embedding_size,
+        module=settings.module and read_module(settings.module),
+        exploration=settings.exploration,
+        reward_mean=1 - fold.mean_loss,
+        reward_spread=fold.loss_spread,
+    )
+    if spec.module is not None and spec.inputs.slots:
+        wide = ", ".join(repr(feature.name) for feature in spec.inputs.features if feature.slots)
+        raise ConfigError(f"policy.module takes dense inputs only, but these are sparse or have many values: {wide}.")
+    try:
+        build_network(spec)
+    except PolicyError as error:
+        raise ConfigError(str(error)) from None
+    return Policy(spec, {}, items=items)
+
+
+def read_module(module: Module) -> UserModule:
+    try:
+        source = Path(module.file).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read policy.module.file: {error}") from None
+    return UserModule(source=source, class_name=module.name, arguments=module.arguments)
+
+
+def fit(
+    job: Job, log: Log, select_rows: int, template: Policy, recipe: Recipe, workers: int, stage: str
+) -> SweepOutcome:
+    """Train on the train fold, stopping early by the select fold."""
+    columns = {"loss": 1 - log.rewards[0], "weight": row_weight(log), "held_out": F.col("fold") == "select"}
+    frame = in_fold(log, "train", "select").frame.withColumns(columns | {"order": row_order(log)})
+    if select_rows > HELD_OUT_ROWS:
+        frame = frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
+    job.stage(stage)
+    return train_on_spark(
+        frame, template, recipe, model_inputs(log, [template]), workers, lambda done: job.stage(stage, done)
+    )

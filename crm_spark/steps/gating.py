@@ -1,0 +1,186 @@
+"""The `gate` step: judge a registered version on the gate fold, and move `challenger` if it passes."""
+
+import json
+from datetime import datetime, timezone
+
+from pyspark.sql import DataFrame, SparkSession
+
+from crm_spark import __version__
+from crm_spark.cluster.scoring import has_distance
+from crm_spark.config import ConfigSource, load_config
+from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.estimation.advice import Advice
+from crm_spark.estimation.betting import place_bets
+from crm_spark.estimation.decision import Decision, Lineage, judge
+from crm_spark.estimation.plan import Form, Plan, champion_forms, comparisons_for
+from crm_spark.estimation.rules import Evidence, Rule, data_rule, settle_guardrail_bounds
+from crm_spark.estimation.statistics import merge_cells
+from crm_spark.findings import Finding
+from crm_spark.logs.roles import Log
+from crm_spark.logs.split import FoldSize, fold_sizes, in_fold, stable_cap, with_folds
+from crm_spark.logs.validation import Profile, row_hash
+from crm_spark.report.page import review_page
+from crm_spark.report.text import version_summary
+from crm_spark.results import GateResult, Training
+from crm_spark.tracking.registry import Pinned, pin, pin_champion
+from crm_spark.tracking.runs import earlier_attempts, record_decision
+
+from .job import Job, Progress, open_job, refusal
+from .measure import measure, require_inputs, typical_reward
+from .output import statistics_to_parquet
+from .validation import checked, segment_columns
+
+SKETCH_ROWS = 64
+
+
+def gate(
+    config: ConfigSource,
+    spark: SparkSession | DataFrame | None = None,
+    data: DataFrame | None = None,
+    *,
+    on_progress: Progress | None = None,
+) -> GateResult:
+    """Judge `gate.model`, or else the model that `train` last registered. Invalid data is a rejection."""
+    with open_job(load_config(config), spark, data, on_progress) as job:
+        trained = job.output.read("train.json")
+        last = json.loads(trained)["model_uri"] if trained else f"models:/{job.config.name}/latest"
+        try:
+            return gate_job(job, job.config.gate.model or last)
+        except InvalidDataError as error:
+            job.output.write_result("validate", refusal(error))
+            rules = tuple(data_rule(finding) for finding in error.findings)
+            result = GateResult(
+                verdict="reject", findings=rules, next_step=Advice(message="Mend the data, then gate again.")
+            )
+            job.output.write_result("gate", result)
+            return result
+
+
+def gate_job(job: Job, model_uri: str | None, profile: Profile | None = None) -> GateResult:
+    result = _without_model() if model_uri is None else _decide(job, model_uri, profile)
+    job.output.write_result("gate", result)
+    return result
+
+
+def _without_model() -> GateResult:
+    message = "Every run of the sweep was discarded, so there is no model to judge."
+    rule = Rule(check="model", severity="error", message=message, passed=False, on_failure="inconclusive")
+    advice = Advice(message="Read the runs' reasons. Add `reward_model` to train.objectives, or log more rows.")
+    return GateResult(verdict="inconclusive", findings=(rule,), next_step=advice)
+
+
+def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
+    job.stage("Loading the models")
+    candidate, champion = pin(job.store, model_uri), pin_champion(job.store)
+    if candidate.version is None or candidate.version.name != job.config.name:
+        raise ConfigError(f"gate.model must be a version of {job.config.name!r}, such as models:/{job.config.name}/1.")
+    champion = None if champion is None or champion.uri == candidate.uri else champion
+    pinned, training = [one for one in (candidate, champion) if one], candidate.model.training
+    features = [name for one in pinned for name in require_inputs(job.log, one.model.policy, one.uri)]
+    if profile is None or not set(features) <= set(job.config.logs.features):
+        profile = checked(job, features)
+
+    job.stage("Judging")
+    log = with_folds(job.log, training.split)
+    sizes = fold_sizes(log)
+    gate_rows = in_fold(log, "gate").frame.select(row_hash(log).alias("hash"))
+    sketch = [f"{row.hash % (1 << 40):x}" for row in gate_rows.orderBy("hash").limit(SKETCH_ROWS).collect()]
+    attempts = earlier_attempts(job.store, sketch)
+    findings = (*profile.findings, *_history_findings(attempts, training, profile))
+    evidence, statistics = _gather(job, log, sizes, candidate, champion, findings)
+    lineage = Lineage(
+        name=job.config.name,
+        model_uri=candidate.uri,
+        champion_uri=champion and champion.uri,
+        run_id=candidate.version.run_id,
+        source=job.source,
+        data_fingerprint=profile.fingerprint,
+        folds={name: size.rows for name, size in sizes.items()},
+        earlier_attempts=attempts,
+        decided_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        software_version=__version__,
+    )
+    decision = Decision(lineage=lineage, evidence=evidence, judgement=judge(evidence, profile.rows))
+
+    job.stage("Recording the decision")
+    page = review_page(decision, training)
+    stem = f"v{candidate.version.version}-{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"
+    job.output.write(f"statistics/gate-{stem}.parquet", statistics)
+    result = GateResult(
+        **dict(decision.judgement),
+        model_uri=candidate.uri,
+        champion_uri=lineage.champion_uri,
+        earlier_attempts=attempts,
+        decision=job.output.write(f"decisions/{stem}.json", decision.model_dump_json(indent=2).encode()),
+        report=job.output.write("report.html", page.encode()),
+    )
+    record_decision(job.store, candidate.version, decision, sketch, page, version_summary(decision))
+    return result
+
+
+def _gather(
+    job: Job,
+    log: Log,
+    sizes: dict[str, FoldSize],
+    candidate: Pinned,
+    champion: Pinned | None,
+    findings: tuple[Finding, ...],
+) -> tuple[Evidence, bytes]:
+    """Freeze the cap and the bets from the other folds, and only then score the gate fold."""
+    config, policy, floor = job.config, candidate.model.policy, job.config.logs.propensity.floor
+    targets = {"candidate": policy}
+    forms: tuple[Form, ...] = ()
+    if champion is not None:
+        targets["champion"] = champion.model.policy
+        forms = champion_forms(floor is not None, has_distance(policy.spec, champion.model.policy.spec))
+    largest = max(sizes["train"].largest_unit, sizes["select"].largest_unit) or sizes["gate"].largest_unit
+    plan = Plan(
+        outcomes=log.outcomes,
+        comparisons=comparisons_for(len(log.outcomes), forms),
+        pivot=typical_reward(log),
+        unit_cap=(config.gate.max_unit_weight or stable_cap(largest)) if log.is_clustered else None,
+        propensity_floor=floor,
+    )
+    reference = champion and "champion"
+    pilot, _ = merge_cells(measure(in_fold(log, "select"), targets, {"candidate": plan}, champion=reference))
+    settings = settle_guardrail_bounds(config.gate, plan, pilot)
+
+    # The stored reward model predicts on the scale that it was trained on.
+    reward_model = candidate.model.reward_model if candidate.model.training.outcome == log.outcomes[0] else None
+    segments = segment_columns(config)
+    diagnostics = {
+        "clip": config.evaluate.clip,
+        "smoothing": config.evaluate.smoothing or max(1, sizes["gate"].rows) ** -0.5,
+        "switch": (config.evaluate.switch or config.evaluate.clip) if reward_model else None,
+        "histogram": True,
+        "always_grid": bool(segments),
+    }
+    plans = {
+        "candidate": place_bets(plan, pilot, sizes["gate"].units, 1 - settings.confidence).model_copy(
+            update=diagnostics
+        )
+    }
+    reward_models = [reward_model] if reward_model else []
+    cells = measure(
+        in_fold(log, "gate"), targets, plans, champion=reference, reward_models=reward_models, segments=segments
+    )
+    total, by_segment = merge_cells(cells)
+    evidence = Evidence(
+        plan=plans["candidate"], settings=settings, statistics=total, segments=by_segment, data_findings=findings
+    )
+    return evidence, statistics_to_parquet(cells, plans)
+
+
+def _history_findings(attempts: int, training: Training, profile: Profile) -> list[Finding]:
+    findings = []
+    if attempts:
+        message = f"These gate rows, or some of them, were already used for {attempts} decision{'s' * (attempts > 1)}."
+        remedy = "The error rate holds for each decision, not for the best of several: judge retries on fresh rows."
+        findings.append(
+            Finding(check="gate_rows_reused", severity="warning", count=attempts, message=message, remedy=remedy)
+        )
+    if training.split.key == "file and position" and training.data_fingerprint != profile.fingerprint:
+        message = "The log has changed since training, and its folds follow file names and row positions."
+        remedy = "Rewritten files could put training rows in the gate fold. Set logs.id, and train again."
+        findings.append(Finding(check="folds_may_have_moved", severity="warning", message=message, remedy=remedy))
+    return findings

@@ -1,0 +1,83 @@
+"""What every step needs: its config, a session, the log and somewhere to write."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pyspark.sql import DataFrame, SparkSession
+
+from crm_spark.cluster.session import spark_session, sql_settings
+from crm_spark.config import Config
+from crm_spark.errors import InvalidDataError
+from crm_spark.logs.readers import describe
+from crm_spark.logs.roles import Log, read_log
+from crm_spark.results import ValidateResult
+
+from .output import Output
+
+if TYPE_CHECKING:
+    from crm_spark.tracking.store import Store
+
+# Told of each stage as it starts, and of the share of it that is done, where that is known.
+Progress = Callable[[str, float | None], None]
+
+SQL_SETTINGS = {
+    "spark.sql.legacy.parquet.nanosAsLong": "true",
+    # Past the default of 100 columns, Spark stops compiling the aggregation.
+    "spark.sql.codegen.maxFields": "400",
+}
+
+
+@dataclass
+class Job:
+    config: Config
+    spark: SparkSession
+    data: DataFrame | None
+    output: Output
+    cleanup: ExitStack
+    on_progress: Progress | None
+
+    @cached_property
+    def log(self) -> Log:
+        self.stage("Reading the log")
+        return read_log(self.spark, self.config, self.cleanup, self.data)
+
+    @cached_property
+    def store(self) -> "Store":
+        from crm_spark.tracking.store import Store
+
+        return Store.open(self.config)
+
+    @property
+    def source(self) -> str:
+        return "a DataFrame" if self.data is not None else describe(self.config.logs)
+
+    def stage(self, name: str, share: float | None = None) -> None:
+        if self.on_progress is not None:
+            self.on_progress(name, share)
+
+
+@contextmanager
+def open_job(
+    config: Config, spark: SparkSession | DataFrame | None, data: DataFrame | None, on_progress: Progress | None
+) -> Iterator[Job]:
+    if spark is not None and hasattr(type(spark), "sparkSession"):
+        spark, data = None, spark  # type: ignore[assignment]
+    given = data.sparkSession if data is not None else spark
+    output = Output(config.output)
+    if on_progress is not None:
+        on_progress("Starting Spark", None)
+    with ExitStack() as cleanup:
+        session = cleanup.enter_context(spark_session(config.name, config.spark, given))  # type: ignore[arg-type]
+        cleanup.enter_context(sql_settings(session, SQL_SETTINGS))
+        try:
+            yield Job(config, session, data, output, cleanup, on_progress)
+        except InvalidDataError as error:
+            output.write_result("validate", refusal(error))
+            raise
+
+
+def refusal(error: InvalidDataError) -> ValidateResult:
+    return ValidateResult(rows=error.rows, invalid_rows=error.invalid_rows, findings=tuple(error.findings))

@@ -1,0 +1,144 @@
+"""From a log and some policies to their statistics: score, then aggregate."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from crm_spark.cluster.aggregation import Subject, aggregate
+from crm_spark.errors import ConfigError
+from crm_spark.estimation.plan import Plan
+from crm_spark.estimation.statistics import Cell
+from crm_spark.estimation.terms import MAX_WEIGHT, Rows
+from crm_spark.logs.roles import Log
+
+if TYPE_CHECKING:
+    from crm_spark.policy.policy import Policy
+
+PIVOT_ROWS = 1001
+
+
+@dataclass(frozen=True)
+class Given:
+    """A policy that is known only through columns of the log."""
+
+    ratio: Column
+    # A fitted reward model needs the whole distribution: one probability for all actions, or a list of them.
+    uniform: Column | None = None
+    distribution: Column | None = None
+    ids: tuple[str, ...] | None = None
+
+
+def ratio_from_log(log_probability: Column) -> Column:
+    return F.exp(F.least(log_probability - F.col("log_propensity"), F.lit(math.log(MAX_WEIGHT))))
+
+
+def typical_reward(log: Log) -> float:
+    first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
+    return float(first[len(first) // 2]) if first else 0.0
+
+
+def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
+    """The features that a stored policy reads, once the log is known to suit it."""
+    ours, theirs = log.settings.action, policy.spec.actions
+    if ours.kind != theirs.kind:
+        raise ConfigError(f"{uri} has actions of kind {theirs.kind}, but logs.action.kind is {ours.kind}.")
+    log.table.require(dict.fromkeys(policy.spec.columns, uri))
+    return [feature.name for feature in policy.spec.inputs.features]
+
+
+def model_inputs(log: Log, policies: Sequence["Policy"]) -> dict[str, str]:
+    return {name: log.table.alias(name) for policy in policies for name in policy.spec.columns}
+
+
+def measure(
+    log: Log,
+    targets: Mapping[str, "Policy | Given"],
+    plans: Mapping[str, Plan],
+    *,
+    champion: str | None = None,
+    reward_models: Sequence["Policy"] = (),
+    logged_reward: Column | None = None,
+    expected_rewards: Mapping[str, Column] = {},
+    group: Column | None = None,
+    segments: Sequence[Sequence[str]] = (),
+    double_precision: bool = True,
+) -> list[Cell]:
+    """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here."""
+    numbers = {name: index for index, name in enumerate(targets)}
+    given = {name: target for name, target in targets.items() if isinstance(target, Given)}
+    carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
+    carried |= {f"expected{numbers[name]}": column for name, column in expected_rewards.items() if name in numbers}
+    carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
+    frame = log.frame.withColumns(carried)
+    if len(given) < len(targets) or reward_models:
+        roles = [role for role in ("unit", "weight") if getattr(log.settings, role)]
+        outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
+        keys = [log.table.alias(name) for names in segments for name in names]
+        keep = list(dict.fromkeys([*carried, *roles, *outcomes, *keys, "log_propensity"]))
+        frame = _scored(frame, log, targets, plans, champion, reward_models, keep, double_precision)
+
+    def ratio(name: str) -> Column:
+        return (
+            F.col(f"ratio{numbers[name]}")
+            if name in given
+            else ratio_from_log(F.col(f"log_probability{numbers[name]}"))
+        )
+
+    def subject(name: str, plan: Plan) -> Subject:
+        rows = Rows(
+            ratio=ratio(name),
+            rewards=log.rewards,
+            weight=F.col("weight") if log.settings.weight else None,
+            champion_ratio=None if champion is None else ratio(champion),
+            distance=F.col(f"distance{numbers[name]}"),
+            expected_reward=F.col(f"expected{numbers[name]}"),
+            logged_reward=F.col("logged_reward"),
+        )
+        return Subject(plan, rows)
+
+    return aggregate(
+        frame,
+        {name: subject(name, plan) for name, plan in plans.items()},
+        unit=F.col("unit") if log.settings.unit else None,
+        group=None if group is None else F.col("group"),
+        segments=[{name: log.table.column(name) for name in names} for names in segments],
+    )
+
+
+def _scored(
+    frame: DataFrame,
+    log: Log,
+    targets: Mapping[str, "Policy | Given"],
+    plans: Mapping[str, Plan],
+    champion: str | None,
+    reward_models: Sequence["Policy"],
+    keep: list[str],
+    double_precision: bool,
+) -> DataFrame:
+    # Imported here, so that evaluating columns never loads torch.
+    from crm_spark.cluster.scoring import Listed, Scoring, Uniform, score
+    from crm_spark.policy.storage import PolicyFiles, to_files
+
+    scored: dict[int, PolicyFiles | Uniform | Listed] = {}
+    for index, target in enumerate(targets.values()):
+        column = f"spread{index}"
+        if not isinstance(target, Given):
+            scored[index] = to_files(target)
+        elif reward_models and target.uniform is not None:
+            frame, scored[index] = frame.withColumn(column, target.uniform), Uniform(column)
+        elif reward_models and target.distribution is not None:
+            frame, scored[index] = frame.withColumn(column, target.distribution), Listed(column, target.ids)
+    names = list(targets)
+    scoring = Scoring(
+        scored,
+        model_inputs(log, [*(target for target in targets.values() if not isinstance(target, Given)), *reward_models]),
+        [to_files(model) for model in reward_models],
+        champion=None if champion is None else names.index(champion),
+        distances=[names.index(n) for n, plan in plans.items() if any("distance" in c.forms for c in plan.comparisons)],
+        double_precision=double_precision,
+    )
+    return score(frame, scoring, keep)

@@ -1,0 +1,98 @@
+"""The `output` folder, local or remote. A file appears whole or not at all."""
+
+import json
+import posixpath
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow.fs import FileSystem, FileType, LocalFileSystem
+
+from crm_spark.errors import ConfigError
+from crm_spark.estimation.plan import Plan
+from crm_spark.estimation.statistics import Cell, Statistics
+from crm_spark.findings import Record
+
+STATISTICS_FORMAT_VERSION = 1
+FIGURES = ("means", "comoments", "sums", "maxima")
+STATISTICS_SCHEMA = pa.schema(
+    {"policy": pa.string(), "group": pa.string(), "partition": pa.int32(), "segment": pa.string()}
+    | {"rows": pa.int64(), "units": pa.int64()}
+    | dict.fromkeys(FIGURES, pa.map_(pa.string(), pa.float64()))
+)
+
+
+class Output:
+    def __init__(self, location: str) -> None:
+        self._location = location.rstrip("/") or "/"
+        try:
+            if "://" in location:
+                self._files, self._root = FileSystem.from_uri(location)
+            else:
+                self._files, self._root = LocalFileSystem(), str(Path(location).expanduser().resolve())
+            self._files.create_dir(self._root)
+        except (OSError, pa.ArrowException) as error:
+            raise ConfigError(f"Cannot use `output` as a folder: {error}") from None
+
+    def write(self, name: str, content: bytes) -> str:
+        """Returns the file's path, as the user would give it."""
+        path = posixpath.join(self._root, name)
+        partial = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.partial")
+        self._files.create_dir(posixpath.dirname(path))
+        with self._files.open_output_stream(partial) as stream:
+            stream.write(content)
+        self._files.move(partial, path)
+        return self.path(name)
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self._location, name)
+
+    def read(self, name: str) -> bytes | None:
+        path = posixpath.join(self._root, name)
+        if self._files.get_file_info(path).type != FileType.File:
+            return None
+        with self._files.open_input_stream(path) as stream:
+            return bytes(stream.read())
+
+    def write_result(self, step: str, result: Record) -> None:
+        """Cluster deploy modes hide a job's stdout and its exit code, so each result is also a file."""
+        self.write(f"{step}.json", result.model_dump_json(indent=2).encode())
+
+
+def statistics_to_parquet(cells: Iterable[Cell], plans: Mapping[str, Plan], extra: Mapping[str, Any] = {}) -> bytes:
+    rows = [
+        {"policy": cell.policy, "group": cell.group, "partition": cell.partition}
+        | {"segment": None if cell.segment is None else json.dumps(cell.segment)}
+        | dict(cell.statistics)
+        for cell in cells
+    ]
+    header = {
+        "format_version": STATISTICS_FORMAT_VERSION,
+        "plans": {n: p.model_dump() for n, p in plans.items()},
+        **extra,
+    }
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows, STATISTICS_SCHEMA.with_metadata({"crm_spark": json.dumps(header)})), sink)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def statistics_from_parquet(content: bytes) -> tuple[list[Cell], dict[str, Plan], dict[str, Any]]:
+    """The cells, each policy's plan, and the rest of the header."""
+    table = pq.read_table(pa.BufferReader(content))
+    header = json.loads(table.schema.metadata[b"crm_spark"])
+    if header["format_version"] > STATISTICS_FORMAT_VERSION:
+        raise ConfigError("These statistics were stored by a later release. Upgrade crm_spark.")
+    cells = [
+        Cell(
+            row["policy"],
+            row["group"],
+            row["partition"],
+            row["segment"] and json.loads(row["segment"]),
+            Statistics(rows=row["rows"], units=row["units"], **{name: dict(row[name]) for name in FIGURES}),
+        )
+        for row in table.to_pylist()
+    ]
+    return cells, {name: Plan.model_validate(plan) for name, plan in header.pop("plans").items()}, header

@@ -1,0 +1,117 @@
+"""A policy as an MLflow pyfunc model that needs neither Spark nor this package."""
+
+import hashlib
+import tempfile
+import warnings
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+
+import mlflow.pyfunc
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types.schema import AnyType, Array, DataType
+
+import crm_spark.policy
+from crm_spark.errors import ConfigError
+from crm_spark.policy import storage
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Spec
+from crm_spark.results import TRAINING_FORMAT_VERSION, Training
+
+REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch")
+ENTRY_POINT = """\
+import pathlib
+
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel
+
+
+class PolicyModel(PythonModel):
+    _skip_type_hint_validation = True
+
+    def load_context(self, context):
+        from {package} import storage
+
+        self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
+
+    def predict(self, context, model_input, params=None):
+        from {package} import serving
+
+        seed = (params or {{}}).get("seed", -1)
+        return serving.predict(self.policy, model_input, None if seed < 0 else seed)
+
+
+set_model(PolicyModel())
+"""
+
+
+@dataclass(frozen=True)
+class Model:
+    policy: Policy
+    reward_model: Policy | None
+    training: Training
+
+
+def save_model(model: Model, folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch_name, warnings.catch_warnings():
+        scratch = Path(scratch_name)
+        package = _copy_policy_code(scratch)
+        (scratch / "model.py").write_text(ENTRY_POINT.format(package=package.name))
+        artifacts = {"policy": scratch / "policy", "training": scratch / "training.json"}
+        storage.save(model.policy, artifacts["policy"])
+        artifacts["training"].write_bytes(model.training.model_dump_json(indent=2).encode())
+        if model.reward_model is not None:
+            artifacts["reward_model"] = scratch / "reward_model"
+            storage.save(model.reward_model, artifacts["reward_model"])
+        # An example would copy a row of the log, which may be personal data, into the registry.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
+        mlflow.pyfunc.save_model(
+            str(folder),
+            python_model=str(scratch / "model.py"),
+            code_paths=[str(package)],
+            artifacts={name: str(path) for name, path in artifacts.items()},
+            signature=signature_of(model.policy.spec),
+            # A local suffix such as +cpu names a build that users cannot install.
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+            metadata={"crm_spark_format_version": storage.FORMAT_VERSION},
+        )
+
+
+def load_model(folder: Path) -> Model:
+    """With this release's code, from the stored files alone: none of the model's own code is imported."""
+    artifacts = folder / "artifacts"
+    if not (artifacts / "policy" / "policy.json").exists():
+        raise ConfigError(
+            "That model was not trained by crm_spark. Evaluate it through a `column` of its probabilities."
+        )
+    training = Training.model_validate_json((artifacts / "training.json").read_bytes())
+    if training.format_version > TRAINING_FORMAT_VERSION:
+        raise ConfigError("That model was stored by a later release. Upgrade crm_spark.")
+    reward_model = storage.load(artifacts / "reward_model") if (artifacts / "reward_model").exists() else None
+    return Model(storage.load(artifacts / "policy"), reward_model, training)
+
+
+def signature_of(spec: Spec) -> ModelSignature:
+    """Inputs are checked by the policy. MLflow's own types would refuse 3 where training saw 3.0, and nulls."""
+    identifier = DataType.long if spec.actions.integer_ids else DataType.string
+    outputs = [
+        ColSpec(Array(DataType.long) if spec.actions.kind == "multilabel" else identifier, "action"),
+        ColSpec(DataType.double, "propensity"),
+        ColSpec(Array(identifier), "actions"),
+        ColSpec(Array(DataType.double), "probabilities"),
+    ]
+    inputs = Schema([ColSpec(AnyType(), name) for name in spec.columns]) if spec.columns else None
+    return ModelSignature(inputs, Schema(outputs), ParamSchema([ParamSpec("seed", DataType.long, -1)]))
+
+
+def _copy_policy_code(parent: Path) -> Path:
+    """Named by its content, so that models of different releases, and crm_spark itself, can share a process."""
+    sources = {item.name: item.read_bytes() for item in files(crm_spark.policy).iterdir() if item.name.endswith(".py")}
+    digest = hashlib.sha256(b"".join(sources[name] for name in sorted(sources))).hexdigest()[:12]
+    package = parent / f"crm_spark_policy_{digest}"
+    package.mkdir()
+    for name, source in sources.items():
+        (package / name).write_bytes(source)
+    return package

@@ -1,0 +1,92 @@
+"""The connection to MLflow. It leaves MLflow's process-wide settings alone."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+
+from crm_spark.config import Config
+from crm_spark.credentials import without_credentials
+from crm_spark.errors import ConfigError
+
+STEP_TAG = "crm_spark_step"
+
+
+@dataclass(frozen=True)
+class Store:
+    client: MlflowClient
+    tracking_uri: str
+    name: str
+    experiment: str
+    artifact_root: str | None
+
+    @classmethod
+    def open(cls, config: Config) -> "Store":
+        uri = config.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        is_remote = "://" in config.output and not config.output.startswith("file://")
+        folder = Path(config.output.removeprefix("file://")).expanduser().resolve()
+        if uri is None:
+            if is_remote:
+                raise ConfigError("SQLite cannot live under a remote `output`. Set mlflow.tracking_uri.")
+            folder.mkdir(parents=True, exist_ok=True)
+            uri = f"sqlite:///{folder / 'mlflow.db'}"
+        # A database holds no files, and MLflow's default would put them in whatever folder the job started in.
+        is_database = urlsplit(uri).scheme.partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
+        artifacts = f"{config.output.rstrip('/')}/mlartifacts" if is_remote else str(folder / "mlartifacts")
+        registry = config.mlflow.registry_uri or os.environ.get("MLFLOW_REGISTRY_URI")
+        client = MlflowClient(uri, registry or (None if uri.startswith("databricks") else uri))
+        return cls(
+            client, uri, config.name, config.mlflow.experiment or config.name, artifacts if is_database else None
+        )
+
+    @property
+    def public_uri(self) -> str:
+        return without_credentials(self.tracking_uri)
+
+    def experiment_id(self) -> str:
+        found = self.client.get_experiment_by_name(self.experiment)
+        if found is None:
+            return self.client.create_experiment(self.experiment, self.artifact_root)
+        if found.lifecycle_stage != "active":
+            raise ConfigError(
+                f"The MLflow experiment {self.experiment!r} was deleted. Restore it, or use another name."
+            )
+        return str(found.experiment_id)
+
+    @contextmanager
+    def run(self, name: str, tags: Mapping[str, str]) -> Iterator[str]:
+        """A run that ends as FINISHED, or as FAILED if the block raises."""
+        run_id = self.client.create_run(self.experiment_id(), tags=dict(tags), run_name=name).info.run_id
+        try:
+            yield run_id
+        except BaseException:
+            with suppress(MlflowException):
+                self.client.set_terminated(run_id, "FAILED")
+            raise
+        self.client.set_terminated(run_id)
+
+    def log(
+        self,
+        run_id: str,
+        params: Mapping[str, object] | None = None,
+        metrics: Mapping[str, float | None] | None = None,
+        curve: Sequence[tuple[int, float]] = (),
+        step: int = 0,
+    ) -> None:
+        """Undefined values are left out: MLflow would store infinity as a number."""
+        now = int(time.time() * 1000)
+        points = [(key, value, step) for key, value in (metrics or {}).items()]
+        points += [("loss", value, at) for at, value in curve]
+        self.client.log_batch(
+            run_id,
+            metrics=[Metric(key, value, now, at) for key, value, at in points if value is not None and isfinite(value)],
+            params=[Param(key, str(value)) for key, value in (params or {}).items() if value is not None],
+        )

@@ -1,0 +1,7 @@
+"""spark-submit jobs/train.py -c CONFIG"""
+
+import sys
+
+from crm_spark.cli import main
+
+main(["train", *sys.argv[1:]])
