@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: install demo test check
+.PHONY: install demo test check peers
 
 install: .venv/installed
 
@@ -10,6 +10,11 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The tools that the benchmarks run beside. obp pins old libraries, but works with these.
+peers: install
+	$(BIN)/pip install --quiet --constraint constraints.txt vowpalwabbit vw-estimators seaborn tqdm
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python obp==0.5.7
 
 demo: install
 	$(BIN)/crm-spark demo

@@ -86,7 +86,9 @@ def train_sweep(
         return network(reward_model.weights, batch.inputs)
 
     members = [_regularised_like(reward_model, member) for member in recipe.policies]
-    risk = Counterfactual(members, distribution, loop.rows, mean_loss, spec.exploration, reward_model and baseline)
+    risk = Counterfactual(
+        members, distribution, loop.rows, mean_loss, spec.exploration, baseline if reward_model else None
+    )
     start = start or (warm.weights if warm else initial)
     policies = loop.fit(members, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)))
     return SweepOutcome(policies, reward_models)

@@ -211,7 +211,8 @@ def feature_checks(
 def input_checks(log: Log, names: list[str]) -> tuple[list[RowCheck], list[Width]]:
     """For the named features, and for those that the candidates carry."""
     table, allow_missing = log.table, log.settings.allow_missing
-    checks, widths = [], []
+    checks: list[RowCheck] = []
+    widths = []
     for name in names:
         column, kind = table.column(name), table.type_of(name)
         checks += feature_checks(name, column, kind, allow_missing)

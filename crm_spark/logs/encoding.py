@@ -148,7 +148,7 @@ def _fit_categories(frame: DataFrame, raws: list[Raw], settings: PolicySettings)
     first = (
         frame.select(values).dropna().distinct().withColumn("rank", rank).where(F.col("rank") <= VOCABULARY_LIMIT + 1)
     )
-    found = dict(first.groupBy("feature").agg(F.sort_array(F.collect_list("value"))).collect())
+    found = {row[0]: row[1] for row in first.groupBy("feature").agg(F.sort_array(F.collect_list("value"))).collect()}
     features = {}
     for index, raw in enumerate(raws):
         vocabulary = found.get(index, [])

@@ -1,6 +1,6 @@
 """A table's columns in their roles: the canonical columns that every later step reads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -87,7 +87,7 @@ def read_log(spark: SparkSession, config: Config, cleanup: ExitStack, data: Data
 
 def _named_columns(config: Config) -> dict[str, str]:
     logs = config.logs
-    named = {
+    named: dict[str, Sequence[str | None]] = {
         "logs.action": [logs.action.column, logs.action.offered],
         "logs.propensity": [logs.propensity.column],
         "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
@@ -95,7 +95,8 @@ def _named_columns(config: Config) -> dict[str, str]:
         "gate.guardrails": [guardrail.column for guardrail in config.gate.guardrails],
         "gate.protected": [protected.column for protected in config.gate.protected],
         "evaluate.segments": [name for names in config.evaluate.segments for name in names],
-    } | {f"logs.{role}": [getattr(logs, role)] for role in ("id", "unit", "time", "weight")}
+    }
+    named |= {f"logs.{role}": [getattr(logs, role)] for role in ("id", "unit", "time", "weight")}
     return {name: key for key, names in named.items() for name in names if name}
 
 

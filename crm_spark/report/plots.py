@@ -68,7 +68,8 @@ def _state(run: SweepRun) -> str:
 def lift_plot(policy: PolicySummary, min_lift: float) -> bytes:
     lifts = {name: lift for name, lift in (("logger", policy.lift), ("champion", policy.champion_lift)) if lift}
     figure = Figure(figsize=(10, 0.9 + 0.8 * len(lifts)), layout="constrained")
-    axes, labels = figure.subplots(), []
+    axes = figure.subplots()
+    labels: list[str] = []
     for name, lift in lifts.items():
         for title, estimate in ((f"over the {name}", lift), ("the same by β-IPS", lift.beta_ips)):
             if estimate.value is not None:

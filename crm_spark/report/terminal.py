@@ -83,7 +83,7 @@ def _policy_rows(policies: Sequence[PolicySummary], confidence: str) -> list[lis
         "Lift over the logger": [with_error(p.lift) for p in policies],
         f"  at least ({confidence})": [number(p.lift.lower) for p in policies],
         "Lift over the champion": [with_error(p.champion_lift) for p in policies],
-        f"  at least ({confidence}) ": [number(p.champion_lift and p.champion_lift.lower) for p in policies],
+        f"  at least ({confidence}) ": [number(p.champion_lift.lower if p.champion_lift else None) for p in policies],
     }
     return [[title, *cells] for title, cells in rows.items() if set(cells) != {"–"}]
 

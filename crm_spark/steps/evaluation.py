@@ -73,7 +73,8 @@ def _chosen_rows(job: Job, targets: Targets) -> tuple[Log, list[Finding]]:
 
 
 def _result(job: Job, targets: Targets, scanned: Scanned) -> EvaluateResult:
-    config, policies, segments = job.config, {}, {}
+    config, policies = job.config, {}
+    segments: dict[object, EvaluatedSegment] = {}
     for name, plan in scanned.plans.items():
         total, by_segment = merge_cells(cell for cell in scanned.cells if cell.policy == name)
         settings = settle_guardrail_bounds(config.gate, plan, total)

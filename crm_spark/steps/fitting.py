@@ -60,7 +60,7 @@ def untrained_policy(job: Job, train: Log, fold: TrainFold) -> Policy:
         actions=actions,
         hidden=settings.hidden,
         embedding_size=settings.embedding_size,
-        module=settings.module and read_module(settings.module),
+        module=read_module(settings.module) if settings.module else None,
         exploration=settings.exploration,
         reward_mean=1 - fold.mean_loss,
         reward_spread=fold.loss_spread,

@@ -91,7 +91,7 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
     lineage = Lineage(
         name=job.config.name,
         model_uri=candidate.uri,
-        champion_uri=champion and champion.uri,
+        champion_uri=champion.uri if champion else None,
         run_id=candidate.version.run_id,
         source=job.source,
         data_fingerprint=profile.fingerprint,
@@ -141,7 +141,7 @@ def _gather(
         unit_cap=(config.gate.max_unit_weight or stable_cap(largest)) if log.is_clustered else None,
         propensity_floor=floor,
     )
-    reference = champion and "champion"
+    reference = "champion" if champion else None
     pilot, _ = merge_cells(measure(in_fold(log, "select"), targets, {"candidate": plan}, champion=reference))
     settings = settle_guardrail_bounds(config.gate, plan, pilot)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -63,14 +63,14 @@ class Job:
 def open_job(
     config: Config, spark: SparkSession | DataFrame | None, data: DataFrame | None, on_progress: Progress | None
 ) -> Iterator[Job]:
-    if spark is not None and hasattr(type(spark), "sparkSession"):
-        spark, data = None, spark  # type: ignore[assignment]
-    given = data.sparkSession if data is not None else spark
+    # By shape, since Spark 3.5's Connect classes do not derive from the classic ones.
+    data = cast(DataFrame, spark) if hasattr(spark, "schema") else data
+    given = data.sparkSession if data is not None else cast(SparkSession | None, spark)
     output = Output(config.output)
     if on_progress is not None:
         on_progress("Starting Spark", None)
     with ExitStack() as cleanup:
-        session = cleanup.enter_context(spark_session(config.name, config.spark, given))  # type: ignore[arg-type]
+        session = cleanup.enter_context(spark_session(config.name, config.spark, given))
         cleanup.enter_context(sql_settings(session, SQL_SETTINGS))
         try:
             yield Job(config, session, data, output, cleanup, on_progress)

@@ -38,13 +38,13 @@ class Targets:
     def of(cls, job: Job) -> "Targets":
         evaluate, log = job.config.evaluate, job.log
         targets = cls(dict(evaluate.policies))
-        predicted = evaluate.reward_model and evaluate.reward_model.column
+        predicted = evaluate.reward_model.column if evaluate.reward_model else None
         numbers = [predicted, *(name for one in evaluate.policies.values() for name in (one.column, one.expected))]
         lists = [one.distribution for one in evaluate.policies.values()]
         log.table.require({name: "evaluate" for name in (*numbers, *lists) if name})
         for names, shapes, wanted in (
-            (numbers, ("number", "text"), "a number"),
-            (lists, ("list",), "a list of numbers"),
+            (numbers, {"number", "text"}, "a number"),
+            (lists, {"list"}, "a list of numbers"),
         ):
             for name in filter(None, names):
                 if shape_of(log.table.type_of(name)) not in shapes:

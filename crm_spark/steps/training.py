@@ -1,6 +1,7 @@
 """The `train` step: sweep, check, select, log and register."""
 
 from dataclasses import asdict, replace
+from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -78,7 +79,7 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
         if "reward_model" in config.train.objectives:
             members.append(baseline or outcome.reward_models[0])
         policies = {str(index): _as_policy(template, one) for index, one in enumerate(members) if not one.diverged}
-        reward_model = baseline and _as_policy(template, baseline)
+        reward_model = _as_policy(template, baseline) if baseline else None
 
         job.stage("Scoring the sweep")
         plan = Plan(
@@ -182,7 +183,7 @@ def _summary(cells: list[Cell], policy: str, fold: str, plan: Plan, config: Conf
 
 
 def _sweep_run(trained: Trained, folds: dict[str, PolicySummary], outcome: Outcome, config: Config) -> SweepRun:
-    settings = asdict(trained.member) | {"kept_epoch": trained.kept_epoch}
+    settings: dict[str, Any] = asdict(trained.member) | {"kept_epoch": trained.kept_epoch}
     if trained.diverged:
         return SweepRun(**settings, failed=True, discarded="training diverged: its loss or gradient was not finite")
     train_fold, select = folds["train"], folds["select"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlflow.pyfunc
 from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, DataType
 
 import crm_spark.policy
@@ -96,7 +96,7 @@ def load_model(folder: Path) -> Model:
 def signature_of(spec: Spec) -> ModelSignature:
     """Inputs are checked by the policy. MLflow's own types would refuse 3 where training saw 3.0, and nulls."""
     identifier = DataType.long if spec.actions.integer_ids else DataType.string
-    outputs = [
+    outputs: list[ColSpec | TensorSpec] = [
         ColSpec(Array(DataType.long) if spec.actions.kind == "multilabel" else identifier, "action"),
         ColSpec(DataType.double, "propensity"),
         ColSpec(Array(identifier), "actions"),

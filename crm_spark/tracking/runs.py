@@ -75,7 +75,7 @@ def record_decision(
     store: Store, version: ModelVersion, decision: Decision, sketch: Sequence[str], page: str, summary: str
 ) -> None:
     """The alias moves last, so a challenger always has its decision on record."""
-    client, run_id, judgement = store.client, version.run_id, decision.judgement
+    client, run_id, judgement = store.client, str(version.run_id), decision.judgement
     run = client.get_run(run_id)
     attempt = 1 + sum(key.startswith(ATTEMPT_TAG) for key in run.data.tags)
     client.set_tag(run_id, f"{ATTEMPT_TAG}{attempt}", " ".join(sketch))

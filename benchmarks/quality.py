@@ -1,0 +1,94 @@
+"""The true loss of learned policies, beside the peers and the papers.
+
+python -m benchmarks.quality DATA_FOLDER [--tables multiclass multilabel linear] [--seeds 3] [--write]
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from pyspark.sql import SparkSession
+
+from crm_spark.config.schema import Objective, Train
+
+from .peers import peer_errors
+from .pipeline import Sweep, quiet_session
+from .replay import as_column, replay
+from .tables import publish
+
+# One sweep trains every objective. Its members do not affect each other, so the default choice is read from it too.
+EVERY_OBJECTIVE = {"train": {"objectives": list(get_args(Objective))}}
+TABLES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "multiclass": (("letter", "pendigits", "optdigits", "covertype_50k"), EVERY_OBJECTIVE),
+    "multilabel": (("scene", "yeast", "tmc2007_500", "rcv1_4topics"), EVERY_OBJECTIVE | {"policy": {"exploration": 0}}),
+    "linear": (
+        ("scene", "yeast"),
+        {
+            "policy": {"hidden": [], "exploration": 0, "standardise": False},
+            "train": {"objectives": ["ips", "poem", "norm_poem"], "warm_start": False},
+        },
+    ),
+}
+
+
+def losses(spark: SparkSession, folder: Path, seed: int, table: str) -> dict[str, float | None]:
+    """Test labels are read only here, after every choice has been made."""
+    log, settings = replay(folder, seed), TABLES[table][1]
+    found: dict[str, float | None] = {"Logger (expected)": log.logger_loss}
+    with tempfile.TemporaryDirectory() as output:
+        log.write(path := Path(output) / "log.parquet")
+        sweep = Sweep.train(
+            spark, {"name": "quality", "output": output, "seed": seed, "logs": log.logs_config(path)} | settings
+        )
+        choices = {} if table == "linear" else {"**crm_spark, defaults**": sweep.winner(*Train().objectives)}
+        choices |= {f"`{name}`": sweep.winner(name) for name in settings["train"]["objectives"]}
+        for name, run in choices.items():
+            found[name] = None
+            if run is not None:
+                served = sweep.probabilities(run, {"features": as_column(log.test.features)})
+                greedy = np.eye(served.shape[1])[served.argmax(1)]
+                found[name] = log.test.expected_loss(served if log.test.is_multilabel else greedy)
+    return found | (peer_errors(log, seed) if table == "multiclass" else {})
+
+
+def cell(results: list[Mapping[str, float | None]], method: str) -> str:
+    values = [value for result in results if (value := result[method]) is not None]
+    if not values:
+        return "discarded"
+    return f"{np.mean(values):.3f}" + (
+        f" ({len(values)} of {len(results)} seeds)" if len(values) < len(results) else ""
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with one subfolder for each data set")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
+    parser.add_argument("--write", action="store_true", help="update the tables in the docs")
+    arguments = parser.parse_args()
+    done = json.loads(arguments.resume.read_text()) if arguments.resume and arguments.resume.exists() else {}
+    spark = quiet_session()
+    for table in arguments.tables:
+        names = TABLES[table][0]
+        for seed in range(arguments.seeds):
+            for name in names:
+                if (key := f"{table} {name} {seed}") not in done:
+                    done[key] = losses(spark, arguments.data / name, seed, table)
+                    print(key, done[key], flush=True)
+                if arguments.resume:
+                    arguments.resume.write_text(json.dumps(done, indent=1))
+        results = {name: [done[f"{table} {name} {seed}"] for seed in range(arguments.seeds)] for name in names}
+        rows = [[method, *(cell(results[name], method) for name in names)] for method in results[names[0]][0]]
+        if table == "multiclass":
+            rows = [[*row, cell([result for name in names for result in results[name]], row[0])] for row in rows]
+        publish(table, ["", *names, *(["Mean"] if table == "multiclass" else [])], rows, arguments.write)
+
+
+if __name__ == "__main__":
+    main()
