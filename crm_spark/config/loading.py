@@ -67,7 +67,8 @@ def _override(assignment: str) -> dict[str, Any]:
         value = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"The value of --set {path} is not valid YAML; put it in quotes. {error}") from None
-    first, *rest = path.strip().split(".")
+    # Spark's own settings have dots in their names.
+    first, *rest = path.strip().split(".", 1 if path.strip().startswith("spark.") else -1)
     for key in reversed(rest):
         value = {key: value}
     return {first: value}

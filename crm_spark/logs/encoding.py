@@ -170,7 +170,7 @@ def _measure(frame: DataFrame, raw: Raw) -> tuple[int, bool, float]:
     width = width_of(raw.column, raw.kind)
     if shape_of(raw.kind) == "list":
         assert width is not None
-        first = frame.select(width).dropna().limit(1).collect()  # validation has shown that all rows agree
+        first = frame.where(width.isNotNull()).select(width).take(1)  # validation has shown that all rows agree
         return max(1, first[0][0] if first else 1), False, 1.0
     values = raw.column["values"].cast("array<double>")
     reach = F.when(raw.column["indices"].isNull(), F.size(values)).otherwise(F.array_max(raw.column["indices"]) + 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .features import FeatureEncoder, as_lists, as_rows, list_lengths, positions_in
+from .features import FeatureEncoder, as_ids, as_lists, as_rows, list_lengths, positions_in
 from .spec import PolicyError, Spec
 
 
@@ -71,7 +71,7 @@ class Encoder:
         ids = _fields(entries).get(self._actions.id_field) if pa.types.is_struct(entries.type) else entries
         if ids is None or ids.null_count:
             raise PolicyError(f"Every entry of {self._actions.offered_column!r} needs an id.")
-        return ids.cast(pa.string())
+        return as_ids(ids)
 
     def _encode_eligible(self, listed: pa.Array) -> pa.Array:
         position = positions_in(self._listed_ids(listed), self._ids)

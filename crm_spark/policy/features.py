@@ -25,9 +25,18 @@ def as_rows(matrix: NDArray[np.generic]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
 
 
+def as_ids(values: pa.Array) -> pa.Array:
+    """One spelling for an id. pandas turns whole numbers into floats as soon as one is missing."""
+    if not pa.types.is_floating(values.type):
+        return values.cast(pa.string())
+    is_whole = pc.and_(pc.equal(values, pc.floor(values)), pc.less(pc.abs(values), 2.0**53))
+    whole = pc.if_else(is_whole, values, None).cast(pa.int64()).cast(pa.string())
+    return pc.coalesce(whole, pc.if_else(pc.is_nan(values), None, values).cast(pa.string()))
+
+
 def positions_in(values: pa.Array, known: pa.Array) -> NDArray[np.int64]:
     """Each value's position among the known strings, or -1."""
-    return np.asarray(pc.index_in(values.cast(pa.string()), known).fill_null(-1), dtype=np.int64)
+    return np.asarray(pc.index_in(as_ids(values), known).fill_null(-1), dtype=np.int64)
 
 
 class FeatureEncoder:
@@ -66,7 +75,7 @@ class FeatureEncoder:
         if feature.kind == "sparse":
             return _entries(feature, column)
         if feature.hash_buckets:
-            coded = column.cast(pa.string()).dictionary_encode()
+            coded = as_ids(column).dictionary_encode()
             buckets = [zlib.crc32(value.encode()) % feature.hash_buckets for value in coded.dictionary.to_pylist()]
             slot = np.array([*buckets, -1])[np.asarray(coded.indices.fill_null(-1))]
         else:

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from pyspark.sql import functions as F
+from pytest import approx
+
+from crm_spark import ConfigError
+from crm_spark.cluster.aggregation import Subject, aggregate
+from crm_spark.cluster.session import check_workers, sql_settings
+from crm_spark.estimation.in_memory import statistics_of
+from crm_spark.estimation.plan import Plan, comparisons_for
+from crm_spark.estimation.statistics import merge_cells
+from crm_spark.estimation.terms import Rows
+from tests import worlds
+
+
+def as_rows(column, weighted):
+    weight = column("weight") if weighted else None
+    return Rows(column("w"), (column("r"),), weight, column("other"), column("tv"), column("q"), column("q_a"))
+
+
+def assert_same(found, expected):
+    assert (found.rows, found.units, found.maxima) == (expected.rows, expected.units, expected.maxima)
+    for figures in ("means", "comoments", "sums"):
+        assert getattr(found, figures) == approx(getattr(expected, figures), rel=1e-10)
+
+
+@pytest.mark.parametrize(("partitions", "clustered"), [(1, False), (7, False), (5, True)])
+def test_spark_equals_one_pass_in_memory_for_any_partitioning(spark, tmp_path, partitions, clustered):
+    rng = np.random.default_rng(partitions)
+    log = dict(zip(("r", "q", "q_a", "tv"), rng.random((4, 600)), strict=True))
+    log |= {"w": rng.lognormal(0, 2, 600), "other": rng.uniform(0, 3, 600), "weight": rng.uniform(1, 4, 600)}
+    log |= {"unit": rng.integers(0, 100, 600), "side": rng.integers(0, 2, 600)}
+    plan = Plan(
+        comparisons=comparisons_for(1, ("floor", "distance", "complement")),
+        pivot=0.5,
+        unit_cap=15 if clustered else None,
+        propensity_floor=0.3,
+        clip=4,
+        smoothing=0.1,
+        switch=2,
+        histogram=True,
+    )
+    frame = spark.read.parquet(str(worlds.write(tmp_path / "log.parquet", log))).repartition(partitions)
+    subjects = {"policy": Subject(plan, as_rows(F.col, clustered))}
+    cells = aggregate(frame, subjects, F.col("unit") if clustered else None, segments=[{"side": F.col("side")}])
+    total, segments = merge_cells(cells)
+
+    def expected(chosen):
+        rows = as_rows(lambda name: log[name][chosen], clustered)
+        return statistics_of(plan, rows, log["unit"][chosen] if clustered else None)
+
+    assert clustered or sum(cell.segment is None for cell in cells) == partitions
+    assert_same(total, expected(slice(None)))
+    assert [segment.key for segment in segments] == [{"side": 0}, {"side": 1}]
+    for segment in segments:
+        assert_same(segment.statistics, expected(log["side"] == segment.key["side"]))
+
+
+def test_more_workers_than_slots_are_refused_at_once(spark):
+    with pytest.raises(ConfigError, match="has 2 task slots"):
+        check_workers(spark, 3, allow_unencrypted=False)
+
+
+def test_a_session_gets_its_settings_back(spark):
+    keys = ("spark.sql.shuffle.partitions", "spark.sql.codegen.maxFields")
+    before = [spark.conf.get(key) for key in keys]
+    with sql_settings(spark, dict.fromkeys(keys, "77")):
+        assert [spark.conf.get(key) for key in keys] == ["77", "77"]
+    assert [spark.conf.get(key) for key in keys] == before

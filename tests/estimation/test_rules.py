@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+from pytest import approx
+from scipy.stats import ttest_ind
+
+from benchmarks.calibration import WORLDS, promotion_rates
+from crm_spark.config.gate import Gate
+from crm_spark.estimation.betting import place_bets
+from crm_spark.estimation.decision import judge
+from crm_spark.estimation.in_memory import statistics_of
+from crm_spark.estimation.plan import Outcome, Plan, comparisons_for
+from crm_spark.estimation.rules import Evidence
+from crm_spark.estimation.statistics import SegmentStatistics
+from crm_spark.estimation.terms import Rows
+from crm_spark.findings import Finding
+
+
+def coin(rates, count=5000, policy=(0.1, 0.9), seed=0):
+    """A uniform logger over two actions."""
+    rng = np.random.default_rng(seed)
+    action = rng.integers(0, 2, count)
+    return Rows(2 * np.array(policy)[action], ((rng.random(count) < np.array(rates)[action]).astype(float),))
+
+
+def decide(rows, plan=None, unit=None, segments=(), findings=(), **settings):
+    plan = plan or Plan()
+    statistics = statistics_of(plan, rows, unit)
+    evidence = Evidence(
+        plan=plan, settings=Gate(**settings), statistics=statistics, segments=segments, data_findings=findings
+    )
+    judgement = judge(evidence)
+    return judgement, (judgement.verdict, {rule.check for rule in judgement.findings if not rule.passed})
+
+
+BETTER, WORSE = coin((0.3, 0.6)), coin((0.6, 0.3))
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "expected"),
+    [
+        (BETTER, {}, ("promote", set())),
+        (WORSE, {}, ("reject", {"lift", "lift_harm"})),
+        (coin((0.5, 0.5)), {}, ("inconclusive", {"lift"})),
+        (BETTER, {"min_lift": 0.11}, ("inconclusive", {"lift"})),
+        (BETTER, {"min_ess": 1e4}, ("inconclusive", {"ess"})),
+        (WORSE, {"min_ess": 1e4}, ("inconclusive", {"ess", "lift"})),
+        (coin((0.5, 0.5), policy=(0.3, 0.9)), {}, ("inconclusive", {"normaliser_high"})),
+        (coin((0.1, 0.9), policy=(0.0, 0.9)), {}, ("promote", {"normaliser_low"})),
+        # Half the probability is on an action that the log never shows, which may be the best of all.
+        (coin((0.5, 0.5), policy=(0.25, 0.25)), {}, ("inconclusive", {"lift", "normaliser_low"})),
+        (Rows(np.array([0.2, 0.2, 0.2, 3.4]), (np.ones(4),)), {}, ("inconclusive", {"ess", "lift"})),
+        (Rows(np.array([10.0]), (np.ones(1),)), {}, ("inconclusive", {"ess", "lift", "normaliser_high"})),
+        (Rows(np.empty(0), (np.empty(0),)), {}, ("inconclusive", {"ess"})),
+    ],
+)
+def test_verdicts(rows, settings, expected):
+    assert decide(rows, **settings)[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("check", "severity", "verdict"),
+    [
+        ("duplicate_id", "error", "reject"),
+        ("propensity_audit", "warning", "inconclusive"),
+        ("other", "warning", "promote"),
+    ],
+)
+def test_data_findings_reach_the_verdict(check, severity, verdict):
+    assert decide(BETTER, findings=[Finding(check=check, severity=severity, message="")])[1] == (verdict, {check})
+
+
+def test_a_giant_unit_cannot_hide_its_harm_behind_the_cap():
+    harmed = coin((0.9, 0.1))
+    rows = Rows(np.append(BETTER.ratio, harmed.ratio), (np.append(BETTER.rewards[0], harmed.rewards[0]),))
+    judgement, outcome = decide(rows, Plan(unit_cap=1), np.minimum(np.arange(10_000), 5000))
+    assert outcome == ("inconclusive", {"lift_uncapped"})
+    assert judgement.policy.capped_share == approx(4999 / 10_000)
+
+
+@pytest.mark.parametrize(
+    ("complaints", "verdict"), [((0.2, 0.2), "promote"), ((0.2, 0.325), "inconclusive"), ((0.1, 0.6), "reject")]
+)
+def test_a_guardrail_must_hold(complaints, verdict):
+    plan = Plan(outcomes=(Outcome(), Outcome(name="complaint", is_loss=True)), comparisons=comparisons_for(2))
+    complained = np.random.default_rng(5).random(5000) < np.array(complaints)[(BETTER.ratio > 1).astype(int)]
+    rows = Rows(BETTER.ratio, (BETTER.rewards[0], 1.0 - complained))
+    assert (
+        decide(rows, plan, guardrails=[{"column": "complaint", "kind": "loss", "margin": 0.05}])[0].verdict == verdict
+    )
+
+
+def test_no_complaints_in_a_small_log_prove_no_tiny_margin():
+    plan = Plan(outcomes=(Outcome(), Outcome(name="complaint", is_loss=True)), comparisons=comparisons_for(2))
+    rows = Rows(BETTER.ratio, (BETTER.rewards[0], np.ones(5000)))
+    guardrail = {"column": "complaint", "kind": "loss", "bound": "asymptotic"}
+    assert decide(rows, plan, guardrails=[guardrail | {"margin": 1e-5}])[1] == ("inconclusive", {"guardrail"})
+    assert decide(rows, plan, guardrails=[guardrail | {"margin": 1e-2}])[1] == ("promote", set())
+
+
+@pytest.mark.parametrize(("values", "verdict"), [(["DE"], "promote"), (None, "reject"), (["DE", "IT"], "inconclusive")])
+def test_every_protected_segment_must_hold(values, verdict):
+    segments = [
+        SegmentStatistics(key={"country": country}, statistics=statistics_of(Plan(), rows))
+        for country, rows in (("DE", BETTER), ("FR", WORSE))
+    ]
+    protected = [{"column": "country", "values": values, "margin": 0.01}]
+    assert decide(BETTER, segments=segments, protected=protected)[0].verdict == verdict
+
+
+def test_the_rows_needed_give_about_the_stated_power():
+    advice = decide(coin((0.3, 0.33), 2000), detectable_lift=0.012)[0].next_step.rows_needed
+    count = 2000 + advice.more_rows
+    plan = place_bets(Plan(), statistics_of(Plan(), coin((0.3, 0.33), 2000)), count, 0.05)
+    passed = [decide(coin((0.3, 0.33), count, seed=seed), plan)[0].verdict == "promote" for seed in range(1, 301)]
+    assert 0.7 < np.mean(passed) < 0.93
+
+
+def test_the_online_test_has_about_the_stated_power():
+    judgement, rng = decide(coin((0.3, 0.4), 50_000))[0], np.random.default_rng(0)
+    test, logged = judgement.next_step.online_test, judgement.policy.logged.value
+    control, treated = (rng.random((500, test.rows_per_arm)) < rate for rate in (logged, logged + test.lift))
+    assert np.mean(ttest_ind(control * 1.0, treated * 1.0, axis=1).pvalue < 0.05) == approx(0.8, abs=0.06)
+    assert test.rows_per_arm_at_lower_bound > test.rows_per_arm
+
+
+@pytest.mark.parametrize("world", WORLDS, ids=lambda world: world.name)
+def test_calibration(world):
+    """A quick version of the benchmark. Of 60 logs, a gate at exactly 5% would promote over 7 once in 100 seeds."""
+    normal, ours, _, _ = promotion_rates(world, logs=60)
+    assert ours <= 7 / 60 if world.true_lift < 1e-5 else ours >= 0.4
+    if world.name == "rare bad action":
+        assert normal > 0.6

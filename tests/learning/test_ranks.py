@@ -1,0 +1,54 @@
+"""Real torch.distributed, in two processes."""
+
+import os
+import socket
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from crm_spark.learning.objectives import Counterfactual
+from crm_spark.learning.recipe import Member
+from crm_spark.learning.shard import LoggedBatch
+from crm_spark.learning.stack import Stack
+from crm_spark.policy.distributions import build_distribution
+from crm_spark.policy.network import build_network
+from tests.learning.logs import SPEC, encoded
+
+MEMBERS = [
+    Member("banditnet", 0.8),
+    Member("poem", variance_penalty=2, clip=3),
+    Member("norm_poem", variance_penalty=1),
+]
+# Rank 0's share of each 64-row batch. With one row it lacks two of the three countries, and then it has no row at all.
+SHARES = (32, 1, 0, 50)
+
+
+def take_steps(part):
+    network = build_network(SPEC)
+    torch.manual_seed(0)
+    start = {name: value + torch.randn_like(value) / 4 for name, value in network.initial_weights(0).items()}
+    stack, objective = Stack(network, start, MEMBERS), Counterfactual(MEMBERS, build_distribution(SPEC), 256, 0.6)
+    found = {}
+    for step, share in enumerate(SHARES):
+        rows = encoded(64, seed=step)
+        batch = LoggedBatch.from_arrow(part(rows, share))
+        found |= {f"{name} {step}": value.clone() for name, value in stack.gradients(objective, batch, 96)[0].items()}
+        stack.step(objective, batch, 96, learning_rate=0.01)
+    stack.update_average(1.0)
+    return found | stack.averaged_weights()
+
+
+def as_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    torch.save(take_steps(lambda rows, share: rows[share:] if rank else rows[:share]), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_two_ranks_take_the_same_steps_as_one_on_the_same_global_batches(tmp_path):
+    torch.multiprocessing.spawn(as_rank, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, take_steps(lambda rows, share: rows), rtol=1e-4, atol=1e-5)
+    assert first["context.table 1"].abs().sum() > 0

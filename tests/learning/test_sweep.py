@@ -1,0 +1,87 @@
+import math
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from crm_spark import ConfigError
+from crm_spark.config.schema import Train
+from crm_spark.learning import shard as shard_module
+from crm_spark.learning.defaults import TrainFold, default_translations, recipe_for
+from crm_spark.learning.recipe import Member, Recipe, Schedule
+from crm_spark.learning.stopping import BestCheckpoints
+from crm_spark.learning.sweep import train_sweep
+from crm_spark.policy.policy import Policy
+from tests import worlds
+from tests.learning.logs import SPEC, encoded, shard
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    return shard(folder / "train", encoded(3000)), shard(folder / "held_out", encoded(800, seed=1))
+
+
+def true_reward(trained, sharpness=1.0):
+    log = worlds.shop(2000, seed=9)
+    columns = {"taste": pa.array(list(log["taste"])), "country": pa.array(log["country"])}
+    served = Policy(SPEC, trained.weights, sharpness).decide(columns, 2000)["probabilities"].to_pylist()
+    return (np.array(served) * worlds.click_rates(log)).sum(1).mean()
+
+
+def test_every_objective_comes_close_to_the_best_policy(shards):
+    objectives = ["banditnet", "ips", "poem", "norm_poem", "doubly_robust", "log_smoothing", "reward_model"]
+    recipe = recipe_for(Train(objectives=objectives, epochs=15), SPEC, TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5), seed=0)
+    outcome = train_sweep(SPEC, recipe, *shards)
+    assert {trained.member.objective for trained in outcome.policies + outcome.reward_models} == set(objectives)
+    for trained in outcome.policies:
+        assert true_reward(trained) > 0.74, trained.member  # the logger earns 0.33, and the best policy 0.8
+    assert true_reward(outcome.reward_models[0], 1000) > 0.74
+
+
+def test_a_diverging_member_leaves_the_others_exactly_as_they_were(shards):
+    def sweep(middle):
+        members = tuple(Member("banditnet", translation) for translation in (0.5, middle, 0.9))
+        return train_sweep(SPEC, Recipe(Schedule(2, 128, 0.01), members), *shards).policies
+
+    sound, broken = sweep(0.7), sweep(1e39)
+    assert [trained.diverged for trained in broken] == [False, True, False]
+    assert all(math.isfinite(loss) for trained in broken for _, loss in trained.curve)
+    for index in (0, 2):
+        torch.testing.assert_close(broken[index].weights, sound[index].weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(1000, 7), (3, 8), (0, 4)])
+def test_a_shard_gives_every_row_once_in_the_agreed_steps(tmp_path, monkeypatch, rows, steps):
+    monkeypatch.setattr(shard_module, "BLOCK_BYTES", 256)  # so that these rows span several windows
+    log = encoded(1000)[:rows]
+    batches = list(shard(tmp_path / "rows", log).shuffled(steps, np.random.default_rng(0)))
+    seen = torch.cat([batch.inputs.context.dense[:, 0] for batch in batches]).tolist()
+    original = [row[0] for row in log["dense"].to_pylist()]
+    assert len(batches) == steps
+    assert sorted(seen) == sorted(original)
+    assert rows < 10 or seen != original
+
+
+def test_early_stopping_keeps_a_later_checkpoint_only_while_it_is_about_as_good():
+    torch.manual_seed(0)
+    best, noise = BestCheckpoints({"w": torch.zeros(2, 1)}), torch.randn(1000)
+    noise -= noise.mean()
+    best.offer({"w": torch.ones(2, 1)}, torch.zeros(2, 1000), step=1, always_keep=False)
+    best.offer({"w": torch.full((2, 1), 2.0)}, torch.stack([noise - 0.001, noise - 0.5]), step=2, always_keep=False)
+    assert best.weights["w"].flatten().tolist() == [2, 1]
+    assert best.checks_past_best.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(0.99, 0.0995), (0.9999, 0.01), (0.695, 0.46), (0.25, 0.2), (0.02, 0.14)])
+def test_the_default_grid_surrounds_the_mean_loss(mean, spread):
+    grid = default_translations(TrainFold(1000, mean, spread, 1.0, 1.0))
+    assert len(set(grid)) >= 5
+    assert 0 < min(grid) < mean < max(grid) < 1
+    assert min(grid) > mean - (1 - mean)
+
+
+def test_an_oversized_sweep_is_refused():
+    with pytest.raises(ConfigError, match="limit is 64"):
+        recipe_for(Train(translations=np.linspace(0, 1, 100).tolist()), SPEC, TrainFold(100, 0.5, 0.5, 1, 1), 0)

@@ -1,0 +1,65 @@
+from collections import Counter
+from contextlib import ExitStack
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+
+from crm_spark import ConfigError
+from crm_spark.cluster.session import sql_settings
+from crm_spark.logs.roles import read_log
+from crm_spark.logs.split import split_rule, with_folds
+from tests import worlds
+
+LOG = worlds.shop(3000)
+
+
+def folds(spark, config, data=None):
+    with ExitStack() as cleanup:
+        log = read_log(spark, config, cleanup, data)
+        frame = with_folds(log, split_rule(log, config.split)).frame
+        return {int(key): fold for key, fold in frame.select(log.table.alias("id"), "fold").collect()}
+
+
+def shares(found):
+    return {fold: count / len(found) for fold, count in Counter(found.values()).items()}
+
+
+def test_folds_follow_the_key_alone(spark, configure):
+    config = configure(LOG, id="id")
+    first = folds(spark, config)
+    changed = LOG | {
+        "id": LOG["id"].astype(float),
+        "click": 1 - LOG["click"],
+        "item": LOG["item"][::-1],
+        "p": LOG["p"] / 2,
+    }
+    assert folds(spark, configure(changed, {"seed": 5}, id="id")) == first
+    assert folds(spark, config, spark.read.parquet(*config.logs.path).repartition(7)) == first
+    assert shares(first) == approx({"train": 0.7, "select": 0.15, "gate": 0.15}, abs=0.025)
+
+
+def test_a_units_rows_share_a_fold(spark, configure):
+    found = folds(spark, configure(LOG, id="id", unit="user"))
+    assert len({(LOG["user"][row], fold) for row, fold in found.items()}) == len(set(LOG["user"]))
+
+
+def test_without_a_key_a_files_rows_keep_their_folds_however_it_is_cut(spark, configure, tmp_path):
+    pd.DataFrame({name: LOG[name] for name in ("id", "item", "p", "click")}).to_csv(tmp_path / "log.csv", index=False)
+    whole = folds(spark, configure(tmp_path / "log.csv"))
+    with sql_settings(spark, {"spark.sql.files.maxPartitionBytes": "9000"}):
+        assert folds(spark, configure(tmp_path / "log.csv")) == whole
+    assert shares(whole)["train"] == approx(0.7, abs=0.025)
+
+
+def test_a_dataframe_without_a_key_is_refused(spark, configure):
+    config = configure(LOG)
+    with pytest.raises(ConfigError, match=r"Set logs\.id"):
+        folds(spark, config, spark.read.parquet(*config.logs.path))
+
+
+def test_a_split_by_time_puts_the_latest_rows_in_the_gate(spark, configure):
+    log = LOG | {"at": np.datetime64("2026-12-01T00:00:00", "us") + LOG["id"] * np.timedelta64(1, "m")}
+    found = folds(spark, configure(log, {"split": {"by": "time"}}, time="at"))
+    assert [found[row] for row in range(3000)] == ["train"] * 2100 + ["select"] * 450 + ["gate"] * 450

@@ -1,0 +1,142 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pytest import approx
+
+from crm_spark.policy import storage
+from crm_spark.policy.network import build_network
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.serving import predict
+from crm_spark.policy.spec import Actions, Feature, Inputs, PolicyError, Spec
+
+AGE = Feature(name="age", kind="number", centres=(40,), scales=(10,), flags_missing=True)
+TASTE = Feature(name="taste", kind="list", width=2, centres=(0, 0), scales=(1, 1))
+SHOP = Feature(name="shop", kind="category", vocabulary=("1", "2"))
+USER = Feature(name="user", kind="category", hash_buckets=97)
+WORDS = Feature(name="words", kind="sparse", width=5000, scales=(1,))
+FIXED = Actions(kind="fixed", ids=("a", "b", "c"))
+ITEM = Inputs(features=(Feature(name="id", kind="category", vocabulary=("x", "y")), AGE))
+CANDIDATES = Actions(kind="candidates", offered_column="shown", item_inputs=ITEM)
+
+
+def random_policy(features=(AGE,), actions=FIXED, exploration=0.06, **extra):
+    spec = Spec(inputs=Inputs(features=features), actions=actions, hidden=(8,), exploration=exploration)
+    torch.manual_seed(0)
+    weights = {name: torch.randn_like(value) / 2 for name, value in build_network(spec).initial_weights(0).items()}
+    return Policy(spec, weights, **extra).in_double_precision()
+
+
+def probabilities(policy, **columns):
+    return predict(policy, pd.DataFrame(columns))["probabilities"].tolist()
+
+
+def test_actions_are_drawn_with_the_stated_propensity_and_keep_exploring():
+    served = predict(random_policy(sharpness=1000), pd.DataFrame({"age": [30] * 20_000}), seed=1)
+    stated = dict(zip(served["actions"][0], served["probabilities"][0], strict=True))
+    assert sorted(stated.values()) == approx([0.02, 0.02, 0.96])
+    assert served["action"].value_counts(normalize=True).to_dict() == approx(stated, abs=0.005)
+    assert served["propensity"].to_numpy() == approx(served["action"].map(stated).to_numpy())
+
+
+def test_calls_draw_afresh_unless_seeded():
+    policy, frame = random_policy(exploration=1), pd.DataFrame({"age": [30] * 100}, index=range(5, 105))
+    assert not predict(policy, frame).equals(predict(policy, frame))
+    assert predict(policy, frame, seed=3).equals(predict(policy, frame, seed=3))
+    assert predict(policy, frame).index.equals(frame.index)
+    assert predict(policy, frame[:0]).empty
+
+
+def test_a_value_means_the_same_in_every_type_that_pandas_gives_it():
+    policy = random_policy((AGE, TASTE, SHOP, USER))
+    plain = probabilities(policy, age=[30, None], taste=[[1, 2], [0, 1]], shop=["2", None], user=["7", "8"])
+    taste = [np.float32([1, 2]), np.float32([0, 1])]
+    assert probabilities(policy, age=[30.0, np.nan], taste=taste, shop=[2.0, np.nan], user=[7, 8]) == plain
+    typed = {"age": pd.array([30, None], "Int64"), "shop": pd.Categorical(["2", None])}
+    assert probabilities(policy, **typed, taste=taste, user=[7.0, 8.0]) == plain
+
+
+@pytest.mark.parametrize("value", [123456789012345, 10**10, 20_000_000])
+def test_a_large_id_that_pandas_made_a_float_keeps_its_slot(value):
+    policy = random_policy((USER,))
+    assert probabilities(policy, user=[float(value)]) == probabilities(policy, user=[value])
+
+
+def test_a_missing_number_is_not_its_mean():
+    missing, mean = probabilities(random_policy(), age=[None, 40])
+    assert missing != approx(mean)
+
+
+def test_every_form_of_a_vector_is_the_same():
+    from pyspark.ml.linalg import Vectors
+
+    policy, sparse = random_policy((WORDS,)), Vectors.sparse(5000, [3, 4000], [1.0, 2.0])
+    expected = probabilities(policy, words=[{"indices": [3, 4000], "values": [1, 2]}])[0]
+    for value in (sparse, Vectors.dense(sparse.toArray()), sparse.toArray()):
+        assert probabilities(policy, words=[value])[0] == approx(expected, rel=1e-12)
+    assert probabilities(policy, words=[{"indices": [3], "values": [1]}])[0] != approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"age": [1]}, "needs the feature 'taste'"),
+        ({"age": [1], "taste": [[1, 2, 3]]}, "must hold 2 numbers"),
+        ({"age": [np.inf], "taste": [[1, 2]]}, "infinite"),
+        ({"age": ["old"], "taste": [[1, 2]]}, "must be a number"),
+        ({"age": [1], "taste": [5]}, "must be a list"),
+    ],
+)
+def test_bad_features_are_refused(columns, message):
+    with pytest.raises(PolicyError, match=message):
+        probabilities(random_policy((AGE, TASTE)), **columns)
+
+
+def test_candidates_get_the_same_probability_in_any_order_and_sum_to_one():
+    x, y, z = ({"id": name, "age": age} for name, age in zip("xyz", (20, 50, 70), strict=True))
+    forward, backward, three = probabilities(
+        random_policy(actions=CANDIDATES), age=[30] * 3, shown=[[x, y], [y, x], [x, y, z]]
+    )
+    assert forward == approx(backward[::-1], rel=1e-12)
+    assert forward[0] != approx(0.5)
+    assert (sum(forward), len(three), sum(three)) == approx((1, 3, 1))
+
+
+@pytest.mark.parametrize("sharpness", [1, 1000])
+def test_two_featureless_candidates_share_the_probability(sharpness):
+    actions = CANDIDATES.model_copy(update={"item_inputs": Inputs(features=ITEM.features[:1])})
+    assert probabilities(random_policy(actions=actions, sharpness=sharpness), age=[30], shown=[["m", "n"]]) == [
+        approx([0.5, 0.5])
+    ]
+
+
+def test_the_one_eligible_action_gets_everything():
+    policy = random_policy(actions=FIXED.model_copy(update={"offered_column": "shown"}))
+    assert probabilities(policy, age=[30], shown=[["b", "unheard of"]]) == [approx([0, 1, 0])]
+    with pytest.raises(PolicyError, match="no action that this policy was trained on"):
+        probabilities(policy, age=[30], shown=[["unheard of"]])
+
+
+def test_a_repeated_candidate_is_refused():
+    with pytest.raises(PolicyError, match="same id twice"):
+        probabilities(random_policy(actions=CANDIDATES), age=[30], shown=[[{"id": "x", "age": 1}] * 2])
+
+
+def test_a_label_sets_propensity_is_the_product_of_its_marginals():
+    policy = random_policy(actions=Actions(kind="multilabel", ids=("0", "1", "2"), integer_ids=True))
+    served = predict(policy, pd.DataFrame({"age": [30] * 4000}), seed=0)
+    chosen, marginals = np.stack(served["action"]), np.stack(served["probabilities"])
+    assert served["propensity"].to_numpy() == approx(np.where(chosen, marginals, 1 - marginals).prod(1))
+    assert chosen.mean(0) == approx(marginals[0], abs=0.03)
+
+
+def test_storage_round_trips_and_refuses_a_later_format():
+    policy = random_policy((AGE, USER), sharpness=3)
+    files = dict(storage.to_files(policy))
+    reloaded = storage.from_files(files).in_double_precision()
+    assert probabilities(reloaded, age=[3], user=["u"]) == probabilities(policy, age=[3], user=["u"])
+    files["policy.json"] = json.dumps(json.loads(files["policy.json"]) | {"format_version": 99}).encode()
+    with pytest.raises(PolicyError, match="Upgrade"):
+        storage.from_files(files)

@@ -1,0 +1,76 @@
+import os
+import shutil
+
+import numpy as np
+from pytest import approx
+
+from crm_spark import evaluate, load_config
+from tests import worlds
+
+SETTINGS = {"evaluate": {"policies": {"mine": {"column": "p_new"}}, "segments": ["country"], "partitions": "day"}}
+
+
+def write_day(folder, day, rows=100, **columns):
+    return worlds.write(folder / f"day={day}" / "part.parquet", worlds.shop(rows, seed=day) | columns)
+
+
+def figures(value):
+    if isinstance(value, dict | list | tuple):
+        return [leaf for part in (value.values() if isinstance(value, dict) else value) for leaf in figures(part)]
+    return [value] if isinstance(value, int | float) else []
+
+
+def assert_same(found, expected):
+    ours, theirs = (figures(one.model_dump(include={"rows", "policies", "segments"})) for one in (found, expected))
+    assert ours == approx(theirs, rel=1e-9, abs=1e-12)
+
+
+def full_scan(spark, config, **logs):
+    return evaluate(load_config(config, {"evaluate": {"partitions": None, "smoothing": 0.001}, "logs": logs}), spark)
+
+
+def test_a_nightly_job_reads_only_what_changed_and_counts_nothing_twice(spark, configure, tmp_path):
+    old_files = [write_day(tmp_path, day) for day in range(1, 31)]
+    config = configure(tmp_path, SETTINGS)
+    assert evaluate(config, spark).rows_scanned == 3000
+    write_day(tmp_path, 31)
+    expected = full_scan(spark, config)
+
+    # Unreadable, under their old sizes and times. Spark opens the first file for the schema.
+    originals = {path: (path.read_bytes(), path.stat()) for path in old_files[1:]}
+
+    def rewrite(content_of):
+        for path, (content, stat) in originals.items():
+            path.write_bytes(content_of(content))
+            os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+    rewrite(lambda content: bytes(len(content)))
+    nightly, again = evaluate(config, spark), evaluate(config, spark)
+    assert (nightly.rows, nightly.rows_scanned, again.rows_scanned) == (3100, 100, 0)
+    assert_same(nightly, expected)
+    assert_same(again, expected)
+
+    rewrite(lambda content: content)
+    write_day(tmp_path, 12, rows=150)
+    shutil.rmtree(tmp_path / "day=13")
+    window = evaluate(load_config(config, {"evaluate": {"partitions": {"first": 9, "last": 20}}}), spark)
+    assert (window.rows, window.rows_scanned) == (1150, 150)
+    assert_same(window, full_scan(spark, config, where="day between 9 and 20"))
+
+
+def test_other_settings_and_heavier_rows_do_not_merge_with_stored_statistics(spark, configure, tmp_path):
+    write_day(tmp_path, 1, kept=np.full(100, 2.0))
+    config = configure(tmp_path, SETTINGS, weight="kept")
+    evaluate(config, spark)
+    assert evaluate(load_config(config, {"evaluate": {"clip": 2}}), spark).rows_scanned == 100
+    write_day(tmp_path, 2, kept=np.full(100, 5.0))
+    heavier = evaluate(config, spark)
+    assert (heavier.rows_scanned, heavier.policies["mine"].unit_cap) == (200, 5)
+
+
+def test_units_that_may_span_partitions_force_a_full_scan(spark, configure, tmp_path):
+    for day in (1, 2):
+        write_day(tmp_path, day)
+    result = evaluate(configure(tmp_path, SETTINGS, unit="user"), spark)
+    assert "full_scan" in [finding.check for finding in result.findings]
+    assert result.policies["mine"].units == len({*worlds.shop(100, 1)["user"], *worlds.shop(100, 2)["user"]})

@@ -1,0 +1,177 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from pyspark.ml.linalg import Vectors
+from pytest import approx
+
+from crm_spark import CrmSparkError, InvalidDataError, run, train
+from crm_spark.logs import encoding
+from tests import worlds
+
+BANDITNET = {"train": {"objectives": ["banditnet"], "translations": [0.7]}}
+FEATURES = ["taste", "country"]
+
+
+def probabilities(model, **columns):
+    return np.stack(
+        model.predict(pd.DataFrame({name: list(values) for name, values in columns.items()}))["probabilities"]
+    )
+
+
+def test_rewards_or_costs_in_any_partitioning_give_the_same_policy(spark, configure, load_pyfunc):
+    log = worlds.shop(1500)
+    log["cost"] = 10 - 10 * log["click"]
+    config = configure(log, BANDITNET, id="id", features=FEATURES)
+    costs = configure(
+        log, BANDITNET, id="id", features=FEATURES, reward=None, loss={"column": "cost", "range": [0, 10]}
+    )
+    results = train(config, spark), train(costs, spark.read.parquet(*costs.logs.path).repartition(3))
+    first, second = (
+        probabilities(load_pyfunc(r.model_uri), taste=log["taste"], country=log["country"]) for r in results
+    )
+    assert first == approx(second, abs=1e-12)
+    assert (first * worlds.click_rates(log)).sum(1).mean() > 0.6
+
+
+def test_many_identical_rows_with_no_true_lift_are_not_promoted(spark, configure):
+    rng = np.random.default_rng(0)
+    log = {
+        "item": rng.integers(0, 2, 8000),
+        "p": np.full(8000, 0.5),
+        "click": rng.integers(0, 2, 8000),
+        "x": np.ones(8000),
+    }
+    result = run(configure(log, {"train": {"epochs": 2}}, features=["x"]), spark)
+    assert result.verdict == "inconclusive"
+    assert result.folds == approx({"train": 5600, "select": 1200, "gate": 1200}, rel=0.1)
+    assert result.policy.logged.value == approx(0.5, abs=0.05)
+    assert result.next_step.rows_needed.more_rows > 0
+
+
+def test_translation_zero_from_a_cold_start_is_discarded(spark, configure, client):
+    settings = {"train": {"objectives": ["banditnet"], "translations": [0.0], "warm_start": False, "epochs": 60}}
+    rng = np.random.default_rng(0)
+    pixels, action = rng.normal(size=(1500, 20)), rng.integers(0, 10, 1500)
+    log = {"pixels": pixels, "item": action, "p": np.full(1500, 0.1), "click": action == pixels[:, :10].argmax(1)}
+    settings["train"] |= {"early_stopping": False}
+    config = configure(log, settings, features=["pixels"])
+    result = run(config, spark)
+    assert result.sweep[0].normaliser_train.value < 0.7
+    assert "training S" in result.sweep[0].discarded
+    assert (result.model_uri, result.verdict) == (None, "inconclusive")
+    assert not client.search_model_versions(f"name = '{config.name}'")
+
+
+def test_three_rows_in_eight_partitions_fail_with_the_cause(spark, configure):
+    config = configure(worlds.shop(3), {"train": {"workers": 2}}, id="id", features=FEATURES)
+    with pytest.raises(InvalidDataError, match="too few rows"):
+        run(config, spark.read.parquet(*config.logs.path).repartition(8))
+
+
+def test_multilabel_actions_on_wide_sparse_vectors(spark, configure, load_pyfunc):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 2, (2500, 3))
+    words = [
+        Vectors.sparse(50_000, {int(9000 * k + 10 * on + rng.integers(3)): 1.0 for k, on in enumerate(row)})
+        for row in labels
+    ]
+    chosen = rng.integers(0, 2, (2500, 3))
+    rows = [(i, words[i], chosen[i].tolist(), 0.125, int((chosen[i] != labels[i]).sum())) for i in range(2500)]
+    data = spark.createDataFrame(rows, ["id", "words", "item", "p", "wrong"])
+    settings = {"train": {"objectives": ["norm_poem", "reward_model"], "variance_penalties": [1], "workers": 2}}
+    logs = {"action": {"kind": "multilabel"}, "reward": None, "loss": {"column": "wrong", "range": [0, 3]}}
+    result = run(
+        configure(None, settings | {"policy": {"embedding_size": 4}}, id="id", features=["words"], **logs), data
+    )
+    assert result.verdict == "inconclusive" if result.policy.ess < 100 else result.verdict == "promote"
+    assert result.policy.lift.lower > 0.5
+    assert np.abs(probabilities(load_pyfunc(result.model_uri), words=words[:200]) - labels[:200]).sum(1).mean() < 0.2
+
+
+def test_candidates_with_their_own_features_and_an_item_table(spark, configure, load_pyfunc, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoding, "VOCABULARY_LIMIT", 100)  # so that these few users are hashed
+    rng = np.random.default_rng(0)
+    tone, mood = rng.choice([-1.0, 1.0], 80), rng.choice([-1.0, 1.0], 4000)
+    shown = [rng.choice(80, rng.integers(2, 6), replace=False) for _ in mood]
+    listed = [[{"id": f"item-{item}", "on_sale": bool(rng.integers(2))} for item in row] for row in shown]
+    clicks = (
+        0.05 + 0.6 * (tone[[row[0] for row in shown]] == mood) + 0.3 * np.array([row[0]["on_sale"] for row in listed])
+    )
+    log = {
+        "id": np.arange(4000),
+        "mood": mood,
+        "user": rng.integers(0, 500, 4000),
+        "item": [row[0]["id"] for row in listed],
+    }
+    log |= {"shown": [rng.permutation(row).tolist() for row in listed], "p": [1 / len(row) for row in listed]}
+    log |= {"click": rng.random(4000) < clicks}
+    items = worlds.write(tmp_path / "items.parquet", {"sku": [f"item-{item}" for item in range(80)], "tone": tone})
+    action = {
+        "kind": "candidates",
+        "candidates": "shown",
+        "items": {"path": str(items), "id": "sku", "features": ["tone"]},
+    }
+    settings = {"policy": {"hash_buckets": 1024, "embedding_size": 8}, "train": {"translations": [0.6]}}
+    result = run(
+        configure(log, settings, id="id", features=["mood", "user"], categorical=["user"], action=action), spark
+    )
+    assert result.verdict == "promote"
+
+    model, warm, cold = load_pyfunc(result.model_uri), (f"item-{tone.argmax()}"), f"item-{tone.argmin()}"
+    known = [{"id": name, "on_sale": False} for name in (warm, cold)]
+    assert probabilities(model, mood=[1, -1], user=[1, 2], shown=[known] * 2) == approx(np.eye(2), abs=0.15)
+    new = [{"id": name, "on_sale": False, "tone": value} for name, value in (("new", -1), ("newer", 1))]
+    assert probabilities(model, mood=[1], user=[9999], shown=[new])[0, 1] > 0.8
+
+
+def test_an_item_table_alone_offers_every_item(spark, configure, load_pyfunc, tmp_path):
+    log = worlds.shop(2000)
+    items = worlds.write(tmp_path / "items.parquet", {"sku": worlds.ITEMS, "price": [1.0, None, 3.0]})
+    action = {"kind": "candidates", "items": {"path": str(items), "id": "sku", "features": ["price"]}}
+    result = train(configure(log, BANDITNET, id="id", features=FEATURES, action=action), spark)
+    served = probabilities(load_pyfunc(result.model_uri), taste=log["taste"], country=log["country"])
+    assert (served * worlds.click_rates(log)).sum(1).mean() > 0.6
+
+
+MODULE = """
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self, inputs, outputs, width):
+        super().__init__(nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, outputs))
+"""
+
+
+def test_a_users_module_with_eligibility_and_missing_values(spark, configure, load_pyfunc, tmp_path):
+    (tmp_path / "net.py").write_text(MODULE)
+    log, rng = worlds.shop(3000), np.random.default_rng(1)
+    eligible = np.arange(3) != rng.integers(0, 3, (3000, 1))
+    action, log["p"] = worlds.draw(eligible / 2, rng)
+    log |= {"item": action + 10, "open": [(np.flatnonzero(row) + 10).tolist() for row in eligible]}
+    log |= {"click": rng.random(3000) < worlds.click_rates(log)[np.arange(3000), action]}
+    log["age"] = pa.array(log["age"], mask=log["id"] % 5 == 0)
+    module = {"file": str(tmp_path / "net.py"), "name": "Net", "arguments": {"width": 16}}
+    settings = BANDITNET, {"policy": {"module": module}, "train": {"workers": 2, "learning_rate": 0.01}}
+    result = run(configure(log, *settings, id="id", features=[*FEATURES, "age"], action={"eligible": "open"}), spark)
+    (tmp_path / "net.py").unlink()
+
+    rows = pd.DataFrame({"taste": [[2, 0]] * 2, "country": ["DE"] * 2, "age": [None, 30], "open": [[10, 11], [12]]})
+    served = load_pyfunc(result.model_uri).predict(rows)
+    assert result.verdict == "promote"
+    assert served["probabilities"][0][1] > 0.9
+    assert (served["action"][1], served["probabilities"][1]) == (12, approx([0, 0, 1]))
+
+
+def test_one_ranks_error_reaches_the_user_and_fails_the_run(spark, configure, client, tmp_path):
+    forward = (
+        "    def forward(self, x):\n        if dist.is_initialized() and dist.get_rank() == 1 and self.training:\n"
+    )
+    forward += "            raise ValueError('rank one is unwell')\n        return super().forward(x)\n"
+    (tmp_path / "net.py").write_text("import torch.distributed as dist\n" + MODULE + forward)
+    settings = {"policy": {"module": {"file": str(tmp_path / "net.py"), "name": "Net", "arguments": {"width": 4}}}}
+    config = configure(worlds.shop(300), settings, {"train": {"workers": 2}}, id="id", features=FEATURES)
+    with pytest.raises(CrmSparkError, match="rank one is unwell"):
+        train(config, spark)
+    (parent,) = client.search_runs([client.get_experiment_by_name(config.name).experiment_id])
+    assert parent.info.status == "FAILED"
