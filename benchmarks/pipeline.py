@@ -1,6 +1,7 @@
 """Running the real pipeline, and reading its models back."""
 
 import logging
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ CHUNK_ROWS = 1000
 
 def quiet_session() -> SparkSession:
     warnings.simplefilter("ignore")
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     logging.disable(logging.WARNING)
     return start_session("benchmark", {})
 

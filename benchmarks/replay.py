@@ -102,7 +102,7 @@ def as_column(rows: Any) -> pa.Array:
     )
 
 
-def _logger(taught: Labelled, rows: Any, classes: int) -> Floats:
+def logger_probabilities(taught: Labelled, rows: Any, classes: int) -> Floats:
     if not taught.is_multilabel:
         model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500)).fit(
             taught.features, taught.labels
@@ -131,12 +131,12 @@ def replay(folder: Path, seed: int) -> Replay:
     rows, classes = len(train.labels), int(train.labels.max()) + 1
     known = rng.choice(rows, int(rows * LOGGER_SHARE), replace=False)
     taught, unit = Labelled(train.features[known], train.labels[known]), rng.permutation(rows * REPLAYS) % rows
-    acting = _logger(taught, train.features, classes)[unit]
+    acting = logger_probabilities(taught, train.features, classes)[unit]
     if train.is_multilabel:
         action = (rng.random(acting.shape) < acting).astype(np.int64)
         propensity, loss = np.abs(1 - action - acting).prod(1), np.abs(action - train.labels[unit]).sum(1)
     else:
         action = rng.multinomial(1, acting).argmax(1)
         propensity, loss = acting[np.arange(len(unit)), action], action != train.labels[unit]
-    logger_loss = test.expected_loss(_logger(taught, test.features, classes))
+    logger_loss = test.expected_loss(logger_probabilities(taught, test.features, classes))
     return Replay(train, test, unit, action, propensity, loss.astype(float), logger_loss)

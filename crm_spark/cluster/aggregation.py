@@ -2,60 +2,66 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from crm_spark.errors import CrmSparkError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell, SegmentValue, Statistics
 from crm_spark.estimation.terms import Rows, row_terms, unit_totals
 
-
-class SparkNamespace:
-    @staticmethod
-    def minimum(a: Any, b: Any) -> Column:
-        return F.least(F.lit(a), F.lit(b))
-
-    @staticmethod
-    def maximum(a: Any, b: Any) -> Column:
-        return F.greatest(F.lit(a), F.lit(b))
-
-    @staticmethod
-    def where(condition: Any, a: Any, b: Any) -> Column:
-        return F.when(condition, a).otherwise(b)
-
-    @staticmethod
-    def log1p(a: Any) -> Column:
-        return F.log1p(a)
+from .sql import Sql, SqlNamespace
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A policy to aggregate: its plan, and its rows as Columns."""
+    """A policy to aggregate: its plan, and its rows as Columns. The log must have passed validation."""
 
     plan: Plan
     rows: Rows
 
 
 class _Named:
-    """Columns under generated names, so that no text of the user's reaches a query."""
+    """Expressions under generated names. One that several policies share is computed once."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self.columns: dict[str, Column] = {}
+        self._names: dict[str, str] = {}
 
-    def add(self, columns: Mapping[str, Column]) -> dict[str, str]:
-        names = {key: f"{self._prefix}{len(self.columns) + index}" for index, key in enumerate(columns)}
-        self.columns |= {names[key]: column for key, column in columns.items()}
-        return names
+    def add(self, terms: Mapping[str, Sql]) -> dict[str, str]:
+        return {
+            key: self._names.setdefault(term.text, f"{self._prefix}{len(self._names)}") for key, term in terms.items()
+        }
 
-    def aliased(self) -> list[Column]:
-        return [column.alias(name) for name, column in self.columns.items()]
+    def defined(self, function: str = "") -> list[str]:
+        return [f"{function}({text}) AS {name}" for text, name in self._names.items()]
 
-    def folded(self, function: str) -> list[Column]:
-        return [F.expr(f"{function}({name}) AS {name}") for name in self.columns]
+    def folded(self, function: str) -> list[str]:
+        return [f"{function}({name}) AS {name}" for name in self._names.values()]
+
+
+def _as_sql(subject: Subject, inputs: dict[str, Column]) -> Rows:
+    """The rows as names of columns, which are added to `inputs`."""
+
+    def named(column: Any) -> Sql:
+        name = next((name for name, known in inputs.items() if known is column), f"i{len(inputs)}")
+        inputs[name] = column
+        return Sql(name)
+
+    plan, rows = subject.plan, subject.rows
+    forms = {form for comparison in plan.comparisons for form in comparison.forms}
+    return Rows(
+        ratio=named(rows.ratio),
+        rewards=tuple(map(named, rows.rewards)),
+        weight=None if plan.unit_cap is None else Sql("1.0D") if rows.weight is None else named(rows.weight),
+        champion_ratio=named(rows.champion_ratio) if forms - {"logger"} else None,
+        distance=named(rows.distance) if "distance" in forms else None,
+        expected_reward=None if plan.switch is None else named(rows.expected_reward),
+        logged_reward=None if plan.switch is None else named(rows.logged_reward),
+    )
 
 
 def aggregate(
@@ -69,60 +75,54 @@ def aggregate(
 
     No unit may span two groups. Each mapping in `segments` is one way to divide the rows, by the columns in it.
     """
-    moments, sums, maxima, totals, keys = (_Named(prefix) for prefix in "msxtk")
+    moments, sums, maxima, totals = (_Named(prefix) for prefix in "msxt")
+    inputs: dict[str, Column] = {}
     layout = {}
     for name, subject in subjects.items():
-        rows = subject.rows
-        if subject.plan.unit_cap is not None and rows.weight is None:
-            rows = replace(rows, weight=F.lit(1.0))
-        terms = row_terms(SparkNamespace, subject.plan, rows)
-        of_unit = {term: F.col(column) for term, column in moments.add(terms.moments).items()}
-        summed = totals.add(unit_totals(SparkNamespace, subject.plan, of_unit)) | sums.add(terms.sums)
+        terms = row_terms(SqlNamespace, subject.plan, _as_sql(subject, inputs))
+        of_unit = {term: Sql(column) for term, column in moments.add(terms.moments).items()}
+        summed = totals.add(unit_totals(SqlNamespace, subject.plan, of_unit)) | sums.add(terms.sums)
         layout[name] = summed, maxima.add(terms.maxima)
 
-    # Scope 0 is the whole log. Each row is counted once in every scope, so a unit may span segments.
-    scope = F.col("scope") if segments else F.lit(0)
-    frame = frame.withColumn("scope", F.explode(F.sequence(F.lit(0), F.lit(len(segments))))) if segments else frame
-    key_names = [
-        keys.add({name: F.when(scope == index, column) for name, column in columns.items()})
-        for index, columns in enumerate(segments, start=1)
-    ]
-    labels = [scope.alias("scope"), F.lit(group).cast("string").alias("grouping"), *keys.aliased()]
-    values = [*moments.aliased(), *sums.aliased(), *maxima.aliased()]
-    by = [*(["scope"] if segments else []), *([] if group is None else ["grouping"]), *keys.columns]
+    by = {} if group is None else {"label": group.cast("string")}
+    key_names = [{name: f"k{scope}_{index}" for index, name in enumerate(keys)} for scope, keys in enumerate(segments)]
+    if segments:
+        # Scope -1 is the whole log. Each row is counted once in every scope, so a unit may span segments.
+        frame = frame.withColumn("scope", F.explode(F.sequence(F.lit(-1), F.lit(len(segments) - 1))))
+        by["scope"] = F.col("scope")
+        for scope, keys in enumerate(segments):
+            by |= {key_names[scope][name]: F.when(F.col("scope") == scope, column) for name, column in keys.items()}
+    labels = by | ({} if unit is None else {"unit": unit})
+    # Valid rows hold no null, and telling Spark so removes a test from every term.
+    values = {name: F.coalesce(column.cast("double"), F.lit(math.nan)) for name, column in inputs.items()}
+    units = frame.select(*(column.alias(name) for name, column in (labels | values).items()))
+    units = units.selectExpr(*labels, *moments.defined(), *sums.defined(), *maxima.defined())
+    row_terms_folded = [*sums.folded("sum"), *maxima.folded("max")]
+    if unit is not None:
+        units = _grouped(units, list(labels), ["count(1) AS rows", *moments.folded("sum"), *row_terms_folded])
 
-    if unit is None:
-        units, row_count = frame.select(*labels, *values), F.count(F.lit(1))
-    else:
-        folded = [*moments.folded("sum"), *sums.folded("sum"), *maxima.folded("max"), F.count(F.lit(1)).alias("rows")]
-        units = frame.select(*labels, unit.alias("unit"), *values).groupBy(*by, "unit").agg(*folded)
-        row_count = F.sum("rows")
-
-    partition = F.when(scope == 0, F.spark_partition_id()) if segments else F.spark_partition_id()
-    found = (
-        units.select("*", partition.alias("part"), *totals.aliased())
-        .groupBy(*by, "part")
-        .agg(
-            row_count.alias("rows"),
-            F.count(F.lit(1)).alias("units"),
-            *totals.folded("sum"),
-            *sums.folded("sum"),
-            *maxima.folded("max"),
-        )
+    units = units.selectExpr(
+        "*", "if(scope < 0, spark_partition_id(), null) AS part" if segments else "spark_partition_id() AS part"
     )
+    counts = ["count(1) AS units", *([] if unit is None else ["sum(rows) AS rows"])]
+    found = _grouped(units, [*by, "part"], [*counts, *totals.defined("sum"), *row_terms_folded])
+
     cells = []
     for row in (row.asDict() for row in found.collect()):
-        names = key_names[row["scope"] - 1] if row.get("scope") else None
+        names = key_names[row["scope"]] if row.get("scope", -1) >= 0 else None
         segment = None if names is None else {name: _plain(row[column]) for name, column in names.items()}
         for name, (summed, largest) in layout.items():
-            statistics = Statistics.from_totals(
-                row["rows"],
-                row["units"],
-                {term: row[column] for term, column in summed.items()},
-                {term: row[column] for term, column in largest.items()},
-            )
-            cells.append(Cell(name, row.get("grouping"), row["part"], segment, statistics))
+            figures = {term: row[column] for term, column in summed.items()}
+            if not all(value is not None and math.isfinite(value) for value in figures.values()):
+                raise CrmSparkError(f"The statistics of {name!r} are not finite. Did the log change after validation?")
+            peaks = {term: row[column] for term, column in largest.items()}
+            statistics = Statistics.from_totals(row.get("rows", row["units"]), row["units"], figures, peaks)
+            cells.append(Cell(name, row.get("label"), row["part"], segment, statistics))
     return cells
+
+
+def _grouped(frame: DataFrame, by: list[str], aggregates: list[str]) -> DataFrame:
+    return frame.groupBy(*by).agg(*map(F.expr, aggregates))
 
 
 def _plain(value: Any) -> SegmentValue:

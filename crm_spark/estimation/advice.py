@@ -8,16 +8,23 @@ from crm_spark.findings import Record
 
 from .betting import expected_gap, mean_square_stake, stake_to_reward
 from .estimators import Estimators
-from .rules import BLOCKING_WARNINGS, Evidence, Requirement, Rule, Verdict, requirements, usable_ess
+from .rules import Evidence, Requirement, Rule, Verdict, requirements, usable_ess
+from .support import unseen_share
 
 # Without a promising estimate, rows are counted for a lift of this share of the room that the logger leaves.
 DEFAULT_RELATIVE_LIFT = 0.1
-MAX_GROWTH = 1e9
+MIN_GROWTH, MAX_GROWTH = 1.25, 1e9
+OBSTACLES = {
+    "in_sample": "Judge the policy on rows that it was not trained on.",
+    "propensity_audit": "Mend the propensities: more rows will not.",
+    "normaliser_high": "Find out why the weights average more than 1: more rows will not mend that.",
+}
 
 
 class RowsNeeded(Record):
     more_rows: int  # in the whole log
     more_gate_rows: int
+    rule: str  # the one that needs the most rows
     assumed_lift: float
     power: float
 
@@ -43,36 +50,43 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
     if verdict == "reject":
         return Advice(message="Do not test this policy online. Mend what the failed rules name, then train again.")
     failed = {rule.check for rule in rules if not rule.passed}
-    suspect = " Check the propensities first: more rows will not mend them."
-    doubt = suspect if failed & {"normaliser_high", *BLOCKING_WARNINGS} else ""
-    needed = _rows_needed(evidence, log_rows)
-    if needed is None or (doubt and not needed.more_rows):
-        return Advice(message=doubt.strip() or "These rows are too few to say how many more are needed.")
-    message = (
-        f"Log about {needed.more_rows:,} more rows: if the lift is {needed.assumed_lift:.3g}, the gate then passes "
-        f"about {needed.power:.0%} of the time."
-    )
-    return Advice(message=message + doubt, rows_needed=needed)
+    sentences = [advice for check, advice in OBSTACLES.items() if check in failed]
+    if evidence.statistics.rows and (unseen := unseen_share(evidence.statistics)):
+        sentences.append(
+            f"The log does not show {unseen:.1%} of the policy's choices, and the bounds assume the worst of those: "
+            "widen the logger's exploration."
+        )
+    needed = _rows_needed(evidence, rules, log_rows)
+    if needed is not None:
+        sentences.append(
+            f"Log about {needed.more_rows:,} more rows: if the true lift is {needed.assumed_lift:.3g}, the "
+            f"`{needed.rule}` rule then passes about {needed.power:.0%} of the time."
+        )
+    return Advice(message=" ".join(sentences) or "These rows cannot say how many more would help.", rows_needed=needed)
 
 
-def _rows_needed(evidence: Evidence, log_rows: int) -> RowsNeeded | None:
+def _rows_needed(evidence: Evidence, rules: list[Rule], log_rows: int) -> RowsNeeded | None:
     statistics, settings, required = evidence.statistics, evidence.settings, list(requirements(evidence))
+    failed = {rule.check for rule in rules if not rule.passed}
     if any(one.statistics.units < 2 for one in required):
         return None
     ess = usable_ess(Estimators(evidence.plan, statistics))
-    if not ess:
-        return None
     lifts = [_assumed_lift(one, evidence) for one in required]
-    growth = max(
-        settings.min_ess / ess, *(_growth(one, lift, evidence) for one, lift in zip(required, lifts, strict=True))
-    )
-    if growth >= MAX_GROWTH:
+    needs = [(settings.min_ess / ess if ess else MAX_GROWTH, "ess", lifts[0])] if "ess" in failed else []
+    needs += [
+        (_growth(one, lift, evidence), one.check, lift)
+        for one, lift in zip(required, lifts, strict=True)
+        if failed & {one.check, "ess"}
+    ]
+    if not needs or max(needs)[0] >= MAX_GROWTH:
         return None
-    extra = max(0.0, growth - 1)
+    growth, rule, lift = max(needs)
+    extra = max(MIN_GROWTH, growth) - 1
     return RowsNeeded(
         more_rows=_rounded_up(extra * log_rows),
         more_gate_rows=_rounded_up(extra * statistics.rows),
-        assumed_lift=lifts[0],
+        rule=rule,
+        assumed_lift=lift,
         power=settings.power,
     )
 
@@ -83,12 +97,13 @@ def _assumed_lift(required: Requirement, evidence: Evidence) -> float:
     if is_main and evidence.settings.detectable_lift:
         return evidence.settings.detectable_lift
     # The plain estimate follows a few huge weights, so the more sober of the two is believed.
-    estimate = min(estimators.lift(comparison).value or 0.0, estimators.beta_lift(comparison).value or 0.0)
+    plain = estimators.lift(comparison)
+    estimate = min(plain.value or 0.0, estimators.beta_lift(comparison).value or 0.0)
     if not is_main:
-        return max(estimate, 0.0)
+        return estimate if estimate > required.limit else 0.0
     logged = estimators.logged_reward()
     modest = DEFAULT_RELATIVE_LIFT * min(logged, 1 - logged) * evidence.plan.outcomes[0].span
-    return estimate if estimate > required.limit else max(required.limit, 0.0) + modest
+    return max(estimate, required.limit + min(modest, plain.stderr or 0.0))
 
 
 def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
@@ -98,6 +113,9 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
     span = plan.outcomes[comparison.outcome].span
     baseline = estimators.logged_reward(comparison.outcome) if required.asymptotic else 0.0
     stderr = estimators.lift(comparison, baseline).stderr or 0.0
+
+    # More rows of the same logger will not show the unseen actions, so the bound keeps losing their reward.
+    lift -= span * unseen_share(statistics) * estimators.logged_reward(comparison.outcome)
 
     def shortfall(growth: float) -> float:
         if required.asymptotic:
@@ -128,10 +146,11 @@ def _online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
     if lift <= 0:
         return Advice(message="Test the challenger online. No gain is expected, so size the test for your margin.")
 
-    # One unit's variance under the logger, raised for the new arm where a 0/1 reward's would rise.
-    variance, mean = (estimators.logged().variance or 0.0) * statistics.units, estimators.logged_reward()
-    new_mean = min(1.0, mean + lift / span)
-    variances = variance * (1 + max(1.0, new_mean * (1 - new_mean) / max(mean * (1 - mean), 1e-12)))
+    # One unit's variance under the logger, raised for each arm where a 0/1 reward's would rise.
+    variance, logged = (estimators.logged().variance or 0.0) * statistics.units, estimators.logged_reward()
+    treated = logged + (estimators.beta_lift(plan.comparisons[0]).value or 0.0) / span
+    means = (treated, treated - lift / span)
+    variances = variance * sum(max(1.0, mean * (1 - mean) / max(logged * (1 - logged), 1e-12)) for mean in means)
     z = float(ndtri((1 + settings.confidence) / 2) + ndtri(settings.power))
 
     def units(effect: float) -> int:

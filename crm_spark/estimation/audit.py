@@ -1,63 +1,76 @@
 """The propensity audit: with honest propensities, Y = 1{a = k} / p averages 1 for every action k on offer.
 
-Both directions are tested by betting, so heavy tails cannot raise a false alarm.
+Both directions are tested by betting. Heavy tails cannot raise a false alarm of an excess. A shortfall also appears
+where an action is too rare, in some contexts, for the log to show it.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 
-from crm_spark.findings import Finding
+import numpy as np
+
+from crm_spark.findings import Finding, Record
 
 from .betting import log_mean_exp, log_wealth_from_moments
 
+CHECKS = ("propensity_audit", "propensity_shortfall")
 FALSE_ALARM_RATE = 0.001
 # Capping Y can only lower its mean, and it lets the bulk of the rows speak over a few huge values.
 CAPS = (4.0, 40.0, 400.0, 1e100)
 BETS = tuple(0.7 * 0.4**power for power in range(20))
 
 
-@dataclass(frozen=True)
-class UnitSizes:
+class UnitSizes(Record):
     """Of the units' total row weights N."""
 
-    count: int
     total: float
     total_squares: float
     largest: float
 
 
-@dataclass(frozen=True)
-class AuditSums:
-    """For one action and one cap, with T a unit's weighted sum of the capped Y."""
-
-    total: float
-    squares: float
-    times_size: float  # at most Σ T N
+# For one action and one cap, with T a unit's weighted sum of the capped Y: Σ T, Σ T², and at most Σ T N.
+Sums = tuple[float, float, float]
 
 
-@dataclass(frozen=True)
-class AuditGroup:
-    label: str
-    by_cap: Mapping[float, AuditSums]
+class AuditTotals(Record):
+    sizes: UnitSizes
+    largest_y: float
+    by_label: dict[str, list[Sums]]  # in the order of CAPS
 
 
-def audit(groups: Sequence[AuditGroup], sizes: UnitSizes, largest_y: float) -> list[Finding]:
-    def evidence(sums: AuditSums, scale: float) -> float:
+def merge_totals(parts: Sequence[AuditTotals]) -> AuditTotals:
+    sizes = UnitSizes(
+        total=sum(part.sizes.total for part in parts),
+        total_squares=sum(part.sizes.total_squares for part in parts),
+        largest=max(part.sizes.largest for part in parts),
+    )
+    by_label = defaultdict(list)
+    for part in parts:
+        for label, sums in part.by_label.items():
+            by_label[label].append(sums)
+    summed = {label: np.sum(sums, axis=0).tolist() for label, sums in by_label.items()}
+    return AuditTotals(sizes=sizes, largest_y=max(part.largest_y for part in parts), by_label=summed)
+
+
+def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
+    sizes, groups = totals.sizes, totals.by_label
+
+    def evidence(sums: Sums, scale: float) -> float:
         """Against mean(Y) = 1, from the stakes (T − N) / scale, which must be at least −1."""
-        total = (sums.total - sizes.total) / scale
-        squares = (sums.squares - 2 * sums.times_size + sizes.total_squares) / scale / scale
+        total, squares = (sums[0] - sizes.total) / scale, (sums[1] - 2 * sums[2] + sizes.total_squares) / scale / scale
         return log_mean_exp([log_wealth_from_moments(bet, total, squares) for bet in BETS])
 
-    excess = [log_mean_exp([evidence(sums, sizes.largest) for sums in group.by_cap.values()]) for group in groups]
-    shortfall = [evidence(group.by_cap[CAPS[-1]], -sizes.largest * max(1.0, largest_y)) for group in groups]
+    largest_y = max(1 / floor if floor else 1.0, totals.largest_y)
+    excess = [log_mean_exp([evidence(sums, sizes.largest) for sums in by_cap]) for by_cap in groups.values()]
+    shortfall = [evidence(by_cap[-1], -sizes.largest * largest_y) for by_cap in groups.values()]
 
     def flagged(evidences: list[float]) -> tuple[str, ...]:
         level = math.log(len(groups) / FALSE_ALARM_RATE)
         ranked = sorted(zip(evidences, groups, strict=True), key=lambda pair: -pair[0])
         return tuple(
-            f"{group.label} averages {group.by_cap[CAPS[-1]].total / sizes.total:.3g}"
-            for strength, group in ranked
+            f"{label[:80]} averages {groups[label][-1][0] / sizes.total:.3g}"
+            for strength, label in ranked
             if strength >= level
         )
 
@@ -84,7 +97,7 @@ def audit(groups: Sequence[AuditGroup], sizes: UnitSizes, largest_y: float) -> l
                 message="Actions were taken less often than their propensities imply: 1{action} / p should average 1.",
                 examples=too_low[:5],
                 remedy="Either the propensities come from another model than the one that acted, or these actions "
-                "were not possible on every row. For the latter, list each row's actions in logs.action.eligible.",
+                "were impossible, or nearly so, on some rows. List each row's actions in logs.action.eligible.",
             )
         )
     return findings

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from .plan import Comparison, Form, Plan
 from .statistics import Statistics
+from .support import unseen_share
 from .terms import EXACT_BETS, SMALL_BETS, bounded_name
 
 MAX_BET = 0.9
@@ -46,6 +47,11 @@ def stake_to_reward(plan: Plan, statistics: Statistics, form: Form) -> float:
     return per_row / plan.propensity_floor if form == "floor" and plan.propensity_floor else per_row
 
 
+def _overstatement(statistics: Statistics, form: Form) -> float:
+    """The floor form credits the champion with nothing for its unseen actions, which might earn the best reward."""
+    return unseen_share(statistics, of_champion=True) if form == "floor" else 0.0
+
+
 def lift_lower_bound(
     plan: Plan, statistics: Statistics, comparison: Comparison, alpha: float, use_grid: bool = False
 ) -> float:
@@ -60,7 +66,7 @@ def lift_lower_bound(
         else:
             wealths = {comparison.bet: sums[f"wealth:{name}:{comparison.bet}"]}
         bound = mean_lower_bound(wealths, statistics.units, alpha / len(comparison.forms))
-        bounds.append(bound * stake_to_reward(plan, statistics, form))
+        bounds.append(bound * stake_to_reward(plan, statistics, form) - _overstatement(statistics, form))
     return min(1.0, max(bounds)) * plan.outcomes[comparison.outcome].span
 
 
@@ -88,7 +94,11 @@ def place_bets(plan: Plan, pilot: Statistics, units: int, alpha: float) -> Plan:
     def placed(comparison: Comparison) -> Comparison:
         squares = {form: mean_square_stake(pilot, comparison, form) for form in comparison.forms}
         form = min(
-            squares, key=lambda one: expected_gap(squares[one], units, alpha) * stake_to_reward(plan, pilot, one)
+            squares,
+            key=lambda one: (
+                expected_gap(squares[one], units, alpha) * stake_to_reward(plan, pilot, one)
+                + _overstatement(pilot, one)
+            ),
         )
         bet = float(f"{best_bet(squares[form], units, alpha):.4g}")  # so that summation order cannot change it
         return comparison.model_copy(update={"forms": (form,), "bet": bet})

@@ -12,12 +12,13 @@ from .betting import lift_lower_bound
 from .estimators import Estimate, Estimators, quantile
 from .plan import Comparison, Plan
 from .statistics import SegmentStatistics, SegmentValue, Statistics
+from .support import unseen_share
 
 Verdict = Literal["promote", "reject", "inconclusive"]
 Consequence = Literal["reject", "inconclusive", "warning"]
 
 # Data findings that are only warnings to `validate`, but that no promotion should rest on.
-BLOCKING_WARNINGS = ("propensity_audit",)
+BLOCKING_WARNINGS = ("propensity_audit", "in_sample")
 RARE_EVENT_SHARE = 0.05
 
 
@@ -160,30 +161,33 @@ def _lift_rules(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
         return
     estimators, comparison = Estimators(plan, statistics), required.comparison
     alpha, span, ess = 1 - settings.confidence, plan.outcomes[comparison.outcome].span, usable_ess(estimators)
-    lift = estimators.lift(comparison, estimators.logged_reward(comparison.outcome) if required.asymptotic else 0.0)
+    baseline = estimators.logged_reward(comparison.outcome) if required.asymptotic else 0.0
+    lift = estimators.lift(comparison, baseline)
+    # The estimate credits unseen actions with the baseline, but they might earn anything.
+    unseen = unseen_share(statistics)
+    unseen_by_reference = unseen_share(statistics, of_champion=True) if comparison.reference == "champion" else 0.0
+    worse_by = span * (unseen * baseline + unseen_by_reference * (1 - baseline))
+    better_by = span * (unseen * (1 - baseline) + unseen_by_reference * baseline)
     assert lift.value is not None and lift.stderr is not None
     margin = quantile(settings.confidence, statistics.units) * lift.stderr
 
     if required.asymptotic:
         # A log with no events has no variance either; the last term is the "rule of three" for that case.
-        lower = max(-span, lift.value - margin - span * math.log(1 / alpha) / max(ess, 1.0))
+        lower = max(-span, lift.value - margin - worse_by - span * math.log(1 / alpha) / max(ess, 1.0))
     else:
         lower = lift_lower_bound(plan, statistics, comparison, alpha, use_grid=required.is_segment)
     message = f"The {required.subject} is at least {lower:.4g}; it must be above {limit + 0.0:g}."
     bound: Literal["finite_sample", "asymptotic"] = "asymptotic" if required.asymptotic else "finite_sample"
     yield _rule(required.check, lower > limit, "inconclusive", message, lower, limit, bound)
 
-    if statistics.sums.get("over_cap", 0.0) > 1e-9 * statistics.weight and not required.asymptotic:
-        uncapped = lift.value - margin
+    if statistics.sums.get("over_cap", 0.0) > 1e-8 * statistics.weight and not required.asymptotic:
+        uncapped = lift.value - margin - worse_by
         message = f"Some units outweigh the cap; counted in full, the {required.subject} is at least {uncapped:.4g}."
         yield _rule(
             f"{required.check}_uncapped", uncapped > limit, "inconclusive", message, uncapped, limit, "asymptotic"
         )
 
-    # Probability on actions that the log does not show might have earned the best reward: that is no sign of harm.
-    unseen = 1 - statistics.average("w")
-    unseen = unseen if unseen > normaliser_tolerance(estimators.normaliser(), settings) else 0.0
-    upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + unseen * span
+    upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + better_by
     harmful = upper < limit and ess >= settings.min_ess
     message = f"The {required.subject} is at most {upper:.4g}" + (
         f", which is below {limit + 0.0:g}." if harmful else "."

@@ -2,13 +2,15 @@
 
 from crm_spark.config.schema import Train
 
-from .estimators import Estimate, quantile
+from .estimators import Estimate
 from .plan import Outcome
 from .summary import PolicySummary
 
 NORMALISER_TOLERANCE = 0.026
 NORMALISER_STDERRS = 3.0
-PESSIMISM_CONFIDENCE = 0.95
+# Standard errors taken off a run's estimate. A policy's checkpoint was chosen by this very estimate, which flatters it;
+# a reward model's was not.
+POLICY_CAUTION, REWARD_MODEL_CAUTION = 2.0, 1.0
 
 
 def normaliser_band(normaliser: Estimate, settings: Train) -> tuple[float, float]:
@@ -26,12 +28,18 @@ def overfitting(train: PolicySummary, settings: Train) -> str | None:
     return None
 
 
-def selection_score(select: PolicySummary, outcome: Outcome, settings: Train) -> float | None:
+def selection_score(objective: str, select: PolicySummary, outcome: Outcome, settings: Train) -> float | None:
     """In the user's units, and higher is better: a loss is negated."""
     estimate = select.snips if settings.selection == "snips" else select.doubly_robust or select.snips
     if estimate.value is None:
         return None
-    caution = quantile(PESSIMISM_CONFIDENCE, select.units) * (estimate.stderr or 0.0)
+    caution = (REWARD_MODEL_CAUTION if objective == "reward_model" else POLICY_CAUTION) * (estimate.stderr or 0.0)
     return (-estimate.value if outcome.is_loss else estimate.value) - (
         caution if settings.selection == "pessimistic" else 0
     )
+
+
+def standing(score: float | None, select: PolicySummary, settings: Train) -> tuple[bool, float]:
+    """The winner's is highest. SNIPS on a handful of effective rows can be anything, so such runs come last."""
+    is_snips = settings.selection == "snips" or select.doubly_robust is None
+    return not is_snips or select.ess >= settings.min_ess, score or 0.0

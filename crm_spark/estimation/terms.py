@@ -53,7 +53,8 @@ def bounded_gain(xp: Namespace, form: Form, rows: Rows, reward: Array, floor: fl
     """A term that is at least -1, and whose mean is the lift (times `floor` in that form).
 
     Where either policy takes actions that the logger never does, the mean is less than the lift, which is the safe
-    side. The floor form is the exception: it relies on the logger giving every action at least the floor.
+    side. The floor form is the exception: it relies on the logger giving every action at least the floor, so its
+    bound is lowered where the log shows otherwise.
     """
     w, other = rows.ratio, rows.champion_ratio
     if form == "logger":
@@ -111,7 +112,8 @@ def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
     """The co-moments that some estimator needs: those within each of these groups."""
     groups = [["w", "wr"], ["r"]]
     for comparison in plan.comparisons:
-        groups.append([f"gain:{comparison.key}", "w" if comparison.reference == "logger" else "shift"])
+        control = "w" if comparison.reference == "logger" else "shift"
+        groups += [[f"gain:{comparison.key}", control], ["w", control]]
     if plan.clip is not None:
         groups.append(["clipped_w", "clipped_wr"])
     if plan.smoothing is not None:

@@ -16,12 +16,14 @@ TRANSLATION_STEPS = (-0.6, -0.25, 0.1, 0.5, 0.85)
 # (weight decay, input noise): a reward model is fitted with each, and the held-out rows choose.
 REGULARISERS = ((0.1, 0.0), (0.1, 0.15), (0.3, 0.35))
 # POEM's c, where κ = c · |mean(δ − 1)| / stderr(δ).
-PENALTY_SHARES = (0.001, 0.01, 0.1)
+PENALTY_SHARES = (0.003, 0.01, 0.03)
 ROWS_TO_SEE = 3_000_000
 EPOCHS = (2, 100)
 SMALLEST_BATCH, BATCH, LARGEST_BATCH = 32, 512, 4096
 LEARNING_RATE = 0.008
 MODULE_LEARNING_RATE = 0.002
+# A linear model must grow large weights to be sure of anything, so it moves faster and decays less.
+LINEAR_LEARNING_RATE, LINEAR_DECAY_FACTOR = 0.06, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,16 @@ def default_translations(fold: TrainFold) -> tuple[float, ...]:
     return tuple(round(fold.mean_loss + t * (step if t > 0 else down), digits) for t in TRANSLATION_STEPS)
 
 
+def _is_linear(spec: Spec) -> bool:
+    return not spec.hidden and spec.module is None and spec.actions.kind != "candidates"
+
+
 def schedule_for(settings: Train, spec: Spec, rows: int, seed: int) -> Schedule:
     # About 20 steps an epoch on small logs, and a few thousand on large ones.
     wanted = min(BATCH, rows / 20) if rows < 1000 * BATCH else rows / 1000
     batch = 1 << round(math.log2(min(max(wanted, SMALLEST_BATCH), LARGEST_BATCH)))
     rate = MODULE_LEARNING_RATE if spec.module else LEARNING_RATE * min(1.0, 256 / max(spec.hidden, default=1))
+    rate = LINEAR_LEARNING_RATE if _is_linear(spec) else rate
     return Schedule(
         epochs=settings.epochs or min(max(math.ceil(ROWS_TO_SEE / rows), EPOCHS[0]), EPOCHS[1]),
         batch_size=settings.batch_size or batch,
@@ -53,6 +60,7 @@ def schedule_for(settings: Train, spec: Spec, rows: int, seed: int) -> Schedule:
         early_stopping=settings.early_stopping,
         bfloat16={"auto": None, "float32": False, "bfloat16": True}[settings.precision],
         seed=seed,
+        shorten=settings.epochs is None and settings.warm_start,
     )
 
 
@@ -60,9 +68,10 @@ def reward_models_for(settings: Train, spec: Spec) -> tuple[Member, ...]:
     """Noise is in units of the standardised inputs, so it is tried only on those."""
     features = (*spec.inputs.features, *spec.actions.item_inputs.features)
     can_add_noise = spec.module is None and all(f.limit is not None for f in features if f.kind in ("number", "list"))
+    factor = LINEAR_DECAY_FACTOR if _is_linear(spec) else 1.0
     pairs = [
         (
-            decay if settings.weight_decay is None else settings.weight_decay,
+            decay * factor if settings.weight_decay is None else settings.weight_decay,
             noise if settings.input_noise is None else settings.input_noise,
         )
         for decay, noise in (REGULARISERS if can_add_noise else REGULARISERS[:1])

@@ -25,6 +25,8 @@ class Schedule:
     early_stopping: bool = True
     bfloat16: bool | None = None  # None: wherever every rank's processor has it
     seed: int = 0
+    # Warm-started policies need fewer epochs, and fewer still on a log whose reward model is soon past its best.
+    shorten: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from .stopping import BestCheckpoints
 
 CHECKS = 25
 PATIENCE_CHECKS = 6
+SHORTENED_SHARE = 1 / 3
 RISING_SHARE = 0.05
 AVERAGING_INTERVAL = 4
 CURVE_POINTS = 100
@@ -89,6 +90,8 @@ def train_sweep(
     risk = Counterfactual(
         members, distribution, loop.rows, mean_loss, spec.exploration, baseline if reward_model else None
     )
+    if schedule.shorten and reward_model is not None:
+        loop.limit_epochs(math.ceil(min(max(2.0, reward_model.kept_epoch), SHORTENED_SHARE * schedule.epochs)))
     start = start or (warm.weights if warm else initial)
     policies = loop.fit(members, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)))
     return SweepOutcome(policies, reward_models)
@@ -112,6 +115,10 @@ class _Loop:
         self._epoch_steps = math.ceil(rows / schedule.batch_size)
         self._steps = self._epoch_steps * schedule.epochs
         self._batch_weight = weight / self._epoch_steps
+
+    def limit_epochs(self, epochs: int) -> None:
+        self._schedule = replace(self._schedule, epochs=min(epochs, self._schedule.epochs))
+        self._steps = self._epoch_steps * self._schedule.epochs
 
     def fit(
         self, members: Sequence[Member], objective: Objective, start: Weights, on_progress: Callable[[float], None]

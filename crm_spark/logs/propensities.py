@@ -1,13 +1,14 @@
 """The sums behind the propensity audit, and the sizes of the units."""
 
 import math
+from collections import defaultdict
+from dataclasses import replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark import limits
-from crm_spark.estimation.audit import CAPS, AuditGroup, AuditSums, UnitSizes, audit
-from crm_spark.findings import Finding
+from crm_spark.estimation.audit import CAPS, AuditTotals, UnitSizes
 
 from .roles import Log
 
@@ -23,46 +24,49 @@ def unit_weights(log: Log, *by: str) -> DataFrame:
     return log.frame.select(*by, F.lit(1).alias("rows"), row_weight(log).alias("size"))
 
 
-def unit_sizes(log: Log, rows: int) -> UnitSizes:
-    if not log.is_clustered:
-        return UnitSizes(rows, rows, rows, 1.0)
-    size = F.col("size")
-    return UnitSizes(*unit_weights(log).agg(F.count(size), F.sum(size), F.sum(size * size), F.max(size)).collect()[0])
-
-
-def log_action_count(log: Log, catalogue_size: int | None) -> Column | None:
+def log_action_count(log: Log) -> Column | None:
     """The log of the number of actions that a row had to choose from, where the row says."""
     if log.settings.action.kind == "multilabel":
         return F.size("action") * math.log(2)
-    if log.settings.action.offered:
-        return F.log(F.size("offered"))
-    return None if catalogue_size is None else F.lit(math.log(catalogue_size))
+    return F.log(F.size("offered")) if log.settings.action.offered else None
 
 
-def audit_propensities(log: Log, sizes: UnitSizes, catalogue_size: int | None) -> tuple[list[Finding], int | None]:
-    """The audit's findings, and the number of actions seen if they are one fixed set (counted up to the limit + 1)."""
-    log_count = log_action_count(log, catalogue_size)
+def audit_totals(log: Log, by: Column | None = None, parts: int = 1) -> dict[str, AuditTotals]:
+    """For each of the `parts` values of `by`, or else under the key "". Only the commonest actions are listed."""
+    log_count = log_action_count(log)
     # Where the actions on offer vary, the uniform policy's weights take the place of one test for each action.
-    label, exponent = (F.col("action"), F.lit(0.0)) if log_count is None else (F.lit("all"), -log_count)
-    y, weight = F.least(F.exp(exponent - F.col("log_propensity")), F.lit(CAPS[-1])), row_weight(log)
-    terms = {f"t{index}": F.least(y, F.lit(cap)) * weight for index, cap in enumerate(CAPS)} | {"size": weight}
-    units = log.frame.withColumns(terms | {"label": label, "y": y})
+    label = F.concat(F.lit("action "), "action") if log_count is None else F.lit("1 / (actions on offer × p)")
+    inverse = 1 / F.col("propensity") if log.settings.propensity.scale == "linear" and log_count is None else None
+    y = F.exp(-F.col("log_propensity") - F.lit(0.0 if log_count is None else log_count)) if inverse is None else inverse
+    weight, size = row_weight(log), F.col("size")
+    terms = {f"t{index}": F.least(y, F.lit(cap)) * weight for index, cap in enumerate(CAPS)}
+    log = replace(log, frame=log.frame.withColumn("part", F.lit("") if by is None else by))
+    units = log.frame.withColumns(terms | {"size": weight, "label": label, "y": F.least(y, F.lit(CAPS[-1]))})
     if log.settings.unit:
-        units = units.groupBy("label", "unit").agg(*(F.sum(name).alias(name) for name in terms), F.max("y").alias("y"))
-    totals = [F.col(f"t{index}") for index in range(len(CAPS))]
-    sums = [F.struct(F.sum(t), F.sum(t * t), F.sum(t * F.col("size"))) for t in totals]
+        summed = (F.sum(name).alias(name) for name in (*terms, "size"))
+        units = units.groupBy("part", "label", "unit").agg(*summed, F.max("y").alias("y"))
+    sums = F.array(*(F.array(F.sum(t), F.sum(t * t), F.sum(t * size)) for t in map(F.col, terms)))
     found = (
-        units.groupBy("label")
-        .agg(F.sum("size").alias("rows"), F.max("y").alias("y"), *sums)
-        .orderBy(F.desc("rows"), "label")
-        .limit(limits.FIXED_ACTIONS + 1)
+        units.groupBy("part", "label")
+        .agg(F.sum(size).alias("size"), F.max("y").alias("y"), sums.alias("sums"))
+        .orderBy(F.desc("size"), "label")
+        .limit((limits.FIXED_ACTIONS + 1) * parts)
         .collect()
     )
-    groups = [
-        AuditGroup(
-            f"action {row.label[:60]}" if log_count is None else "1 / (actions on offer × p)",
-            {cap: AuditSums(*values) for cap, values in zip(CAPS, row[3:], strict=True)},
+    by_part = defaultdict(list)
+    for row in found:
+        by_part[row.part].append(row)
+    if log.is_clustered or len(found) > limits.FIXED_ACTIONS:
+        measured = unit_weights(log, "part").groupBy("part").agg(F.sum(size), F.sum(size * size), F.max(size)).collect()
+        sizes = {part: (total, squares, largest) for part, total, squares, largest in measured}
+    else:
+        counts = {part: sum(row.size for row in rows) for part, rows in by_part.items()}
+        sizes = {part: (count, count, 1.0) for part, count in counts.items()}
+    return {
+        part: AuditTotals(
+            sizes=UnitSizes(**dict(zip(UnitSizes.model_fields, sizes[part], strict=True))),
+            largest_y=max(row.y for row in rows),
+            by_label={row.label: row.sums for row in rows},
         )
-        for row in found
-    ]
-    return audit(groups, sizes, max(row.y for row in found)), len(found) if log_count is None else None
+        for part, rows in by_part.items()
+    }

@@ -41,7 +41,7 @@ class Log:
     def number(self, name: str) -> Column:
         return as_number(self.table.column(name), self.table.type_of(name), self.table.decimal)
 
-    @property
+    @cached_property
     def rewards(self) -> tuple[Column, ...]:
         return tuple(outcome.to_reward(F.col(f"outcome{index}")) for index, outcome in enumerate(self.outcomes))
 

@@ -8,12 +8,12 @@ from pyspark.sql import functions as F
 
 from crm_spark import limits
 from crm_spark.errors import InvalidDataError
-from crm_spark.estimation.audit import UnitSizes
+from crm_spark.estimation.audit import UnitSizes, audit
 from crm_spark.findings import Finding
 
 from .checks import RowCheck, input_checks, log_checks
 from .items import check_items, duplicate_ids
-from .propensities import audit_propensities, unit_sizes
+from .propensities import audit_totals, log_action_count
 from .roles import Log
 from .scan import scan
 
@@ -98,9 +98,10 @@ def validate_log(
     profile = Profile(found.rows, invalid_rows, tuple(findings), digests)
     if not profile.is_valid:
         return profile
-    sizes = unit_sizes(log, found.rows)
-    audited, actions = audit_propensities(log, sizes, catalogue_size)
-    return replace(profile, findings=(*findings, *audited), sizes=sizes, actions=actions or catalogue_size)
+    totals = audit_totals(log)[""]
+    actions = catalogue_size or (len(totals.by_label) if log_action_count(log) is None else None)
+    audited = audit(totals, log.settings.propensity.floor)
+    return replace(profile, findings=(*findings, *audited), sizes=totals.sizes, actions=actions)
 
 
 def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Finding]:

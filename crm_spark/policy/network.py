@@ -21,7 +21,8 @@ from .spec import Inputs, PolicyError, Spec, UserModule
 
 Weights = dict[str, Tensor]
 
-ITEM_HIDDEN_LIMIT = 64
+# The item tower runs once for every candidate, so it is kept small.
+ITEM_HIDDEN_LIMIT = 32
 
 
 def is_table(name: str) -> bool:
@@ -79,11 +80,10 @@ class Tower:
         if inputs.bag is None:
             return None
         table, bag = weights[f"{self._name}.table"], inputs.bag
-        sums = [
-            functional.embedding_bag(bag.slots, rows, bag.starts, mode="sum", per_sample_weights=bag.amounts)
-            for rows in table.unbind()
-        ]
-        return torch.stack(sums)
+        members, slots, size = table.shape
+        side_by_side = table.transpose(0, 1).reshape(slots, members * size)
+        sums = functional.embedding_bag(bag.slots, side_by_side, bag.starts, mode="sum", per_sample_weights=bag.amounts)
+        return sums.view(-1, members, size).transpose(0, 1)
 
 
 class Perceptron:

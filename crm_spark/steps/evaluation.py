@@ -1,7 +1,5 @@
 """The `evaluate` step: what each policy would have earned on the log."""
 
-from dataclasses import replace
-
 from pyspark.sql import DataFrame, SparkSession
 
 from crm_spark.config import Config, ConfigSource, load_config
@@ -9,7 +7,6 @@ from crm_spark.errors import ConfigError
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
 from crm_spark.estimation.statistics import merge_cells
-from crm_spark.findings import Finding
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import in_fold, split_rule, with_folds
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
@@ -31,12 +28,12 @@ def evaluate(
     """Estimate every policy under `evaluate.policies`, in one scan of the validated log."""
     with open_job(_evaluable(config), spark, data, on_progress) as job:
         targets = Targets.of(job)
-        log, notes = _chosen_rows(job, targets)
+        log = _chosen_rows(job, targets)
         if job.config.evaluate.partitions:
             scanned = partitions.scan_changes(job, log, targets)
         else:
             scanned = scan(job, log, targets, check(job, log, targets))
-        result = _result(job, targets, replace(scanned, findings=(*scanned.findings, *notes)))
+        result = _result(job, targets, scanned)
         job.output.write_result("evaluate", result)
         return result
 
@@ -57,19 +54,13 @@ def _evaluable(source: ConfigSource) -> Config:
     return config
 
 
-def _chosen_rows(job: Job, targets: Targets) -> tuple[Log, list[Finding]]:
+def _chosen_rows(job: Job, targets: Targets) -> Log:
     fold, rules = job.config.evaluate.fold, {one.model.training.split for one in targets.pinned.values()}
-    if fold != "all" and len(rules) > 1:
+    if fold == "all":
+        return job.log
+    if len(rules) > 1:
         raise ConfigError("evaluate.fold: these models were trained under different splits, so they share no fold.")
-    log = job.log
-    if fold != "all":
-        log = in_fold(with_folds(log, rules.pop() if rules else split_rule(log, job.config.split)), fold)
-    seen = [name for name, one in targets.pinned.items() if one.model.training.source == job.source and fold != "gate"]
-    message = "{!r} was trained on this source. On rows that it has seen, every estimate and bound is too good."
-    remedy = "Set evaluate.fold: gate, or choose later rows with logs.where."
-    return log, [
-        Finding(check="in_sample", severity="warning", message=message.format(name), remedy=remedy) for name in seen
-    ]
+    return in_fold(with_folds(job.log, rules.pop() if rules else split_rule(job.log, job.config.split)), fold)
 
 
 def _result(job: Job, targets: Targets, scanned: Scanned) -> EvaluateResult:

@@ -16,21 +16,22 @@ from crm_spark.estimation.plan import Form, Plan, champion_forms, comparisons_fo
 from crm_spark.estimation.rules import Evidence, Rule, data_rule, settle_guardrail_bounds
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.findings import Finding
+from crm_spark.logs.identity import gate_sketch, in_sample_check
 from crm_spark.logs.roles import Log
+from crm_spark.logs.scan import scan
 from crm_spark.logs.split import FoldSize, fold_sizes, in_fold, stable_cap, with_folds
-from crm_spark.logs.validation import Profile, row_hash
+from crm_spark.logs.validation import Profile
 from crm_spark.report.page import review_page
 from crm_spark.report.text import version_summary
-from crm_spark.results import GateResult, Training
+from crm_spark.results import GateResult
 from crm_spark.tracking.registry import Pinned, pin, pin_champion
 from crm_spark.tracking.runs import earlier_attempts, record_decision
 
 from .job import Job, Progress, open_job, refusal
 from .measure import measure, require_inputs, typical_reward
 from .output import statistics_to_parquet
+from .scanning import cap_assumption
 from .validation import checked, segment_columns
-
-SKETCH_ROWS = 64
 
 
 def gate(
@@ -83,10 +84,9 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
     job.stage("Judging")
     log = with_folds(job.log, training.split)
     sizes = fold_sizes(log)
-    gate_rows = in_fold(log, "gate").frame.select(row_hash(log).alias("hash"))
-    sketch = [f"{row.hash % (1 << 40):x}" for row in gate_rows.orderBy("hash").limit(SKETCH_ROWS).collect()]
+    sketch = gate_sketch(log)
     attempts = earlier_attempts(job.store, sketch)
-    findings = (*profile.findings, *_history_findings(attempts, training, profile))
+    findings = (*profile.findings, *_reuse(attempts), *_leaks(log, candidate))
     evidence, statistics = _gather(job, log, sizes, candidate, champion, findings)
     lineage = Lineage(
         name=job.config.name,
@@ -166,21 +166,28 @@ def _gather(
     )
     total, by_segment = merge_cells(cells)
     evidence = Evidence(
-        plan=plans["candidate"], settings=settings, statistics=total, segments=by_segment, data_findings=findings
+        plan=plans["candidate"],
+        settings=settings,
+        statistics=total,
+        segments=by_segment,
+        data_findings=(*findings, *cap_assumption(job, plan.unit_cap)),
     )
     return evidence, statistics_to_parquet(cells, plans)
 
 
-def _history_findings(attempts: int, training: Training, profile: Profile) -> list[Finding]:
-    findings = []
-    if attempts:
-        message = f"These gate rows, or some of them, were already used for {attempts} decision{'s' * (attempts > 1)}."
-        remedy = "The error rate holds for each decision, not for the best of several: judge retries on fresh rows."
-        findings.append(
-            Finding(check="gate_rows_reused", severity="warning", count=attempts, message=message, remedy=remedy)
-        )
-    if training.split.key == "file and position" and training.data_fingerprint != profile.fingerprint:
-        message = "The log has changed since training, and its folds follow file names and row positions."
-        remedy = "Rewritten files could put training rows in the gate fold. Set logs.id, and train again."
-        findings.append(Finding(check="folds_may_have_moved", severity="warning", message=message, remedy=remedy))
-    return findings
+def _reuse(attempts: int) -> list[Finding]:
+    if not attempts:
+        return []
+    message = f"These gate rows, or some of them, were already used for {attempts} decision{'s' * (attempts > 1)}."
+    remedy = "The error rate holds for each decision, not for the best of several: judge retries on fresh rows."
+    return [Finding(check="gate_rows_reused", severity="warning", count=attempts, message=message, remedy=remedy)]
+
+
+def _leaks(log: Log, candidate: Pinned) -> list[Finding]:
+    """A row changes fold if its file is rewritten, or if its unit's first rows expire. A hashed key cannot move."""
+    model = candidate.model
+    if model.training.split.by == "hash" and (log.settings.id or log.settings.unit):
+        return []
+    remedy = "The folds have moved since training: train again, and split by a hash of logs.id to prevent it."
+    check = in_sample_check(log, model.seen_rows, model.policy.spec.columns, candidate.uri, remedy)
+    return scan(in_fold(log, "gate").frame, [check], [], {}).findings

@@ -13,6 +13,7 @@ from typing import Any
 from pyspark.sql import functions as F
 
 from crm_spark import limits
+from crm_spark.estimation.audit import AuditTotals
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell
 from crm_spark.findings import Finding
@@ -38,6 +39,7 @@ class Ledger:
     sources: dict[str, Stamps] = field(default_factory=dict)  # for each partition that has statistics
     contents: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # each file's stamp, and its partitions
     findings: dict[str, tuple[Finding, ...]] = field(default_factory=dict)  # the warnings of each partition's scan
+    audits: dict[str, AuditTotals] = field(default_factory=dict)
 
     @classmethod
     def open(cls, output: Output, identity: Mapping[str, Any]) -> "Ledger":
@@ -47,7 +49,8 @@ class Ledger:
             return cls(name)
         cells, plans, header = statistics_from_parquet(content)
         findings = {key: tuple(map(Finding.model_validate, found)) for key, found in header["findings"].items()}
-        return cls(name, plans["policy"], cells, header["sources"], header["contents"], findings)
+        audits = {key: AuditTotals.model_validate(totals) for key, totals in header["audits"].items()}
+        return cls(name, plans["policy"], cells, header["sources"], header["contents"], findings, audits)
 
     def stale(self, sources: Mapping[str, Stamps]) -> set[str]:
         return {partition for partition, stamps in sources.items() if self.sources.get(partition) != stamps}
@@ -67,7 +70,8 @@ class Ledger:
     def save(self, output: Output) -> None:
         assert self.plan is not None
         findings = {key: [one.model_dump() for one in found] for key, found in self.findings.items()}
-        header = {"sources": self.sources, "contents": self.contents, "findings": findings}
+        header: dict[str, Any] = {"sources": self.sources, "contents": self.contents, "findings": findings}
+        header["audits"] = {key: totals.model_dump() for key, totals in self.audits.items()}
         output.write(self.name, statistics_to_parquet(self.cells, {"policy": self.plan}, header))
 
 

@@ -1,6 +1,7 @@
 """`evaluate` on a partitioned table: scan the partitions that changed, and merge the stored rest."""
 
 import hashlib
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,22 @@ from pyspark.sql.types import DataType
 
 from crm_spark.config.schema import Partitions
 from crm_spark.errors import InvalidDataError
+from crm_spark.estimation import audit
 from crm_spark.findings import Finding
+from crm_spark.logs.propensities import audit_totals
 from crm_spark.logs.roles import Log
 from crm_spark.logs.table import FILE
+from crm_spark.logs.validation import Profile
 
 from .job import Job
 from .ledger import NULL_PARTITION, Ledger, only, survey, with_partition
 from .scanning import Scanned, cap_assumption, check, fits_reward_model, scan, unit_cap
 from .targets import Targets
 from .validation import segment_columns
+
+CLOCK = re.compile(r"(?i)\b(current_\w+|localtimestamp|(now|curdate|getdate|unix_timestamp)\s*\(\s*\)|randn?\s*\()")
+# With more actions than this, each scan is audited on its own.
+STORED_AUDIT_ACTIONS = 2000
 
 
 def scan_changes(job: Job, log: Log, targets: Targets) -> Scanned:
@@ -56,10 +64,13 @@ def scan_changes(job: Job, log: Log, targets: Targets) -> Scanned:
         scanned = scan(
             job, part, targets, profile, {name: one.plan for name, one in behind.items()}, F.col("table_partition")
         )
-        rows = scanned.rows
+        rows, audits = scanned.rows, _audits(part, profile, list(changed))
+        # The audit is run again on the merged window, where it has the power of a full scan.
+        warnings = [one for one in profile.findings if not (audits and one.check in audit.CHECKS)]
         for name, ledger in behind.items():
             cells = [replace(cell, policy="policy") for cell in scanned.cells if cell.policy == name]
-            ledger.put(scanned.plans[name], cells, changed, profile.findings)
+            ledger.put(scanned.plans[name], cells, changed, warnings)
+            ledger.audits = {k: v for k, v in ledger.audits.items() if k not in changed} | audits
             ledger.save(job.output)
 
     plans = {name: ledger.plan for name, ledger in ledgers.items() if ledger.plan}
@@ -69,7 +80,22 @@ def scan_changes(job: Job, log: Log, targets: Targets) -> Scanned:
     findings = dict.fromkeys(
         one for ledger in ledgers.values() for label in sorted(wanted) for one in ledger.findings[label]
     )
-    return Scanned(rows, plans, cells, (*findings, *cap_assumption(job, next(iter(plans.values())).unit_cap)))
+    first = next(iter(ledgers.values()))
+    notes = cap_assumption(job, first.plan.unit_cap if first.plan else None)
+    if totals := [first.audits[label] for label in sorted(wanted) if label in first.audits]:
+        notes += audit.audit(audit.merge_totals(totals), log.settings.propensity.floor)
+    if log.settings.id and rows < sum(c.statistics.rows for c in first.cells if c.group in wanted and not c.segment):
+        message = "Ids were checked for repeats within each scan, but not against the stored partitions."
+        notes.append(
+            Finding(check="ids_partly_checked", severity="info", message=message, remedy="`validate` checks all.")
+        )
+    return Scanned(rows, plans, cells, (*findings, *notes))
+
+
+def _audits(part: Log, profile: Profile, labels: list[str]) -> dict[str, audit.AuditTotals]:
+    if (profile.actions or 1) > STORED_AUDIT_ACTIONS:
+        return {}
+    return audit_totals(part, F.col("table_partition"), len(labels))
 
 
 def _obstacle(job: Job, log: Log) -> str | None:
@@ -79,6 +105,10 @@ def _obstacle(job: Job, log: Log) -> str | None:
         return "a fitted reward model changes with the rows; give its predictions as columns instead"
     if FILE not in log.frame.columns or log.table.is_text:
         return "only Parquet and ORC files show which partitions have changed"
+    if log.items is not None:
+        return "the item table may change under the stored statistics"
+    if CLOCK.search(log.settings.where or ""):
+        return "logs.where depends on the clock; use evaluate.partitions.first and last instead"
     if job.config.evaluate.fold != "all" and job.config.split.by == "time":
         return "folds by time move as the table grows"
     return None
@@ -107,6 +137,8 @@ def _identity(job: Job, targets: Targets, name: str) -> dict[str, Any]:
     """Everything that a policy's statistics depend on, other than the rows."""
     config, settings = job.config, job.config.evaluate
 
+    rules = {one.model.training.split.model_dump_json() for one in targets.pinned.values()}
+
     def described(policy: str) -> object:
         if policy not in targets.pinned:
             return targets.settings[policy].model_dump(exclude_defaults=True)
@@ -114,7 +146,7 @@ def _identity(job: Job, targets: Targets, name: str) -> dict[str, Any]:
 
         model = targets.pinned[policy].model
         digest = hashlib.sha256(b"".join(to_files(model.policy).values())).hexdigest()
-        return digest, targets.settings[policy].expected, model.training.split.model_dump()
+        return digest, targets.settings[policy].expected
 
     return {
         "policy": described(name),
@@ -124,7 +156,7 @@ def _identity(job: Job, targets: Targets, name: str) -> dict[str, Any]:
         "outcomes": [outcome.model_dump() for outcome in job.log.outcomes],
         "settings": settings.model_dump(include={"reward_model", "clip", "switch", "smoothing", "fold"}),
         "partition": settings.partitions and settings.partitions.column,
-        "split": None if settings.fold == "all" else config.split.model_dump(),
+        "split": None if settings.fold == "all" else sorted(rules) or config.split.model_dump(),
         "segments": segment_columns(config),
         "cap": config.gate.max_unit_weight,
         "time_zone": job.spark.conf.get("spark.sql.session.timeZone"),

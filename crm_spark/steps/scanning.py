@@ -52,7 +52,7 @@ def unit_cap(job: Job, log: Log, profile: Profile) -> float | None:
 def cap_assumption(job: Job, cap: float | None) -> list[Finding]:
     if cap is None or job.config.gate.max_unit_weight:
         return []
-    message = f"The bounds assume that no unit outweighs the heaviest in this log ({cap:g})."
+    message = f"The bounds assume that no unit outweighs the heaviest one seen ({cap:g})."
     remedy = "If heavier ones exist, set gate.max_unit_weight."
     return [Finding(check="unit_cap_assumed", severity="info", message=message, remedy=remedy)]
 

@@ -11,6 +11,7 @@ from crm_spark.config.schema import Target
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.terms import MAX_WEIGHT
 from crm_spark.logs.checks import LARGEST, RowCheck
+from crm_spark.logs.identity import in_sample_check
 from crm_spark.logs.propensities import log_action_count
 from crm_spark.logs.roles import Log, wrong_type
 from crm_spark.logs.values import INFINITY, outside, shape_of
@@ -56,6 +57,9 @@ class Targets:
 
                 pinned = targets.pinned[name] = pin(job.store, target.model)
                 targets.features += require_inputs(log, pinned.model.policy, pinned.uri)
+                seen, columns = pinned.model.seen_rows, pinned.model.policy.spec.columns
+                remedy = "Set evaluate.fold: gate, or choose later rows with logs.where."
+                targets.checks.append(in_sample_check(log, seen, columns, pinned.uri, remedy))
         for name in filter(None, [predicted, *(one.expected for one in evaluate.policies.values())]):
             bad, remedy = (
                 outside(log.number(name), -LARGEST, LARGEST),
@@ -89,7 +93,7 @@ def _given(log: Log, name: str, target: Target, actions: int | None) -> Given:
         probability = log.number(target.column)
         return Given(ratio_from_log(probability) if target.scale == "log" else _ratio(log, probability))
 
-    log_count = log_action_count(log, None)
+    log_count = log_action_count(log)
     if log_count is not None:
         if target.uniform is not True:
             raise ConfigError(f"evaluate.policies.{name}: each row has its own actions, so write `uniform: true`.")

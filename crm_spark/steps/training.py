@@ -10,13 +10,14 @@ from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.plan import Outcome, Plan
-from crm_spark.estimation.selection import normaliser_band, overfitting, selection_score
+from crm_spark.estimation.selection import normaliser_band, overfitting, selection_score, standing
 from crm_spark.estimation.statistics import Cell, merge_cells
 from crm_spark.estimation.summary import PolicySummary, summarise
 from crm_spark.findings import Finding
 from crm_spark.learning.defaults import TrainFold, recipe_for
 from crm_spark.learning.recipe import Recipe
 from crm_spark.learning.sweep import Trained, best_of
+from crm_spark.logs.identity import seen_rows
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import FoldSize, fold_sizes, in_fold, split_rule, stable_cap, with_folds
 from crm_spark.logs.validation import Profile
@@ -100,7 +101,9 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
         ]
         runs = [_sweep_run(one, found, log.outcomes[0], config) for one, found in zip(members, summaries, strict=True)]
         kept = [index for index, run in enumerate(runs) if not run.discarded]
-        winner = max(kept, key=lambda index: runs[index].score or 0.0, default=None)
+        winner = max(
+            kept, key=lambda index: standing(runs[index].score, summaries[index]["select"], config.train), default=None
+        )
 
         job.stage("Logging to MLflow")
         for index, member in enumerate(members):
@@ -117,12 +120,13 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
             notes=(*profile.findings, *_grid_notes(runs)),
         )
         log_training(job.store, run_id, config, training, _settings(recipe, workers), sweep_plot(training))
+        seen = seen_rows(log, profile.rows, template.spec.columns)
         for name, policy in policies.items() if config.train.keep_runs else ():
-            log_model(job.store, runs[int(name)].run_id or "", Model(policy, None, training))
+            log_model(job.store, runs[int(name)].run_id or "", Model(policy, None, training, seen))
         model_uri = (
             None
             if winner is None
-            else register(job.store, run_id, Model(policies[str(winner)], reward_model, training))
+            else register(job.store, run_id, Model(policies[str(winner)], reward_model, training, seen))
         )
     result = TrainResult(**dict(training), run_id=run_id, model_uri=model_uri, tracking_uri=job.store.public_uri)
     job.output.write_result("train", result)
@@ -187,7 +191,10 @@ def _sweep_run(trained: Trained, folds: dict[str, PolicySummary], outcome: Outco
     if trained.diverged:
         return SweepRun(**settings, failed=True, discarded="training diverged: its loss or gradient was not finite")
     train_fold, select = folds["train"], folds["select"]
-    problem, score = overfitting(train_fold, config.train), selection_score(select, outcome, config.train)
+    problem, score = (
+        overfitting(train_fold, config.train),
+        selection_score(trained.member.objective, select, outcome, config.train),
+    )
     # Good POEM runs have S well above 1, so only BanditNet is held to the band.
     is_banditnet = trained.member.objective == "banditnet"
     unscored = "it takes none of the select fold's actions" if score is None else None

@@ -1,6 +1,7 @@
 """A policy as an MLflow pyfunc model that needs neither Spark nor this package."""
 
 import hashlib
+import json
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Model:
     policy: Policy
     reward_model: Policy | None
     training: Training
+    seen_rows: tuple[int, ...] = ()  # hashes of a sample of the rows that training and selection read
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -62,6 +64,8 @@ def save_model(model: Model, folder: Path) -> None:
         artifacts = {"policy": scratch / "policy", "training": scratch / "training.json"}
         storage.save(model.policy, artifacts["policy"])
         artifacts["training"].write_bytes(model.training.model_dump_json(indent=2).encode())
+        artifacts["seen_rows"] = scratch / "seen_rows.json"
+        artifacts["seen_rows"].write_text(json.dumps(model.seen_rows))
         if model.reward_model is not None:
             artifacts["reward_model"] = scratch / "reward_model"
             storage.save(model.reward_model, artifacts["reward_model"])
@@ -90,7 +94,8 @@ def load_model(folder: Path) -> Model:
     if training.format_version > TRAINING_FORMAT_VERSION:
         raise ConfigError("That model was stored by a later release. Upgrade crm_spark.")
     reward_model = storage.load(artifacts / "reward_model") if (artifacts / "reward_model").exists() else None
-    return Model(storage.load(artifacts / "policy"), reward_model, training)
+    seen_rows = tuple(json.loads((artifacts / "seen_rows.json").read_bytes()))
+    return Model(storage.load(artifacts / "policy"), reward_model, training, seen_rows)
 
 
 def signature_of(spec: Spec) -> ModelSignature:

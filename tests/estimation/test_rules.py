@@ -72,7 +72,7 @@ def test_data_findings_reach_the_verdict(check, severity, verdict):
 def test_a_giant_unit_cannot_hide_its_harm_behind_the_cap():
     harmed = coin((0.9, 0.1))
     rows = Rows(np.append(BETTER.ratio, harmed.ratio), (np.append(BETTER.rewards[0], harmed.rewards[0]),))
-    judgement, outcome = decide(rows, Plan(unit_cap=1), np.minimum(np.arange(10_000), 5000))
+    judgement, outcome = decide(rows, Plan(unit_cap=1), np.minimum(np.arange(10_000), 5000), min_ess=0)
     assert outcome == ("inconclusive", {"lift_uncapped"})
     assert judgement.policy.capped_share == approx(4999 / 10_000)
 
@@ -130,3 +130,44 @@ def test_calibration(world):
     assert ours <= 7 / 60 if world.true_lift < 1e-5 else ours >= 0.4
     if world.name == "rare bad action":
         assert normal > 0.6
+
+
+def three_actions(logger, policy, *outcomes, champion=None, count=5000, seed=0):
+    rng = np.random.default_rng(seed)
+    action = rng.choice(3, count, p=logger)
+    rewards = tuple((rng.random(count) < np.array(rates)[action]).astype(float) for rates in outcomes)
+    ratio, other = (np.array(one)[action] / np.array(logger)[action] for one in (policy, champion or logger))
+    return Rows(ratio, rewards, champion_ratio=other)
+
+
+def test_unseen_actions_are_assumed_to_break_a_rare_guardrail():
+    plan = Plan(outcomes=(Outcome(), Outcome(name="complaint", is_loss=True)), comparisons=comparisons_for(2))
+    rows = three_actions((0.5, 0.5, 0), (0.39, 0.59, 0.02), (0.1, 0.9, 0), (0.99, 0.99, 0))
+    guardrail = {"column": "complaint", "kind": "loss", "margin": 0.005, "bound": "asymptotic"}
+    judgement, outcome = decide(rows, plan, guardrails=[guardrail])
+    assert outcome == ("inconclusive", {"guardrail"})
+    assert judgement.next_step.rows_needed is None
+    assert "widen the logger's exploration" in judgement.next_step.message
+
+
+def test_unseen_actions_are_no_evidence_of_harm():
+    assert decide(three_actions((0.5, 0.5, 0), (0.48, 0.5, 0.02), (0.6, 0.6, 1)))[0].verdict == "inconclusive"
+
+
+def test_a_floor_does_not_discount_the_champions_unseen_actions():
+    plan = Plan(comparisons=comparisons_for(1, ("floor", "complement")), propensity_floor=0.5)
+    rows = three_actions((0.5, 0.5, 0), (0.1, 0.9, 0), (0.1, 0.3, 0.9), champion=(0, 0.5, 0.5))
+    assert decide(rows, plan)[0].policy.champion_lift.lower < -0.32  # the true lift
+
+
+def test_an_online_test_against_a_champion_has_the_champions_variance():
+    plan, rng = Plan(comparisons=comparisons_for(1, ("complement",))), np.random.default_rng(0)
+    rows = three_actions((0.9, 0.05, 0.05), (0, 0, 1), (0, 0.1, 0.2), champion=(0.5, 0.5, 0), count=200_000)
+    size = decide(rows, plan)[0].next_step.online_test.rows_per_arm
+    control, treated = (rng.random((500, size)) < rate for rate in (0.05, 0.2))
+    assert np.mean(ttest_ind(control * 1.0, treated * 1.0, axis=1).pvalue < 0.05) == approx(0.8, abs=0.08)
+
+
+def test_an_inconclusive_verdict_never_asks_for_no_rows():
+    advice = [decide(coin((0.5, 0.5), seed=seed))[0].next_step.rows_needed for seed in range(20)]
+    assert min(needed.more_rows for needed in advice if needed) >= 1250

@@ -1,11 +1,10 @@
 import gzip
-from contextlib import ExitStack
 
 import pandas as pd
 import pytest
 
 from crm_spark import ConfigError, validate
-from crm_spark.logs.roles import read_log
+from crm_spark.steps.job import open_job
 
 CLEAN = "id,item,p,click,age\n1,007,0.5,1,30.5\n2,7,0.25,0,41\n3,007,0.5,0,\n"
 ROWS = [("1", "007", 0.5, 1.0, 30.5), ("2", "7", 0.25, 0.0, 41.0), ("3", "007", 0.5, 0.0, None)]
@@ -13,8 +12,8 @@ FRAME = pd.DataFrame(ROWS, columns=["id", "item", "p", "click", "age"])
 
 
 def rows_of(spark, config):
-    with ExitStack() as cleanup:
-        log = read_log(spark, config, cleanup)
+    with open_job(config, spark, None, None) as job:
+        log = job.log
         found = log.frame.select("id", "action", "propensity", "outcome0", log.table.alias("age")).collect()
     return sorted(map(tuple, found))
 

@@ -74,3 +74,17 @@ def test_units_that_may_span_partitions_force_a_full_scan(spark, configure, tmp_
     result = evaluate(configure(tmp_path, SETTINGS, unit="user"), spark)
     assert "full_scan" in [finding.check for finding in result.findings]
     assert result.policies["mine"].units == len({*worlds.shop(100, 1)["user"], *worlds.shop(100, 2)["user"]})
+
+
+def test_the_audit_covers_exactly_the_days_in_the_window(spark, configure, tmp_path):
+    # Pens are logged at 0.15 but drawn at 0.2, which one day's rows cannot show.
+    for day in range(1, 9):
+        honest = worlds.shop(1000, seed=day)["p"]
+        write_day(tmp_path, day, 1000, p=np.where(honest == 0.2, 0.15, honest))
+    config = configure(tmp_path, SETTINGS)
+
+    def is_flagged(**window):
+        result = evaluate(load_config(config, {"evaluate": {"partitions": window}}), spark)
+        return "propensity_audit" in [finding.check for finding in result.findings]
+
+    assert (is_flagged(), is_flagged(last=1)) == (True, False)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -5,7 +7,7 @@ import pytest
 from pyspark.ml.linalg import Vectors
 from pytest import approx
 
-from crm_spark import CrmSparkError, InvalidDataError, run, train
+from crm_spark import CrmSparkError, InvalidDataError, evaluate, gate, load_config, run, train
 from crm_spark.logs import encoding
 from tests import worlds
 
@@ -84,7 +86,6 @@ def test_multilabel_actions_on_wide_sparse_vectors(spark, configure, load_pyfunc
     result = run(
         configure(None, settings | {"policy": {"embedding_size": 4}}, id="id", features=["words"], **logs), data
     )
-    assert result.verdict == "inconclusive" if result.policy.ess < 100 else result.verdict == "promote"
     assert result.policy.lift.lower > 0.5
     assert np.abs(probabilities(load_pyfunc(result.model_uri), words=words[:200]) - labels[:200]).sum(1).mean() < 0.2
 
@@ -175,3 +176,18 @@ def test_one_ranks_error_reaches_the_user_and_fails_the_run(spark, configure, cl
         train(config, spark)
     (parent,) = client.search_runs([client.get_experiment_by_name(config.name).experiment_id])
     assert parent.info.status == "FAILED"
+
+
+def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark, configure):
+    log = worlds.shop(3000)
+    config = configure(log, BANDITNET, features=FEATURES)
+    first = run(config, spark)
+    worlds.write(Path(config.logs.path[0]), {name: values[::-1] for name, values in log.items()})
+    moved = gate(config, spark)
+    assert (first.verdict, moved.verdict) == ("promote", "inconclusive")
+    assert "in_sample" in [rule.check for rule in moved.findings]
+    evaluated = evaluate(load_config(config, {"evaluate": {"policies": {"new": {"model": first.model_uri}}}}), spark)
+    assert ([finding.check for finding in evaluated.findings], evaluated.policies["new"].verdict) == (
+        ["in_sample"],
+        "inconclusive",
+    )

@@ -1,0 +1,61 @@
+"""Arithmetic that builds Spark SQL text.
+
+A Column costs a call into the JVM for every operator, and an aggregation has thousands. Only numbers and generated
+column names ever enter this text.
+"""
+
+from dataclasses import dataclass
+
+
+def _text(value: "Sql | float") -> str:
+    return value.text if isinstance(value, Sql) else f"({float(value)!r}D)"
+
+
+@dataclass(frozen=True)
+class Sql:
+    text: str
+
+    def _with(self, operator: str, other: "Sql | float") -> "Sql":
+        return Sql(f"({self.text} {operator} {_text(other)})")
+
+    def __add__(self, other: "Sql | float") -> "Sql":
+        return self._with("+", other)
+
+    def __sub__(self, other: "Sql | float") -> "Sql":
+        return self._with("-", other)
+
+    def __rsub__(self, other: float) -> "Sql":
+        return Sql(_text(other)) - self
+
+    def __mul__(self, other: "Sql | float") -> "Sql":
+        return self._with("*", other)
+
+    def __truediv__(self, other: "Sql | float") -> "Sql":
+        return self._with("/", other)
+
+    def __neg__(self) -> "Sql":
+        return Sql(f"(- {self.text})")
+
+    def __gt__(self, other: float) -> "Sql":
+        return self._with(">", other)
+
+    def __le__(self, other: float) -> "Sql":
+        return self._with("<=", other)
+
+
+class SqlNamespace:
+    @staticmethod
+    def minimum(a: Sql, b: Sql | float) -> Sql:
+        return Sql(f"least({a.text}, {_text(b)})")
+
+    @staticmethod
+    def maximum(a: Sql, b: Sql | float) -> Sql:
+        return Sql(f"greatest({a.text}, {_text(b)})")
+
+    @staticmethod
+    def where(condition: Sql, a: Sql | float, b: Sql | float) -> Sql:
+        return Sql(f"if({condition.text}, {_text(a)}, {_text(b)})")
+
+    @staticmethod
+    def log1p(a: Sql) -> Sql:
+        return Sql(f"log1p({a.text})")
