@@ -1,5 +1,6 @@
 """The command line: arguments, output and exit codes. A step is imported only when it runs."""
 
+import io
 import json
 import logging
 import os
@@ -153,4 +154,6 @@ def _fail(error: Exception, as_json: bool) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a scheduler's locale may have no λ or ±
     app(args=arguments, prog_name="crm-spark")

@@ -57,7 +57,9 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
             "widen the logger's exploration."
         )
     needed = _rows_needed(evidence, rules, log_rows)
-    if needed is not None:
+    if needed is not None and needed.rule == "ess":
+        sentences.append(f"Log about {needed.more_rows:,} more rows, for the effective sample size to reach its limit.")
+    elif needed is not None:
         sentences.append(
             f"Log about {needed.more_rows:,} more rows: if the true lift is {needed.assumed_lift:.3g}, the "
             f"`{needed.rule}` rule then passes about {needed.power:.0%} of the time."

@@ -18,7 +18,6 @@ from .values import BOOLEAN, INTEGER, number_pattern, parse_number
 OPTIONS = {
     "header": "true",
     "escape": '"',
-    "enforceSchema": "false",
     "columnNameOfCorruptRecord": MALFORMED,
     "ignoreLeadingWhiteSpace": "true",
     "ignoreTrailingWhiteSpace": "true",
@@ -51,6 +50,8 @@ def _by_header(spark: SparkSession, paths: list[str], options: Mapping[str, str]
     lines = spark.read.options(**options).text(paths)
     if len(lines.inputFiles()) < 2 or options["header"].lower() != "true":
         return [paths]
+    if options.get("comment"):
+        lines = lines.where(~F.col("value").startswith(options["comment"]))
     first_lines = (
         lines.where((F.col("_metadata.file_block_start") == 0) & (F.trim("value") != ""))
         .select("value", F.col("_metadata.file_path").alias("file"), F.monotonically_increasing_id().alias("line"))
@@ -74,6 +75,8 @@ def _read_alike(spark: SparkSession, paths: list[str], options: Mapping[str, str
 
 
 def _check_header(names: list[str], separator: str) -> None:
+    if not names:
+        raise InvalidDataError.of("empty", "The file is empty.", "Check the path.")
     named = [name for name in names if not (name.startswith("_c") and name[2:].isdigit())]
     if len(named) != 1:
         return

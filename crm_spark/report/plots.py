@@ -57,7 +57,9 @@ def sweep_plot(training: Training) -> bytes:
     for axes in (left, right):
         labels = [run.label.removeprefix("banditnet ").replace("_", " ") for run in runs]
         axes.set_xticks(places, labels, rotation=30, ha="right", fontsize=8)
-        axes.legend(frameon=False, fontsize=8)
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, high + 0.15 * (high - low))  # room for the legend
+        axes.legend(frameon=False, fontsize=8, loc="upper center", ncols=4)
     return _png(figure)
 
 

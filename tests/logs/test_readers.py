@@ -67,6 +67,7 @@ def test_a_catalog_table_gives_the_same_rows(spark, configure):
 @pytest.mark.parametrize(
     ("text", "check", "hint"),
     [
+        ("", "empty", "path"),
         (CLEAN.replace(",", ";"), "header", 'sep: ";"'),
         ("December's clicks\n" + CLEAN, "header", "title"),
         ("December's clicks,,,,\n" + CLEAN, "header", "title"),
