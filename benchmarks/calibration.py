@@ -151,7 +151,7 @@ def normal_gate(rows: Rows, settings: Gate) -> bool:
     """SNIPS less the reference's mean, a normal interval over rows, and the S band. It knows no units or guardrails."""
     weight = np.ones(len(rows.ratio)) if rows.weight is None else rows.weight
     influence, lift = np.zeros(len(weight)), 0.0
-    for sign, ratio in ((1, rows.ratio), (-1, rows.champion_ratio)):
+    for sign, ratio in ((1, rows.ratio), (-1, np.asarray(rows.champion_ratio))):
         share = weight * ratio / (weight * ratio).sum()
         value = share @ rows.rewards[0]
         lift, influence = lift + sign * value, influence + sign * share * (rows.rewards[0] - value)

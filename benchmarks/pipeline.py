@@ -57,4 +57,4 @@ class Sweep:
         if policy.spec.actions.kind != "fixed":
             return listed
         ids = list(map(int, policy.spec.actions.ids))
-        return listed @ np.eye(max(ids) + 1)[ids]
+        return np.asarray(listed @ np.eye(max(ids) + 1)[ids])

@@ -61,6 +61,8 @@ def _as_sql(subject: Subject, inputs: dict[str, Column]) -> Rows:
         distance=named(rows.distance) if "distance" in forms else None,
         expected_reward=None if plan.switch is None else named(rows.expected_reward),
         logged_reward=None if plan.switch is None else named(rows.logged_reward),
+        greedy_ratio=named(rows.greedy_ratio) if plan.against_reward_model else None,
+        greedy_expected_reward=named(rows.greedy_expected_reward) if plan.against_reward_model else None,
     )
 
 

@@ -100,6 +100,10 @@ class Estimators:
         fallback = self.logged_reward(comparison.outcome)
         return self.lift(comparison, self._best_baseline(f"gain:{comparison.key}", control, fallback))
 
+    def lift_over_reward_model(self) -> Estimate:
+        """The paired difference between the doubly robust values of the policy and of the greedy one."""
+        return self._estimate(self.statistics.mean({"robust_gain": 1}), self.plan.outcomes[0].span)
+
     def logged_reward(self, outcome: int = 0) -> float:
         """The logger's mean of an outcome, scaled to [0, 1]."""
         if outcome:

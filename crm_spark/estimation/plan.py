@@ -60,6 +60,7 @@ class Plan(Record):
     clip: float | None = None
     smoothing: float | None = None
     switch: float | None = None  # set when there is a reward model
+    against_reward_model: bool = False  # also compare with acting greedily on it
     histogram: bool = False
     always_grid: bool = False  # segments are too small for the whole fold's bet, so they need the grid beside it
 

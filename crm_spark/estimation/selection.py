@@ -8,9 +8,7 @@ from .summary import PolicySummary
 
 NORMALISER_TOLERANCE = 0.026
 NORMALISER_STDERRS = 3.0
-# Standard errors taken off a run's estimate. A policy's checkpoint was chosen by this very estimate, which flatters it;
-# a reward model's was not.
-POLICY_CAUTION, REWARD_MODEL_CAUTION = 2.0, 1.0
+CAUTION_STDERRS = 2.0
 
 
 def normaliser_band(normaliser: Estimate, settings: Train) -> tuple[float, float]:
@@ -28,15 +26,15 @@ def overfitting(train: PolicySummary, settings: Train) -> str | None:
     return None
 
 
-def selection_score(objective: str, select: PolicySummary, outcome: Outcome, settings: Train) -> float | None:
+def selection_score(select: PolicySummary, outcome: Outcome, settings: Train) -> float | None:
     """In the user's units, and higher is better: a loss is negated."""
     estimate = select.snips if settings.selection == "snips" else select.doubly_robust or select.snips
     if estimate.value is None:
         return None
-    caution = (REWARD_MODEL_CAUTION if objective == "reward_model" else POLICY_CAUTION) * (estimate.stderr or 0.0)
-    return (-estimate.value if outcome.is_loss else estimate.value) - (
-        caution if settings.selection == "pessimistic" else 0
-    )
+    # The best of many noisy estimates flatters, so a policy must beat the plain reward model by more than their noise.
+    noise = (select.lift_over_reward_model or estimate).stderr or 0.0
+    caution = CAUTION_STDERRS * noise if settings.selection == "pessimistic" else 0.0
+    return (-estimate.value if outcome.is_loss else estimate.value) - caution
 
 
 def standing(score: float | None, select: PolicySummary, settings: Train) -> tuple[bool, float]:

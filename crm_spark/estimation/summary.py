@@ -68,6 +68,7 @@ class PolicySummary(Record):
     capped_share: float | None = None
     lift: Lift = Lift()
     champion_lift: Lift | None = None
+    lift_over_reward_model: Estimate | None = None
     guardrails: tuple[GuardrailLift, ...] = ()
     weight_histogram: tuple[WeightBin, ...] = ()
     clip_sensitivity: tuple[ClipPoint, ...] = ()
@@ -115,6 +116,7 @@ def summarise(plan: Plan, statistics: Statistics, confidence: float = 0.95, is_s
         capped_share=None if plan.unit_cap is None else statistics.sums["over_cap"] / statistics.weight,
         lift=lift(plan.comparison("logger")) or Lift(),
         champion_lift=lift(plan.comparison("champion")),
+        lift_over_reward_model=estimators.lift_over_reward_model() if plan.against_reward_model else None,
         guardrails=tuple(
             GuardrailLift(
                 column=outcome.name,

@@ -40,6 +40,8 @@ class Rows:
     distance: Array | None = None  # total variation between the policy and the champion at x
     expected_reward: Array | None = None  # the reward model's q(x, π)
     logged_reward: Array | None = None  # its q(x, a)
+    greedy_ratio: Array | None = None  # w of the policy that acts on the reward model
+    greedy_expected_reward: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,10 @@ def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
         residual = w * (reward - rows.logged_reward)
         moments["direct"] = rows.expected_reward - plan.pivot
         moments |= {"residual": residual, "switched": xp.where(w <= plan.switch, residual, 0.0)}
+    if plan.against_reward_model:
+        assert rows.expected_reward is not None
+        predicted_gain = rows.expected_reward - rows.greedy_expected_reward
+        moments["robust_gain"] = predicted_gain + (w - rows.greedy_ratio) * (reward - rows.logged_reward)
     for edge in WEIGHT_EDGES if plan.histogram else ():
         cut = xp.minimum(w, edge)
         sums |= {f"above:{edge}": xp.where(w > edge, 1.0, 0.0), f"cut_w:{edge}": cut, f"cut_wr:{edge}": cut * reward}
@@ -120,6 +126,8 @@ def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
         groups.append(["smoothed"])
     if plan.switch is not None:
         groups += [["direct", "residual", "w"], ["direct", "switched"]]
+    if plan.against_reward_model:
+        groups.append(["robust_gain"])
     if plan.unit_cap is not None:
         groups = [[*group, "size"] for group in groups]
     return sorted({(a, b) for group in groups for a in group for b in group if a <= b})

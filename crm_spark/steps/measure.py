@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 from pyspark.sql import Column, DataFrame
@@ -60,6 +61,7 @@ def measure(
     plans: Mapping[str, Plan],
     *,
     champion: str | None = None,
+    greedy: str | None = None,
     reward_models: Sequence["Policy"] = (),
     logged_reward: Column | None = None,
     expected_rewards: Mapping[str, Column] = {},
@@ -67,7 +69,10 @@ def measure(
     segments: Sequence[Sequence[str]] = (),
     double_precision: bool = True,
 ) -> list[Cell]:
-    """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here."""
+    """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here.
+
+    `champion` and `greedy` name the targets that the plans compare with.
+    """
     numbers = {name: index for index, name in enumerate(targets)}
     given = {name: target for name, target in targets.items() if isinstance(target, Given)}
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
@@ -81,6 +86,7 @@ def measure(
         keep = list(dict.fromkeys([*carried, *roles, *outcomes, *keys, "log_propensity"]))
         frame = _scored(frame, log, targets, plans, champion, reward_models, keep, double_precision)
 
+    @cache
     def ratio(name: str) -> Column:
         return (
             F.col(f"ratio{numbers[name]}")
@@ -97,6 +103,8 @@ def measure(
             distance=F.col(f"distance{numbers[name]}"),
             expected_reward=F.col(f"expected{numbers[name]}"),
             logged_reward=F.col("logged_reward"),
+            greedy_ratio=None if greedy is None else ratio(greedy),
+            greedy_expected_reward=None if greedy is None else F.col(f"expected{numbers[greedy]}"),
         )
         return Subject(plan, rows)
 

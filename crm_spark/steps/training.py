@@ -90,6 +90,7 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
             if log.is_clustered
             else None,
             switch=config.evaluate.clip if reward_model else None,
+            against_reward_model=reward_model is not None,
         )
         cells = _measure_sweep(log, policies, reward_model, plan)
         job.output.write(
@@ -173,8 +174,9 @@ def _measure_sweep(log: Log, policies: dict[str, Policy], reward_model: Policy |
         return []
     return measure(
         replace(in_fold(log, "train", "select"), outcomes=plan.outcomes),
-        policies,
+        policies | ({"greedy": reward_model} if reward_model else {}),
         dict.fromkeys(policies, plan),
+        greedy="greedy" if reward_model else None,
         reward_models=[reward_model] if reward_model else [],
         group=F.col("fold"),
         double_precision=False,
@@ -193,7 +195,7 @@ def _sweep_run(trained: Trained, folds: dict[str, PolicySummary], outcome: Outco
     train_fold, select = folds["train"], folds["select"]
     problem, score = (
         overfitting(train_fold, config.train),
-        selection_score(trained.member.objective, select, outcome, config.train),
+        selection_score(select, outcome, config.train),
     )
     # Good POEM runs have S well above 1, so only BanditNet is held to the band.
     is_banditnet = trained.member.objective == "banditnet"
