@@ -57,12 +57,14 @@ def statistics_pass(folder: Path, rows: int, repeats: int) -> list[list[str]]:
         pq.write_table(pa.table(log), folder / f"{index}.parquet")
     spark = quiet_session()
     frame, scored = spark.read.parquet(str(folder)), Rows(F.col("p_new") / F.col("p"), (F.col("reward"),))
-    one_bet = Plan(comparisons=(Comparison(bet=0.001),), clip=100)
+    one_bet = Plan(comparisons=(Comparison(bet=0.001),))
+    clipped = one_bet.model_copy(update={"clip": 100})
     everything = Plan(clip=100, smoothing=0.001, histogram=True)
     work: dict[str, Callable[[], object]] = {
         "Spark summing the three columns": lambda: frame.agg(*map(F.sum, frame.columns)).collect(),
         "Statistics: one policy, one bet": lambda: aggregate(frame, {"": Subject(one_bet, scored)}),
-        "With the grid of bets, log smoothing and the histogram": lambda: aggregate(
+        "With clipped IPS and the CRM penalty": lambda: aggregate(frame, {"": Subject(clipped, scored)}),
+        "With the grid of bets, log smoothing and the histogram too": lambda: aggregate(
             frame, {"": Subject(everything, scored)}
         ),
     }

@@ -136,7 +136,9 @@ def _call(work: Callable[["Progress"], Any], as_json: bool) -> Any:
     try:
         # Libraries print links and notices, and stdout is for the result alone.
         with redirect_stdout(sys.stderr), progress_display() as progress:
-            return work(progress)
+            # spark-submit merges stderr into stdout, where progress would spoil the JSON.
+            is_merged = as_json and "PYSPARK_GATEWAY_PORT" in os.environ
+            return work((lambda stage, share: None) if is_merged else progress)
     except Exception as error:
         if is_debug:
             raise

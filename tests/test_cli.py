@@ -116,4 +116,4 @@ def test_spark_submit_runs_the_job(configure, tmp_path):
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert json.loads(done.stdout.splitlines()[-1])["verdict"] == "promote"
+    assert json.loads(done.stdout)["verdict"] == "promote"

@@ -25,13 +25,31 @@ def spark_session(name: str, settings: Mapping[str, str | bool], given: SparkSes
     """The given or active session, left running; else a new one, stopped afterwards."""
     existing = given or SparkSession.getActiveSession()
     if existing is not None:
-        yield existing
+        with _this_python(existing):
+            yield existing
         return
     spark = start_session(name, settings)
     try:
-        yield spark
+        with _this_python(spark):
+            yield spark
     finally:
         spark.stop()
+    with suppress(OSError):  # it is kept only after a failure
+        jvm_log_path().unlink()
+
+
+@contextmanager
+def _this_python(spark: SparkSession) -> Iterator[None]:
+    """Local workers would otherwise run whichever python3 is on PATH, which may lack this package."""
+    if not is_local(spark) or "PYSPARK_PYTHON" in os.environ:
+        yield
+        return
+    context = spark.sparkContext
+    before, context.pythonExec = context.pythonExec, sys.executable
+    try:
+        yield
+    finally:
+        context.pythonExec = before
 
 
 def start_session(name: str, settings: Mapping[str, str | bool]) -> SparkSession:
@@ -40,8 +58,6 @@ def start_session(name: str, settings: Mapping[str, str | bool]) -> SparkSession
     options: dict[str, str | bool] = {"spark.python.sql.dataFrameDebugging.enabled": False}
     if {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"} & set(os.environ) or "spark.remote" in settings:
         # spark-submit, or a Connect server, owns the JVM and its settings.
-        if "--master local" in os.environ.get("PYSPARK_SUBMIT_ARGS", "--master local"):
-            os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         return builder.config(map={**options, **settings}).getOrCreate()
 
     home = os.environ.get("JAVA_HOME")

@@ -58,8 +58,4 @@ class SqlNamespace:
 
     @staticmethod
     def log1p(a: Sql) -> Sql:
-        # Spark's logarithm costs more than all the other terms together. Near 0 its series is exact to 1e-15.
-        series = Sql(_text(1 / 7))
-        for power in range(6, 0, -1):
-            series = 1 / power - a * series
-        return Sql(f"if(abs({a.text}) < 0.01D, {(a * series).text}, log1p({a.text}))")
+        return Sql(f"log1p({a.text})")

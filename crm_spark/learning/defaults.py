@@ -114,4 +114,6 @@ def recipe_for(settings: Train, spec: Spec, fold: TrainFold, seed: int) -> Recip
             f"The sweep has {total:,} weights; the limit is {limits.SWEEP_WEIGHTS:,}. Lower policy.hidden, "
             "policy.embedding_size or policy.hash_buckets, or train fewer runs."
         )
-    return Recipe(schedule_for(settings, spec, fold.rows, seed), policies, reward_models, warm_starts)
+    return Recipe(
+        schedule_for(settings, spec, fold.rows, seed), policies, reward_models, warm_starts, settings.normaliser_band
+    )

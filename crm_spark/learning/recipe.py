@@ -37,3 +37,4 @@ class Recipe:
     policies: tuple[Member, ...] = ()
     reward_models: tuple[Member, ...] = ()
     warm_starts: tuple[Member, ...] = ()
+    normaliser_band: tuple[float, float] | None = None

@@ -20,25 +20,29 @@ class BestCheckpoints:
         self.steps = torch.zeros(members, dtype=torch.long)
         self.scores = torch.full((members,), -torch.inf, dtype=torch.float64)
         self.checks_past_best = torch.zeros(members, dtype=torch.long)
+        self._admissible = torch.zeros(members, dtype=torch.bool)
         self._peak: Tensor | None = None
 
-    def keep(self, weights: Weights, members: Tensor, step: int) -> None:
-        for name, value in weights.items():
-            self.weights[name][members] = value[members]
-        self.steps[members] = step
+    def offer(self, weights: Weights, row_scores: Tensor, step: int, admissible: Tensor, always_keep: bool) -> None:
+        """`row_scores` is members × this rank's held-out rows, the same rows at every call.
 
-    def offer(self, weights: Weights, row_scores: Tensor, step: int, always_keep: bool) -> None:
-        """`row_scores` is members × this rank's held-out rows, the same rows at every call."""
+        Whatever the scores, a checkpoint that is `admissible` comes before one that is not.
+        """
         row_scores = row_scores.double()
         peak = row_scores if self._peak is None else self._peak
+        peak = torch.where((admissible & ~self._admissible)[:, None], row_scores, peak)
+        competes = admissible | ~self._admissible
+        self._admissible |= admissible
+
         gain = row_scores - peak
         count = torch.full((len(gain),), gain.shape[1], dtype=torch.float64)
         sums = ranks.add_up(torch.stack([count, row_scores.sum(1), gain.sum(1), gain.square().sum(1)]))
         rows = sums[0].clamp(min=1)
         score, mean_gain, mean_square = sums[1:] / rows
         stderr = ((mean_square - mean_gain.square()).clamp(min=0) / rows).sqrt()
-        kept = (mean_gain >= -TOLERANCE * stderr) | always_keep
-        self.keep(weights, kept, step)
-        self.scores[kept] = score[kept]
+        kept = (competes & (mean_gain >= -TOLERANCE * stderr)) | always_keep
+        for name, value in weights.items():
+            self.weights[name][kept] = value[kept]
+        self.steps[kept], self.scores[kept] = step, score[kept]
         self.checks_past_best = (self.checks_past_best + 1) * (mean_gain < -OVERFIT_STDERRS * stderr)
-        self._peak = torch.where((mean_gain > 0)[:, None], row_scores, peak)
+        self._peak = torch.where((competes & (mean_gain > 0))[:, None], row_scores, peak)

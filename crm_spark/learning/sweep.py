@@ -13,6 +13,7 @@ from crm_spark.policy.network import Network, Weights, build_network
 from crm_spark.policy.spec import Spec
 
 from . import ranks
+from .normaliser import NormaliserCheck
 from .objectives import Counterfactual, Objective, Supervised
 from .recipe import Member, Recipe, Schedule
 from .shard import LoggedBatch, Shard
@@ -22,6 +23,8 @@ from .stopping import BestCheckpoints
 CHECKS = 25
 PATIENCE_CHECKS = 6
 SHORTENED_SHARE = 1 / 3
+# At the full rate, the first steps would undo the warm start.
+WARM_RATE_FACTOR = 0.4
 RISING_SHARE = 0.05
 AVERAGING_INTERVAL = 4
 CURVE_POINTS = 100
@@ -92,8 +95,11 @@ def train_sweep(
     )
     if schedule.shorten and reward_model is not None:
         loop.limit_epochs(math.ceil(min(max(2.0, reward_model.kept_epoch), SHORTENED_SHARE * schedule.epochs)))
+    if start or warm:
+        loop.scale_learning_rate(WARM_RATE_FACTOR)
     start = start or (warm.weights if warm else initial)
-    policies = loop.fit(members, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)))
+    check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band)
+    policies = loop.fit(members, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)), check)
     return SweepOutcome(policies, reward_models)
 
 
@@ -116,12 +122,20 @@ class _Loop:
         self._steps = self._epoch_steps * schedule.epochs
         self._batch_weight = weight / self._epoch_steps
 
+    def scale_learning_rate(self, factor: float) -> None:
+        self._schedule = replace(self._schedule, learning_rate=self._schedule.learning_rate * factor)
+
     def limit_epochs(self, epochs: int) -> None:
         self._schedule = replace(self._schedule, epochs=min(epochs, self._schedule.epochs))
         self._steps = self._epoch_steps * self._schedule.epochs
 
     def fit(
-        self, members: Sequence[Member], objective: Objective, start: Weights, on_progress: Callable[[float], None]
+        self,
+        members: Sequence[Member],
+        objective: Objective,
+        start: Weights,
+        on_progress: Callable[[float], None],
+        check: NormaliserCheck | None = None,
     ) -> list[Trained]:
         stack = Stack(self._network, start, members, bool(self._schedule.bfloat16))
         best = BestCheckpoints(stack.averaged_weights())
@@ -142,8 +156,10 @@ class _Loop:
                 on_progress(step / self._steps)
             if step in checks:
                 weights = stack.averaged_weights()
-                best.offer(weights, self._held_out_scores(objective, weights), step, always_keep=not stops_early)
-                if ((best.checks_past_best >= PATIENCE_CHECKS) | stack.diverged).all():
+                admissible = check(weights) if check and stops_early else torch.ones(len(members), dtype=torch.bool)
+                best.offer(weights, self._held_out_scores(objective, weights), step, admissible, not stops_early)
+                # Policies always finish: they often dip while the rate is high, and recover as it falls.
+                if check is None and ((best.checks_past_best >= PATIENCE_CHECKS) | stack.diverged).all():
                     break
 
         return [

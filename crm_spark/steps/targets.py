@@ -116,9 +116,9 @@ def _position(log: Log, target: Target) -> Column:
     """Of the logged action in a `distribution`, from 0; null or -1 if it has none."""
     action = F.col("action")
     if log.settings.action.candidates:
-        return (F.array_position("offered", action) - 1).cast("int")
+        return F.expr("int(array_position(offered, action) - 1)")
     if target.actions:
-        return (F.array_position(F.lit(list(target.actions)), action) - 1).cast("int")
+        return (F.call_function("array_position", F.lit(list(target.actions)), action) - 1).cast("int")
     return F.when(action.rlike(r"^\d{1,9}$"), action.cast("int"))
 
 

@@ -69,9 +69,9 @@ def test_a_shard_gives_every_row_once_in_the_agreed_steps(tmp_path, monkeypatch,
 def test_early_stopping_keeps_a_later_checkpoint_only_while_it_is_about_as_good():
     torch.manual_seed(0)
     best, noise = BestCheckpoints({"w": torch.zeros(2, 1)}), torch.randn(1000)
-    noise -= noise.mean()
-    best.offer({"w": torch.ones(2, 1)}, torch.zeros(2, 1000), step=1, always_keep=False)
-    best.offer({"w": torch.full((2, 1), 2.0)}, torch.stack([noise - 0.001, noise - 0.5]), step=2, always_keep=False)
+    noise, both = noise - noise.mean(), torch.ones(2, dtype=torch.bool)
+    best.offer({"w": torch.ones(2, 1)}, torch.zeros(2, 1000), 1, both, always_keep=False)
+    best.offer({"w": torch.full((2, 1), 2.0)}, torch.stack([noise - 0.001, noise - 0.5]), 2, both, always_keep=False)
     assert best.weights["w"].flatten().tolist() == [2, 1]
     assert best.checks_past_best.tolist() == [0, 1]
 
@@ -87,3 +87,10 @@ def test_the_default_grid_surrounds_the_mean_loss(mean, spread):
 def test_an_oversized_sweep_is_refused():
     with pytest.raises(ConfigError, match="limit is 64"):
         recipe_for(Train(translations=np.linspace(0, 1, 100).tolist()), SPEC, TrainFold(100, 0.5, 0.5, 1, 1), 0)
+
+
+def test_a_checkpoint_that_passes_the_s_check_comes_before_a_better_one_that_does_not():
+    best = BestCheckpoints({"w": torch.zeros(1, 1)})
+    for step, (score, admissible) in enumerate([(0.9, False), (0.5, True), (0.95, False), (0.4, True)], start=1):
+        best.offer({"w": torch.zeros(1, 1)}, torch.full((1, 10), score), step, torch.tensor([admissible]), False)
+    assert best.steps.tolist() == [2]

@@ -1,0 +1,49 @@
+"""The S_j check during training, so that early stopping does not keep a checkpoint that would then be discarded."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from crm_spark.estimation.selection import NORMALISER_STDERRS, NORMALISER_TOLERANCE
+from crm_spark.policy.distributions import build_distribution
+from crm_spark.policy.network import Network, Weights
+from crm_spark.policy.spec import Spec
+
+from . import ranks
+from .objectives import MAX_LOG_WEIGHT
+from .recipe import Member
+from .shard import Shard
+
+BATCH_ROWS, BATCHES = 512, 100
+# Of the band. The real check reads every row and knows the units, so it differs a little.
+SAFE_SHARE = 0.9
+
+
+class NormaliserCheck:
+    def __init__(
+        self, spec: Spec, network: Network, members: Sequence[Member], train: Shard, band: tuple[float, float] | None
+    ) -> None:
+        self._spec, self._network, self._train, self._band = spec, network, train, band
+        self._distribution = build_distribution(spec)
+        self._checked = torch.tensor([member.objective == "banditnet" for member in members])
+
+    @torch.no_grad()
+    def __call__(self, weights: Weights) -> Tensor:
+        """Which members are admissible: BanditNet's whose training S is in the band, and all the others."""
+        admissible = ~self._checked
+        if admissible.all():
+            return admissible
+        checked = {name: value[self._checked] for name, value in weights.items()}
+        sums = torch.zeros(3, int(self._checked.sum()), dtype=torch.float64)
+        for batch in islice(self._train.in_order(BATCH_ROWS), BATCHES):
+            outputs = self._network(checked, batch.inputs)
+            logged = self._distribution.log_probability(outputs, batch.inputs, self._spec.exploration)
+            excess = ((logged - batch.log_propensity).clamp(max=MAX_LOG_WEIGHT).exp() - 1).double() * batch.weight
+            sums += torch.stack([batch.weight.expand_as(excess), excess, excess.square()]).sum(2)
+        weight, total, squares = ranks.add_up(sums)
+        tolerance = (NORMALISER_STDERRS * squares.sqrt() / weight).clamp(min=NORMALISER_TOLERANCE)
+        below, above = (tolerance, tolerance) if self._band is None else (1 - self._band[0], self._band[1] - 1)
+        admissible[self._checked] = (total / weight >= -SAFE_SHARE * below) & (total / weight <= SAFE_SHARE * above)
+        return admissible
