@@ -20,6 +20,7 @@ class Finding(Record):
     count: int | None = None
     remedy: str | None = None
     examples: tuple[str, ...] = ()
+    model: str | None = None  # the one model that it concerns, if not the log as a whole
 
     def __str__(self) -> str:
         examples = f"For example: {'; '.join(self.examples)}." if self.examples else None

@@ -31,7 +31,7 @@ def test_later_layers_and_overrides_win_key_by_key(base):
 
 
 def test_spark_settings_keep_their_dots_in_an_override(base):
-    config = load_config(base, overrides=["spark.spark.driver.memory=8g"])
+    config = load_config(base, overrides=["spark.driver.memory=8g"])
     assert config.spark == {"spark.driver.memory": "8g"}
 
 
@@ -54,7 +54,7 @@ def test_problems_are_reported_together(base):
         ("logs.loss=cost", "set one of reward, loss"),
         ("logs.table=t", "set one of path, table"),
         ("logs.reward.range=[1, 0]", "lowest first"),
-        ("logs.features=[click]", "not known before the decision"),
+        ("logs.features=[Click]", "not known before the decision"),
         ("logs.unit=item", "not known before the decision"),
         ("logs.action.kind=candidates", "needs `candidates`"),
         ("logs.id=no", "Put the name in quotes"),

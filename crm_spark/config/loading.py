@@ -67,8 +67,9 @@ def _override(assignment: str) -> dict[str, Any]:
         value = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"The value of --set {path} is not valid YAML; put it in quotes. {error}") from None
-    # Spark's own settings have dots in their names.
-    first, *rest = path.strip().split(".", 1 if path.strip().startswith("spark.") else -1)
+    first, *rest = path.strip().split(".")
+    if first == "spark" and rest:  # its settings have dots in their names, and all begin with "spark."
+        rest = ["spark." + ".".join(rest).removeprefix("spark.")]
     for key in reversed(rest):
         value = {key: value}
     return {first: value}

@@ -89,13 +89,14 @@ class Logs(Source):
     @model_validator(mode="after")
     def _roles_are_distinct(self) -> "Logs":
         self._require_one_of("reward", "loss")
-        roles = {self.feedback.column: "feedback", self.action.column: "action", self.propensity.column: "propensity"}
+        columns = {"feedback": self.feedback, "action": self.action, "propensity": self.propensity}
+        roles = {getattr(one, "column", "").strip().casefold(): role for role, one in columns.items()}
         if len(roles) < 3:
             raise ValueError("the action, the propensity and the feedback must be three different columns")
         for name in (*self.features, self.id, self.unit):
-            if name in roles:
+            if role := roles.get((name or "").strip().casefold()):
                 raise ValueError(
-                    f"{name!r} is the {roles[name]}, which is not known before the decision, so it cannot also be a "
+                    f"{name!r} is the {role}, which is not known before the decision, so it cannot also be a "
                     "feature, the id or the unit"
                 )
         if len(set(self.features)) < len(self.features):

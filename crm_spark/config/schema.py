@@ -158,6 +158,6 @@ class Config(Section):
         if self.policy.module and self.logs.action.kind == "candidates":
             raise ValueError("`policy.module` scores a fixed set of actions or labels, not candidates")
         for guardrail in self.gate.guardrails:
-            if guardrail.column in self.logs.features:
+            if guardrail.column.casefold() in map(str.casefold, self.logs.features):
                 raise ValueError(f"the guardrail {guardrail.column!r} is an outcome, so it cannot also be a feature")
         return self

@@ -168,7 +168,7 @@ def _online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
     )
     message = (
         f"Test the challenger online against the {comparison.reference}: {test.rows_per_arm:,} rows per arm detect the "
-        f"estimated lift of {lift:.3g} with {settings.power:.0%} power."
+        f"β-IPS lift of {lift:.3g} with {settings.power:.0%} power."
     )
     return Advice(message=message, online_test=test)
 

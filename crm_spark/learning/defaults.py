@@ -101,10 +101,10 @@ def policies_for(settings: Train, fold: TrainFold) -> tuple[Member, ...]:
     return tuple(dict.fromkeys(replace(member, **fixed) for member in members))  # type: ignore[arg-type]
 
 
-def recipe_for(settings: Train, spec: Spec, fold: TrainFold, seed: int) -> Recipe:
+def recipe_for(settings: Train, spec: Spec, fold: TrainFold, seed: int, is_warm: bool = False) -> Recipe:
     policies, reward_models = policies_for(settings, fold), reward_models_for(settings, spec)
     middle = reward_models[len(reward_models) // 2]
-    warm = policies and settings.warm_start and not settings.start_from
+    warm = policies and settings.warm_start and not is_warm
     warm_starts = (replace(middle, objective="warm_start"),) if warm else ()
     if len(policies) > limits.SWEEP_RUNS:
         raise ConfigError(f"The sweep has {len(policies)} runs; the limit is {limits.SWEEP_RUNS}. Use smaller grids.")

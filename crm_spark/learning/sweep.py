@@ -66,7 +66,7 @@ def train_sweep(
     start: Weights | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> SweepOutcome:
-    """`start` replaces the warm start as the policies' first weights."""
+    """`start` replaces the first weights: of the warm start if the recipe has one, and else of the policies."""
     schedule, network, distribution = recipe.schedule, build_network(spec), build_distribution(spec)
     torch.manual_seed(schedule.seed * 1_000_003 + ranks.rank())
     loop = _Loop(network, schedule, train, held_out)
@@ -77,7 +77,12 @@ def train_sweep(
     fitted: list[Trained] = []
     if supervised:
         objective = Supervised(supervised, distribution, threshold=mean_loss)
-        fitted = loop.fit(supervised, objective, initial, lambda done: on_progress(done * first_share))
+        fitted = loop.fit(
+            supervised,
+            objective,
+            start if start and recipe.warm_starts else initial,
+            lambda done: on_progress(done * first_share),
+        )
     reward_models = fitted[: len(recipe.reward_models)]
     if not recipe.policies:
         return SweepOutcome([], reward_models)
@@ -97,7 +102,7 @@ def train_sweep(
         loop.limit_epochs(math.ceil(min(max(2.0, reward_model.kept_epoch), SHORTENED_SHARE * schedule.epochs)))
     if start or warm:
         loop.scale_learning_rate(WARM_RATE_FACTOR)
-    start = start or (warm.weights if warm else initial)
+    start = warm.weights if warm else start or initial
     check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band)
     policies = loop.fit(members, risk, start, lambda done: on_progress(first_share + done * (1 - first_share)), check)
     return SweepOutcome(policies, reward_models)

@@ -28,6 +28,7 @@ class RowCheck:
     problem: str  # completes "N rows ..."
     remedy: str
     severity: Severity = "error"
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ def input_checks(log: Log, names: list[str]) -> tuple[list[RowCheck], list[Width
         checks += feature_checks(name, column, kind, allow_missing)
         if (width := width_of(column, kind)) is not None:
             widths.append(Width(name, width, width))
-        if table.alias(name) in table.mostly_numbers and not log.is_categorical(name):
+        if shape_of(kind) == "text" and table.alias(name) in table.mostly_numbers and not log.is_categorical(name):
             checks.append(
                 RowCheck(
                     "feature_not_a_number",

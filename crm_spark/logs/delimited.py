@@ -23,6 +23,7 @@ OPTIONS = {
     "ignoreTrailingWhiteSpace": "true",
 }
 MAX_HEADER_LAYOUTS = 50
+WHOLE_FRACTION = r"^(0|-?[1-9]\d{0,17})\.0$"
 
 
 def read_cells(
@@ -102,6 +103,7 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFra
     is_empty = F.coalesce(*texts).isNull()
     patterns = {"integer": INTEGER, "number": number_pattern(decimal), "boolean": BOOLEAN, "list": r"^\[[^\[]*\]$"}
     patterns |= {"padded": r"^(0\d+|\d{19,})$", "worded_list": r"^\[.*[^-+.,\deE\s].*\]$"}
+    patterns |= {"whole": WHOLE_FRACTION, "absent": r"(?i)^(n/?a|null|none|[-?])$"}
     counts = [
         F.struct(F.count(text).alias("cells"), *(F.count_if(text.rlike(p)).alias(kind) for kind, p in patterns.items()))
         for text in texts
@@ -113,7 +115,9 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFra
         for name, text, count in zip(names, texts, found, strict=True)
     ]
     mostly_numbers = frozenset(
-        name for name, count in zip(names, found, strict=True) if count.cells / 2 < count.number < count.cells
+        name
+        for name, count in zip(names, found, strict=True)
+        if (count.cells - count.absent) / 2 < count.number < count.cells
     )
     message = f"{empty:,} rows have every cell empty, and were skipped."
     notes = [Finding(check="empty_rows", severity="warning", count=empty, message=message)] if empty else []
@@ -127,8 +131,21 @@ def _typed(text: Column, count: Row, decimal: str, is_id: bool) -> Column:
     if count.list == count.cells:
         kind = "array<string>" if count.worded_list or is_id else "array<double>"
         return F.from_json(text, kind)
+    if count.boolean == count.cells:
+        return F.lower(text) == "true"
+    if is_id and count.integer + count.whole == count.cells:  # pandas writes 3 as 3.0 once a value is missing
+        return F.substring_index(text, ".", 1).cast("long")
     if is_id or count.padded:
         return text
-    if count.number == count.cells:
-        return parse_number(text, decimal)
-    return F.lower(text) == "true" if count.boolean == count.cells else text
+    return parse_number(text, decimal) if count.number == count.cells else text
+
+
+def retyped(frame: DataFrame, mostly_numbers: frozenset[str], decimal: str, ids: Collection[str]) -> DataFrame:
+    """After a filter, which may have removed the only cells that kept a column from being numbers."""
+    names = sorted(name for name in mostly_numbers if normalised(name) not in map(normalised, ids))
+    if not names:
+        return frame
+    numbers = {name: parse_number(quoted(name), decimal) for name in names}
+    left = frame.agg(*(F.count(quoted(name)) - F.count(number) for name, number in numbers.items())).collect()[0]
+    clean = {name: numbers[name] for name, texts in zip(names, left, strict=True) if not texts}
+    return frame.select(*(clean.get(name, quoted(name)).alias(name) for name in frame.columns))

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import reduce
 
 import pyarrow as pa
@@ -15,11 +16,13 @@ from pyspark.sql import types as T
 from crm_spark import limits
 from crm_spark.cluster.arrow import collect_table
 from crm_spark.config.schema import PolicySettings
-from crm_spark.policy.spec import Actions, Feature, Inputs
+from crm_spark.policy.spec import Actions, Feature, IdType, Inputs
 
 from .checks import width_of
+from .files import file_position
 from .items import item_frame
 from .roles import Log
+from .table import POSITION
 from .validation import row_hash
 from .values import INTEGER, as_id, shape_of
 
@@ -38,21 +41,20 @@ class Raw:
     is_category: bool
 
 
-def sample_of(log: Log, rows: int, wanted: int) -> DataFrame:
-    """About `wanted` rows, the same ones under any partitioning."""
-    if rows <= wanted:
-        return log.frame
-    return log.frame.where(F.pmod(row_hash(log, _distinguishing(log)), F.lit(rows)) < wanted)
-
-
-def _distinguishing(log: Log) -> Sequence[str]:
-    offered = log.settings.action.offered
-    return () if log.settings.id else [*log.settings.features, *([offered] if offered else [])]
-
-
 def row_order(log: Log) -> Column:
-    """A hash that differs between any two rows that training could tell apart."""
-    return F.xxhash64("id") if log.settings.id else row_hash(log, _distinguishing(log))
+    """A hash that differs from row to row, the same under any partitioning."""
+    if log.settings.id:
+        return F.xxhash64("id")
+    if POSITION in log.frame.columns:
+        return F.xxhash64(*file_position())
+    offered = log.settings.action.offered
+    return row_hash(log, [*log.settings.features, *([offered] if offered else [])])
+
+
+def sample_of(log: Log, rows: int, wanted: int) -> DataFrame:
+    """About `wanted` rows. Where a few units repeat identical rows, a sample may miss them all, so all are taken."""
+    sample = log.frame.where(F.pmod(F.xxhash64(row_order(log)), F.lit(rows)) < wanted)
+    return log.frame if rows <= wanted or sample.isEmpty() else sample
 
 
 def _raw(log: Log, name: str, column: Column, kind: T.DataType) -> Raw:
@@ -62,7 +64,9 @@ def _raw(log: Log, name: str, column: Column, kind: T.DataType) -> Raw:
 
 def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
     table = train.table
-    raws = [_raw(train, name, table.column(name), table.type_of(name)) for name in train.settings.features]
+    raws = [
+        _raw(train, table.spelling(name), table.column(name), table.type_of(name)) for name in train.settings.features
+    ]
     return _checked(_fit(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings))
 
 
@@ -72,8 +76,8 @@ def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Action
     if action.kind == "multilabel":
         labels = train.frame.select(F.size("action")).limit(1).collect()[0][0]
         limits.refuse_above(limits.LABELS, labels, "labels", "Train on fewer.")
-        return Actions(kind="multilabel", ids=tuple(map(str, range(labels))), integer_ids=True), None
-    is_text = shape_of(train.table.type_of(action.column)) == "text"
+        return Actions(kind="multilabel", ids=tuple(map(str, range(labels))), id_type="int64"), None
+    kind, offered = train.table.type_of(action.column), action.offered and train.table.spelling(action.offered)
     if action.kind == "fixed":
         found = [
             row.action for row in train.frame.select("action").distinct().limit(limits.FIXED_ACTIONS + 1).collect()
@@ -81,11 +85,9 @@ def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Action
         limits.refuse_above(
             limits.FIXED_ACTIONS, len(found), "actions", "Use `kind: candidates` for a large catalogue."
         )
-        integers = not is_text and all(re.match(INTEGER.replace("17", "18"), one) for one in found)
-        ids = tuple(sorted(found, key=int) if integers else sorted(found))
-        fixed = Actions(
-            kind="fixed", ids=ids, integer_ids=integers, offered_column=action.eligible, id_field=action.id_field
-        )
+        id_type = _id_type(kind, found)
+        ids = tuple(sorted(found, key=Decimal) if id_type in ("int64", "double") else sorted(found))
+        fixed = Actions(kind="fixed", ids=ids, id_type=id_type, offered_column=offered, id_field=action.id_field)
         return fixed, None
 
     features, items = [], None
@@ -105,12 +107,26 @@ def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Action
     candidates = Actions(
         kind="candidates",
         ids=() if action.candidates or items is None else tuple(items[action.id_field].to_pylist()),
-        integer_ids=isinstance(train.table.type_of(action.column), T.IntegralType),
-        offered_column=action.candidates,
+        id_type=_id_type(kind),
+        offered_column=offered,
         id_field=action.id_field,
         item_inputs=_checked(features),
     )
     return candidates, items
+
+
+def _id_type(kind: T.DataType, seen: Sequence[str] = ()) -> IdType:
+    if isinstance(kind, T.IntegralType) or (
+        isinstance(kind, T.FractionalType) and seen and all(re.match(INTEGER, one) for one in seen)
+    ):
+        return "int64"
+    return (
+        "double"
+        if isinstance(kind, T.DoubleType | T.FloatType)
+        else "bool"
+        if isinstance(kind, T.BooleanType)
+        else "string"
+    )
 
 
 def _checked(features: list[Feature]) -> Inputs:

@@ -4,7 +4,7 @@ import re
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from .table import FILE, POSITION
@@ -13,6 +13,11 @@ from .table import FILE, POSITION
 def literal_path(uri: str) -> str:
     """A path that Spark reads as exactly the file at this URI, and not as a glob."""
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", unquote(uri))
+
+
+def file_position() -> list[Column]:
+    """What identifies a row without an id. The folder is left out, so that a log can be moved."""
+    return [F.substring_index(FILE, "/", -1), F.col(POSITION)]
 
 
 def with_position(frame: DataFrame, positions: bool, has_row_index: bool) -> DataFrame:

@@ -6,9 +6,10 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from .checks import RowCheck
+from .files import file_position
 from .roles import Log
 from .split import in_fold
-from .table import FILE, POSITION
+from .table import POSITION
 
 SEEN_ROWS = 1000
 GATE_SKETCH_ROWS = 64
@@ -20,23 +21,25 @@ def _content(log: Log, columns: Sequence[str] = ()) -> Column:
 
 
 def seen_rows(log: Log, rows: int, columns: Sequence[str]) -> tuple[int, ...]:
-    """A sample of the train and select folds, of rows that no other row of the log looks like."""
+    """A sample of the train and select folds. It is empty where rows repeat, since new ones would match by chance."""
     hashed = log.frame.select(_content(log, columns).alias("hash"), "fold")
     sample = hashed.where(F.pmod("hash", F.lit(rows)) < SEEN_ROWS).groupBy("hash")
-    unique = sample.agg(F.count("fold").alias("rows"), F.min("fold").alias("fold")).where("rows = 1 and fold != 'gate'")
-    return tuple(sorted(row.hash for row in unique.collect()))
+    found = sample.agg(F.count("fold").alias("rows"), F.min("fold").alias("fold")).collect()
+    if any(row.rows > 1 for row in found) and not (log.settings.id or log.settings.time):
+        return ()
+    return tuple(sorted(row.hash for row in found if row.fold != "gate"))
 
 
 def in_sample_check(log: Log, seen: Sequence[int], columns: Sequence[str], uri: str, remedy: str) -> RowCheck:
     is_seen = F.expr("false") if not seen else _content(log, columns).isin(*seen)
     problem = f"have the content of a row in the sample that {uri} keeps of its training rows"
     return RowCheck(
-        "in_sample", is_seen, F.col("action"), problem, f"Estimates on them are too good. {remedy}", "warning"
+        "in_sample", is_seen, F.col("action"), problem, f"Estimates on them are too good. {remedy}", "warning", uri
     )
 
 
 def gate_sketch(log: Log) -> list[str]:
     """The gate fold's smallest hashes. Two folds that share many rows share some of these."""
-    place = [F.substring_index(FILE, "/", -1), F.col(POSITION)] if POSITION in log.frame.columns else []
+    place = file_position() if POSITION in log.frame.columns else []
     hashes = in_fold(log, "gate").frame.select(F.xxhash64(_content(log), *place).alias("hash")).distinct()
     return [f"{row.hash % (1 << 40):x}" for row in hashes.orderBy("hash").limit(GATE_SKETCH_ROWS).collect()]

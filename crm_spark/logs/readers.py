@@ -79,6 +79,7 @@ def read_table(
             frame.schema  # noqa: B018 - Spark Connect resolves columns only now
         except (AnalysisException, ParseException) as error:
             raise ConfigError(f"logs.where is not a valid filter: {_first_line(error)}") from None
+        frame = delimited.retyped(frame, mostly_numbers, source.decimal, ids)
 
     names = [field.name if field.name in READER_COLUMNS else f"c{index}" for index, field in enumerate(fields)]
     frame = frame.toDF(*names).select(*(_unwrapped(name, field) for name, field in zip(names, fields, strict=True)))

@@ -79,6 +79,9 @@ def read_log(spark: SparkSession, config: Config, cleanup: ExitStack, data: Data
     if action.items:
         items = read_table(spark, action.items, cleanup, ids=[action.items.id, *logs.categorical])
         items.require(dict.fromkeys((action.items.id, *action.items.features), "logs.action.items"))
+    entry = _entry_type(table, action.offered) if action.offered else None
+    elsewhere = {*map(normalised, getattr(entry, "names", ())), *map(normalised, items.aliases if items else ())}
+    table.require({name: "logs.categorical" for name in logs.categorical if normalised(name) not in elsewhere})
     if findings := list(_type_problems(table, items, config)):
         raise InvalidDataError(findings)
     outcomes = outcomes_of(config)

@@ -81,5 +81,6 @@ def _finding(frame: DataFrame, check: RowCheck, count: int, show_examples: bool)
         count=count,
         message=f"{count:,} {'rows' if count > 1 else 'row'} {problem}.",
         remedy=check.remedy,
+        model=check.model,
         examples=tuple(dict.fromkeys(examples)),
     )

@@ -10,9 +10,10 @@ from crm_spark.config.schema import Split
 from crm_spark.errors import ConfigError
 from crm_spark.results import FOLDS, SplitRule
 
+from .files import file_position
 from .propensities import unit_weights
 from .roles import Log
-from .table import FILE, POSITION, normalised
+from .table import POSITION, normalised
 
 BUCKETS = 1 << 30
 TIME_BINS = 4096
@@ -39,10 +40,7 @@ def key_name(log: Log) -> str:
 def key_share(log: Log, salt: str) -> Column:
     """A number in [0, 1) for each unit (else each row), the same under any partitioning."""
     key_name(log)
-    if log.settings.unit or log.settings.id:
-        key = [F.col("unit" if log.settings.unit else "id")]
-    else:
-        key = [F.substring_index(FILE, "/", -1), F.col(POSITION)]  # not the folder, so that a log can be moved
+    key = [F.col(role) for role in ("unit", "id") if getattr(log.settings, role)][:1] or file_position()
     return F.pmod(F.xxhash64(F.lit(salt), *key), F.lit(BUCKETS)) / BUCKETS
 
 

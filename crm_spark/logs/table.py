@@ -44,6 +44,10 @@ class Table:
         self.require({name: "the config"})
         return self.find(name) or name
 
+    def spelling(self, name: str) -> str:
+        """The table's own name for a column."""
+        return next(known for known, alias in self.aliases.items() if alias == self.alias(name))
+
     def column(self, name: str) -> Column:
         return F.col(self.alias(name))
 

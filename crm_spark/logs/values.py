@@ -48,6 +48,8 @@ def as_number(column: Column, kind: T.DataType, decimal: str = ".") -> Column:
 
 def as_id(column: Column, kind: T.DataType) -> Column:
     """One spelling for an id, whatever its type: 3, 3.0 and '3' are the same action, and hash alike."""
+    if isinstance(kind, T.DecimalType):
+        return F.regexp_replace(column.cast("string"), r"\.0+$|(?<=^0)E-\d+$", "")
     if isinstance(kind, T.FractionalType):
         whole = (F.abs(column) < 2.0**53) & (column % 1 == 0)
         return F.when(whole, column.cast("long").cast("string")).when(~F.isnan(column), column.cast("string"))

@@ -57,8 +57,7 @@ class Policy:
         offered = self.encoder.offered(columns, rows)
         lengths, ids = list_lengths(offered), offered.flatten()
         self._check_offer(batch, offered)
-        if self.spec.actions.integer_ids:
-            ids = ids.cast(pa.int64())
+        ids = ids.cast(self.spec.actions.id_type)
 
         generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
         chosen, propensity = self.distribution.sample(probabilities, generator)

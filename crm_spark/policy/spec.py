@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 FeatureKind = Literal["number", "list", "sparse", "category"]
 ActionKind = Literal["fixed", "multilabel", "candidates"]
+IdType = Literal["string", "int64", "double", "bool"]
 
 ONE_HOT_LIMIT = 64
 
@@ -60,7 +61,7 @@ class Inputs(Frozen):
 class Actions(Frozen):
     kind: ActionKind
     ids: tuple[str, ...] = ()  # the fixed set; for multi-label, the labels' positions
-    integer_ids: bool = False
+    id_type: IdType = "string"  # in which ids are served
     offered_column: str | None = None  # each row's eligible actions, or its candidates
     id_field: str = "id"
     item_inputs: Inputs = Inputs()

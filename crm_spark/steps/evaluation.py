@@ -70,7 +70,11 @@ def _result(job: Job, targets: Targets, scanned: Scanned) -> EvaluateResult:
         total, by_segment = merge_cells(cell for cell in scanned.cells if cell.policy == name)
         settings = settle_guardrail_bounds(config.gate, plan, total)
         evidence = Evidence(
-            plan=plan, settings=settings, statistics=total, segments=by_segment, data_findings=scanned.findings
+            plan=plan,
+            settings=settings,
+            statistics=total,
+            segments=by_segment,
+            data_findings=targets.concerning(scanned.findings, name),
         )
         judgement = judge(evidence)
         assert judgement.policy is not None

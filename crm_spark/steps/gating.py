@@ -86,7 +86,7 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
     sizes = fold_sizes(log)
     sketch = gate_sketch(log)
     attempts = earlier_attempts(job.store, sketch)
-    findings = (*profile.findings, *_reuse(attempts), *_leaks(log, candidate))
+    findings = (*profile.findings, *_reuse(attempts), *_leaks(log, candidate, profile))
     evidence, statistics = _gather(job, log, sizes, candidate, champion, findings)
     lineage = Lineage(
         name=job.config.name,
@@ -183,11 +183,14 @@ def _reuse(attempts: int) -> list[Finding]:
     return [Finding(check="gate_rows_reused", severity="warning", count=attempts, message=message, remedy=remedy)]
 
 
-def _leaks(log: Log, candidate: Pinned) -> list[Finding]:
+def _leaks(log: Log, candidate: Pinned, profile: Profile) -> list[Finding]:
     """A row changes fold if its file is rewritten, or if its unit's first rows expire. A hashed key cannot move."""
     model = candidate.model
     if model.training.split.by == "hash" and (log.settings.id or log.settings.unit):
         return []
+    if not model.seen_rows and model.training.data_fingerprint != profile.fingerprint:
+        message = "The log has changed since training, and its rows are too alike to show whether their folds moved."
+        return [Finding(check="folds_may_have_moved", severity="warning", message=message, remedy="Set logs.id.")]
     remedy = "The folds have moved since training: train again, and split by a hash of logs.id to prevent it."
     check = in_sample_check(log, model.seen_rows, model.policy.spec.columns, candidate.uri, remedy)
     return scan(in_fold(log, "gate").frame, [check], [], {}).findings

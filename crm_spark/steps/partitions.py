@@ -69,7 +69,7 @@ def scan_changes(job: Job, log: Log, targets: Targets) -> Scanned:
         warnings = [one for one in profile.findings if not (audits and one.check in audit.CHECKS)]
         for name, ledger in behind.items():
             cells = [replace(cell, policy="policy") for cell in scanned.cells if cell.policy == name]
-            ledger.put(scanned.plans[name], cells, changed, warnings)
+            ledger.put(scanned.plans[name], cells, changed, targets.concerning(warnings, name))
             ledger.audits = {k: v for k, v in ledger.audits.items() if k not in changed} | audits
             ledger.save(job.output)
 

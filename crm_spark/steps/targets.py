@@ -1,6 +1,6 @@
 """The policies under `evaluate.policies`, as columns and models, with the checks that their columns need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from crm_spark.config.schema import Target
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.terms import MAX_WEIGHT
+from crm_spark.findings import Finding
 from crm_spark.logs.checks import LARGEST, RowCheck
 from crm_spark.logs.identity import in_sample_check
 from crm_spark.logs.propensities import log_action_count
@@ -69,6 +70,11 @@ class Targets:
                 RowCheck("prediction", bad, log.table.column(name), f"have no finite {name!r}", remedy)
             )
         return targets
+
+    def concerning(self, findings: Iterable[Finding], *names: str | None) -> tuple[Finding, ...]:
+        """Those about the log, or about these policies' own models."""
+        uris = {None, *(self.pinned[name].uri for name in names if name in self.pinned)}
+        return tuple(finding for finding in findings if finding.model in uris)
 
     def resolve(self, log: Log, actions: int | None) -> dict[str, "Policy | Given"]:
         """`actions` is the number that validation counted, if they are one set for all rows."""

@@ -71,7 +71,9 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
         if config.train.start_from
         else untrained_policy(job, in_fold(log, "train"), fold)
     )
-    recipe = recipe_for(config.train, template.spec, fold, config.seed)
+    # A reward model's outputs are no policy's scores, so the warm start first turns them into some.
+    is_warm = bool(template.weights) and template.sharpness == 1
+    recipe = recipe_for(config.train, template.spec, fold, config.seed, is_warm)
 
     with job.store.run("train", {STEP_TAG: "train", "data_fingerprint": profile.fingerprint or ""}) as run_id:
         outcome = fit(job, log, sizes["select"].rows, template, recipe, workers, "Training")
@@ -161,7 +163,7 @@ def _continued(job: Job, log: Log, rule: SplitRule, fold: TrainFold) -> Policy:
         "reward_mean": 1 - fold.mean_loss,
         "reward_spread": fold.loss_spread,
     }
-    return replace(policy, spec=policy.spec.model_copy(update=update), sharpness=1.0)
+    return replace(policy, spec=policy.spec.model_copy(update=update))
 
 
 def _as_policy(template: Policy, trained: Trained) -> Policy:

@@ -100,7 +100,8 @@ def load_model(folder: Path) -> Model:
 
 def signature_of(spec: Spec) -> ModelSignature:
     """Inputs are checked by the policy. MLflow's own types would refuse 3 where training saw 3.0, and nulls."""
-    identifier = DataType.long if spec.actions.integer_ids else DataType.string
+    types = {"string": DataType.string, "int64": DataType.long, "double": DataType.double, "bool": DataType.boolean}
+    identifier = types[spec.actions.id_type]
     outputs: list[ColSpec | TensorSpec] = [
         ColSpec(Array(DataType.long) if spec.actions.kind == "multilabel" else identifier, "action"),
         ColSpec(DataType.double, "propensity"),

@@ -42,6 +42,7 @@ def saved(folder, files):
         ({"log.jsonl": FRAME.to_json(orient="records", lines=True)}, {}),
         ({"log.parquet": FRAME.assign(at=pd.Timestamp("2026-01-01").as_unit("ns")).to_parquet()}, {}),
         ({"log.csv": CLEAN + "4,7,0.5,1,30.25\n"}, {"where": "age is null or age > 30.4"}),
+        ({"log.csv": CLEAN + "4,7,0.5,1,unknown\n"}, {"where": "age is null or age != 'unknown'"}),
     ],
     ids=[
         "gzip",
@@ -53,6 +54,7 @@ def saved(folder, files):
         "json lines",
         "nanoseconds",
         "where",
+        "text filtered out",
     ],
 )
 def test_an_ordinary_file_gives_the_clean_files_rows(spark, configure, tmp_path, files, settings):

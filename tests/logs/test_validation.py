@@ -63,6 +63,7 @@ def test_an_absent_column_is_named_with_the_closest(spark, configure):
     log = worlds.shop(5)
     log["prob"] = log.pop("p")
     result = validate(configure(log, features=["ages"]), spark)
+    assert counts(validate(configure(worlds.shop(5), categorical=["ages"]), spark)) == {"missing_column": 1}
     assert [finding.check for finding in result.findings] == ["missing_column"] * 2
     assert "no column 'p'" in result.findings[0].message
     assert "'prob'" in result.findings[0].message

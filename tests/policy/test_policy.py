@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -125,7 +126,7 @@ def test_a_repeated_candidate_is_refused():
 
 
 def test_a_label_sets_propensity_is_the_product_of_its_marginals():
-    policy = random_policy(actions=Actions(kind="multilabel", ids=("0", "1", "2"), integer_ids=True))
+    policy = random_policy(actions=Actions(kind="multilabel", ids=("0", "1", "2"), id_type="int64"))
     served = predict(policy, pd.DataFrame({"age": [30] * 4000}), seed=0)
     chosen, marginals = np.stack(served["action"]), np.stack(served["probabilities"])
     assert served["propensity"].to_numpy() == approx(np.where(chosen, marginals, 1 - marginals).prod(1))
@@ -140,3 +141,8 @@ def test_storage_round_trips_and_refuses_a_later_format():
     files["policy.json"] = json.dumps(json.loads(files["policy.json"]) | {"format_version": 99}).encode()
     with pytest.raises(PolicyError, match="Upgrade"):
         storage.from_files(files)
+
+
+def test_a_whole_decimal_is_the_same_category_as_the_integer():
+    policy, values = random_policy((USER,)), [Decimal("3.0000000000"), Decimal("0E-10"), Decimal("100.0000000000")]
+    assert probabilities(policy, user=values) == probabilities(policy, user=[3, 0, 100])

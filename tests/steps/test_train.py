@@ -9,6 +9,7 @@ from pytest import approx
 
 from crm_spark import CrmSparkError, InvalidDataError, evaluate, gate, load_config, run, train
 from crm_spark.logs import encoding
+from crm_spark.steps import fitting
 from tests import worlds
 
 BANDITNET = {"train": {"objectives": ["banditnet"], "translations": [0.7]}}
@@ -186,8 +187,30 @@ def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark,
     moved = gate(config, spark)
     assert (first.verdict, moved.verdict) == ("promote", "inconclusive")
     assert "in_sample" in [rule.check for rule in moved.findings]
-    evaluated = evaluate(load_config(config, {"evaluate": {"policies": {"new": {"model": first.model_uri}}}}), spark)
+    evaluated = evaluate(
+        load_config(
+            config, {"evaluate": {"policies": {"new": {"model": first.model_uri}, "mine": {"column": "p_new"}}}}
+        ),
+        spark,
+    )
     assert ([finding.check for finding in evaluated.findings], evaluated.policies["new"].verdict) == (
         ["in_sample"],
         "inconclusive",
     )
+    assert "in_sample" not in [rule.check for rule in evaluated.policies["mine"].findings]
+
+
+def test_a_csv_that_pandas_wrote_is_served_from_the_same_frame(spark, configure, load_pyfunc, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "PERCENTILE_ROWS", 100)  # a sample of a log with few distinct rows
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"Store": rng.choice([3, 4, np.nan], 2000), "item": rng.random(2000) < 0.5, "p": 0.5})
+    frame.assign(click=frame["item"] == (frame["Store"] == 3)).to_csv(tmp_path / "log.csv")
+    config = configure(
+        tmp_path / "log.csv", {"train": {"objectives": "reward_model"}}, features="store", categorical="store"
+    )
+    first = train(config, spark)
+    second = train(load_config(config, BANDITNET, {"train": {"start_from": first.model_uri}}), spark)
+    for result in (first, second):
+        served = load_pyfunc(result.model_uri).predict(frame[["Store"]])
+        assert served["action"].dtype == bool
+        assert (served["action"] == (frame["Store"] == 3)).mean() > 0.95
