@@ -57,6 +57,7 @@ def test_the_open_bandit_example_reads_that_data_sets_layout(command):
     log = {"item_id": np.arange(340) % 34, "position": rng.integers(1, 4, 340), "click": np.arange(340) % 10 == 0}
     pd.DataFrame(log | {"propensity_score": 1 / 34, "user-item_affinity_0": 0.0}).to_csv("men.csv.gz")
     shown = command("evaluate", "-c", ROOT / "conf/open_bandit.yaml", "--set", "logs.path=men.csv.gz")
+    assert shown.exit_code == 0, shown.stderr
     assert [line.split()[1] for line in shown.stdout.splitlines() if line.strip().startswith("IPS")] == ["0.1"]
     assert "position = 3" in shown.stdout
 

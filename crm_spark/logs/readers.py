@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from pyspark.errors import AnalysisException, ParseException
@@ -10,6 +11,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructField, UserDefinedType
 
+from crm_spark.cluster.session import is_local
 from crm_spark.config.logs import Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
@@ -46,6 +48,12 @@ def read_table(
     positions: bool = False,
 ) -> Table:
     """`ids` names the columns of a text file that must keep their spelling; `positions` asks for row positions."""
+    if source.path and is_local(spark):
+        # The JVM keeps the working directory that it started in, wherever Python has gone since.
+        absolute = tuple(
+            path if urlsplit(path).scheme else str(Path(path).expanduser().absolute()) for path in source.path
+        )
+        source = source.model_copy(update={"path": absolute})
     mostly_numbers: frozenset[str] = frozenset()
     notes: list[Finding] = []
     kind = None

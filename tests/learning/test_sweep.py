@@ -33,7 +33,7 @@ def true_reward(trained, sharpness=1.0):
 def test_every_objective_comes_close_to_the_best_policy(shards):
     objectives = ["banditnet", "ips", "poem", "norm_poem", "doubly_robust", "log_smoothing", "reward_model"]
     recipe = recipe_for(
-        Train(objectives=objectives, epochs=15, clip=10), SPEC, TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5), seed=0
+        Train(objectives=objectives, epochs=40, clip=10), SPEC, TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5), seed=0
     )
     outcome = train_sweep(SPEC, recipe, *shards)
     assert {trained.member.objective for trained in outcome.policies + outcome.reward_models} == set(objectives)
