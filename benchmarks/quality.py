@@ -1,6 +1,6 @@
 """The true loss of learned policies, beside the peers and the papers.
 
-python -m benchmarks.quality DATA_FOLDER [--tables multiclass multilabel linear] [--seeds 3] [--write]
+python -m benchmarks.quality DATA_FOLDER [--tables multiclass multilabel linear] [--seeds 3] [--wide-seeds 3] [--write]
 """
 
 import argparse
@@ -35,9 +35,20 @@ TABLES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
 }
 
 
-def losses(spark: SparkSession, folder: Path, seed: int, table: str) -> dict[str, float | None]:
+# Expected test Hamming loss in Swaminathan and Joachims's two papers of 2015.
+PUBLISHED = {
+    "Logger (expected)": (1.543, 5.547),
+    "`ips`": (1.193, 4.635),
+    "`poem`": (1.168, 4.480),
+    "`norm_poem`": (1.045, 3.876),
+}
+
+
+def losses(spark: SparkSession, folder: Path, seed: int, table: str, is_wide: bool) -> dict[str, float | None]:
     """Test labels are read only here, after every choice has been made."""
     log, settings = replay(folder, seed), TABLES[table][1]
+    if not is_wide and table != "linear":
+        settings = settings | {"train": {"objectives": Train().objectives}}
     found: dict[str, float | None] = {"Logger (expected)": log.logger_loss}
     with tempfile.TemporaryDirectory() as output:
         log.write(path := Path(output) / "log.parquet")
@@ -56,12 +67,11 @@ def losses(spark: SparkSession, folder: Path, seed: int, table: str) -> dict[str
 
 
 def cell(results: list[Mapping[str, float | None]], method: str) -> str:
-    values = [value for result in results if (value := result[method]) is not None]
+    tried = [result[method] for result in results if method in result]
+    values = [value for value in tried if value is not None]
     if not values:
         return "discarded"
-    return f"{np.mean(values):.3f}" + (
-        f" ({len(values)} of {len(results)} seeds)" if len(values) < len(results) else ""
-    )
+    return f"{np.mean(values):.3f}" + (f" ({len(tried) - len(values)} discarded)" if len(values) < len(tried) else "")
 
 
 def main() -> None:
@@ -69,6 +79,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with one subfolder for each data set")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--wide-seeds", type=int, default=3, help="how many also train the objectives not in the default"
+    )
     parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
     parser.add_argument("--write", action="store_true", help="update the tables in the docs")
     arguments = parser.parse_args()
@@ -79,15 +92,20 @@ def main() -> None:
         for seed in range(arguments.seeds):
             for name in names:
                 if (key := f"{table} {name} {seed}") not in done:
-                    done[key] = losses(spark, arguments.data / name, seed, table)
+                    done[key] = losses(spark, arguments.data / name, seed, table, is_wide=seed < arguments.wide_seeds)
                     print(key, done[key], flush=True)
                 if arguments.resume:
                     arguments.resume.write_text(json.dumps(done, indent=1))
         results = {name: [done[f"{table} {name} {seed}"] for seed in range(arguments.seeds)] for name in names}
-        rows = [[method, *(cell(results[name], method) for name in names)] for method in results[names[0]][0]]
-        if table == "multiclass":
-            rows = [[*row, cell([result for name in names for result in results[name]], row[0])] for row in rows]
-        publish(table, ["", *names, *(["Mean"] if table == "multiclass" else [])], rows, arguments.write)
+        rows = []
+        for method in results[names[0]][0]:
+            row = [method, str(sum(method in result for result in results[names[0]]))]
+            row += [cell(results[name], method) for name in names]
+            if table == "multiclass":
+                row.append(cell([result for name in names for result in results[name]], method))
+            rows.append(row + [f"{value:.3f}" for value in PUBLISHED[method]] if table == "linear" else row)
+        more = {"multiclass": ["Mean"], "linear": [f"{name}, published" for name in names]}.get(table, [])
+        publish(table, ["", "Seeds", *names, *more], rows, arguments.write)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A simulated recommender with candidate sets, 2% clicks and a skewed logger, beside VW's `--cb_explore_adf`.
 
-python -m benchmarks.recommender [--rows 200000] [--seeds 3] [--write]
+python -m benchmarks.recommender [--rows 100000] [--seeds 3] [--write]
 """
 
 import argparse
@@ -132,7 +132,7 @@ def click_rates(seed: int, rows: int) -> dict[str, float | None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update the table in the docs")
     arguments = parser.parse_args()

@@ -72,6 +72,7 @@ class SweepRun(Record):
     smoothing: float | None = None
     weight_decay: float | None = None
     input_noise: float | None = None
+    embedding_rate: float | None = None
     kept_epoch: float
     normaliser_train: Estimate = Estimate()
     normaliser_band: tuple[float, float] | None = None

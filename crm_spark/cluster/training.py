@@ -1,28 +1,27 @@
 """The Spark job that trains a sweep. Each task reads its own shard; only weights return to the driver."""
 
-import json
 import os
 import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import safetensors.torch
 import torch
 from pyspark import TaskContext
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark.errors import CrmSparkError
 from crm_spark.learning import ranks
-from crm_spark.learning.recipe import Member, Recipe
+from crm_spark.learning.checkpoints import Checkpoints
+from crm_spark.learning.recipe import Recipe
 from crm_spark.learning.shard import Shard
-from crm_spark.learning.sweep import SweepOutcome, Trained, train_sweep
+from crm_spark.learning.sweep import SweepOutcome, train_sweep
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError
 from crm_spark.policy.storage import PolicyFiles, from_files, to_files
@@ -32,6 +31,7 @@ from .barrier import process_group
 from .session import is_local, task_slots
 
 FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight")
+PIECE_BYTES = 1 << 24
 RESULT_SCHEMA = pa.schema([("kind", pa.string()), ("details", pa.string()), ("weights", pa.binary())])
 
 
@@ -41,6 +41,7 @@ class _Task:
     recipe: Recipe
     inputs: Mapping[str, str]
     workers: int
+    checkpoints: Checkpoints | None
     threads: int | None = None
     progress_file: Path | None = None
 
@@ -74,11 +75,11 @@ class _Task:
         train.seal()
         held_out.seal()
 
-        outcome = train_sweep(policy.spec, self.recipe, train, held_out, policy.weights or None, self._report)
-        if ranks.rank() != 0:
-            return []
-        kinds = {"policy": outcome.policies, "reward_model": outcome.reward_models}
-        return [_packed(kind, trained) for kind, members in kinds.items() for trained in members]
+        start = policy.weights or None
+        outcome = train_sweep(policy.spec, self.recipe, train, held_out, start, self._report, self.checkpoints)
+        content = outcome.to_bytes() if ranks.rank() == 0 else b""
+        pieces = range(0, len(content), PIECE_BYTES)
+        return [("outcome", str(first), content[first : first + PIECE_BYTES]) for first in pieces]
 
     def _report(self, share: float) -> None:
         if self.progress_file is not None and ranks.rank() == 0:
@@ -90,16 +91,6 @@ def _scratch_folder() -> str | None:
     return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
 
 
-def _packed(kind: str, trained: Trained) -> tuple[str, str, bytes]:
-    return kind, json.dumps(asdict(replace(trained, weights={}))), safetensors.torch.save(trained.weights)
-
-
-def _unpacked(row: Row) -> Trained:
-    details = json.loads(row.details)
-    weights, curve = safetensors.torch.load(bytes(row.weights)), [tuple(point) for point in details["curve"]]
-    return Trained(**details | {"member": Member(**details["member"]), "weights": weights, "curve": curve})
-
-
 def train_on_spark(
     frame: DataFrame,
     template: Policy,
@@ -107,6 +98,7 @@ def train_on_spark(
     inputs: Mapping[str, str],
     workers: int,
     on_progress: Callable[[float], None] = lambda share: None,
+    checkpoints: Checkpoints | None = None,
 ) -> SweepOutcome:
     """`frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row."""
     feedback = [F.col(name).cast("float") for name in FEEDBACK_COLUMNS]
@@ -116,7 +108,7 @@ def train_on_spark(
         .repartition(workers, "order")
         .sortWithinPartitions("order")
     )
-    task = _Task(to_files(template), recipe, inputs, workers)
+    task = _Task(to_files(template), recipe, inputs, workers, checkpoints)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as watcher:
         progress_file = Path(folder) / "progress"
         if is_local(frame.sparkSession):
@@ -134,7 +126,7 @@ def train_on_spark(
     if errors:
         cause = min(errors, key=lambda row: (row.kind != "refusal", "gloo" in row.details.lower()))
         raise CrmSparkError(f"Training failed on a worker. {cause.details}")
-    return SweepOutcome(*([_unpacked(row) for row in rows if row.kind == kind] for kind in ("policy", "reward_model")))
+    return SweepOutcome.from_bytes(b"".join(row.weights for row in sorted(rows, key=lambda row: int(row.details))))
 
 
 def _watch(progress_file: Path, finished: threading.Event, on_progress: Callable[[float], None]) -> None:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from crm_spark import limits
 from crm_spark.config.schema import Train
 from crm_spark.errors import ConfigError
@@ -10,11 +12,14 @@ from crm_spark.policy.network import build_network
 from crm_spark.policy.spec import Spec
 
 from .recipe import Member, Recipe, Schedule
+from .sweep import without_hidden_layers
 
 # Translations, as steps from the mean loss. A step is the losses' spread, or their room below the worst if less.
 TRANSLATION_STEPS = (-0.6, -0.25, 0.1, 0.5, 0.85)
-# (weight decay, input noise): a reward model is fitted with each, and the held-out rows choose.
-REGULARISERS = ((0.1, 0.0), (0.1, 0.15), (0.3, 0.35))
+# (weight decay, input noise, embedding rate): a reward model is fitted with each, and the held-out rows choose.
+# Where feedback is scarce, embeddings at the full rate fit each id's noise long before the dense layers have learned.
+REGULARISERS = ((0.1, 0.0, 1.0), (0.1, 0.15, 0.2), (0.3, 0.35, 0.03))
+NOISELESS_REGULARISERS = ((0.1, 0.0, 1.0), (0.1, 0.0, 0.2), (0.1, 0.0, 0.03))
 # POEM's c, where κ = c · |mean(δ − 1)| / stderr(δ).
 PENALTY_SHARES = (0.003, 0.01, 0.03)
 ROWS_TO_SEE = 3_000_000
@@ -24,6 +29,7 @@ LEARNING_RATE = 0.008
 MODULE_LEARNING_RATE = 0.002
 # A linear model must grow large weights to be sure of anything, so it moves faster and decays less.
 LINEAR_LEARNING_RATE, LINEAR_DECAY_FACTOR = 0.06, 0.01
+LINEAR_RIVAL_EPOCH_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -64,19 +70,22 @@ def schedule_for(settings: Train, spec: Spec, rows: int, seed: int) -> Schedule:
     )
 
 
-def reward_models_for(settings: Train, spec: Spec) -> tuple[Member, ...]:
+def reward_models_for(settings: Train, spec: Spec, is_rival: bool = False) -> tuple[Member, ...]:
     """Noise is in units of the standardised inputs, so it is tried only on those."""
     features = (*spec.inputs.features, *spec.actions.item_inputs.features)
     can_add_noise = spec.module is None and all(f.limit is not None for f in features if f.kind in ("number", "list"))
     factor = LINEAR_DECAY_FACTOR if _is_linear(spec) else 1.0
-    pairs = [
-        (
-            decay * factor if settings.weight_decay is None else settings.weight_decay,
-            noise if settings.input_noise is None else settings.input_noise,
+    has_tables = bool(spec.inputs.slots or spec.actions.item_inputs.slots)
+    members = (
+        Member(
+            "reward_model",
+            weight_decay=decay * factor if settings.weight_decay is None else settings.weight_decay,
+            input_noise=noise if settings.input_noise is None else settings.input_noise,
+            embedding_rate=embedding_rate if has_tables else None,
         )
-        for decay, noise in (REGULARISERS if can_add_noise else REGULARISERS[:1])
-    ]
-    return tuple(Member("reward_model", weight_decay=decay, input_noise=noise) for decay, noise in dict.fromkeys(pairs))
+        for decay, noise, embedding_rate in (REGULARISERS if can_add_noise and not is_rival else NOISELESS_REGULARISERS)
+    )
+    return tuple(dict.fromkeys(members))
 
 
 def policies_for(settings: Train, fold: TrainFold) -> tuple[Member, ...]:
@@ -101,19 +110,36 @@ def policies_for(settings: Train, fold: TrainFold) -> tuple[Member, ...]:
     return tuple(dict.fromkeys(replace(member, **fixed) for member in members))  # type: ignore[arg-type]
 
 
-def recipe_for(settings: Train, spec: Spec, fold: TrainFold, seed: int, is_warm: bool = False) -> Recipe:
-    policies, reward_models = policies_for(settings, fold), reward_models_for(settings, spec)
-    middle = reward_models[len(reward_models) // 2]
-    warm = policies and settings.warm_start and not is_warm
-    warm_starts = (replace(middle, objective="warm_start"),) if warm else ()
+def _weights_in(spec: Spec) -> int:
+    with torch.device("meta" if spec.module is None else "cpu"):  # counted without being allocated
+        return sum(weight.numel() for weight in build_network(spec).initial_weights(0).values())
+
+
+def recipe_for(
+    settings: Train, spec: Spec, fold: TrainFold, seed: int, is_warm: bool = False, try_linear: bool = False
+) -> Recipe:
+    policies = policies_for(settings, fold)
     if len(policies) > limits.SWEEP_RUNS:
         raise ConfigError(f"The sweep has {len(policies)} runs; the limit is {limits.SWEEP_RUNS}. Use smaller grids.")
-    size = sum(weight.numel() for weight in build_network(spec).initial_weights(0).values())
-    if (total := size * (len(policies) + len(reward_models))) > limits.SWEEP_WEIGHTS:
+
+    def recipe(spec: Spec, is_rival: bool) -> Recipe:
+        schedule, reward_models = (
+            schedule_for(settings, spec, fold.rows, seed),
+            reward_models_for(settings, spec, is_rival),
+        )
+        if is_rival and settings.epochs is None:
+            schedule = replace(schedule, epochs=max(EPOCHS[0], math.ceil(schedule.epochs * LINEAR_RIVAL_EPOCH_SHARE)))
+        warm_start = replace(reward_models[len(reward_models) // 2], objective="warm_start")
+        warm_starts = (warm_start,) if policies and settings.warm_start and not is_warm else ()
+        return Recipe(schedule, policies, reward_models, warm_starts, settings.normaliser_band)
+
+    main, size = recipe(spec, is_rival=False), _weights_in(spec)
+    if (total := size * (len(policies) + len(main.reward_models))) > limits.SWEEP_WEIGHTS:
         raise ConfigError(
             f"The sweep has {total:,} weights; the limit is {limits.SWEEP_WEIGHTS:,}. Lower policy.hidden, "
             "policy.embedding_size or policy.hash_buckets, or train fewer runs."
         )
-    return Recipe(
-        schedule_for(settings, spec, fold.rows, seed), policies, reward_models, warm_starts, settings.normaliser_band
-    )
+    # A linear table has a column for each action, so with many actions it is not the smaller model.
+    if try_linear and spec.hidden and spec.module is None and _weights_in(without_hidden_layers(spec)) <= 1.1 * size:
+        return replace(main, linear_rival=recipe(without_hidden_layers(spec), is_rival=True))
+    return main

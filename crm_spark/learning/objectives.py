@@ -14,6 +14,7 @@ from torch import Tensor
 
 from crm_spark.policy.distributions import Distribution
 
+from .checkpoints import State
 from .recipe import Member
 from .shard import LoggedBatch
 
@@ -32,6 +33,13 @@ class Objective(Protocol):
     def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
         """Members × rows; higher is better."""
 
+    def state(self) -> State:
+        """What it has learned from the batches so far."""
+        return {}
+
+    def restore(self, state: State) -> None:
+        return None
+
 
 class Baseline(Protocol):
     def __call__(self, batch: LoggedBatch) -> Tensor:
@@ -47,7 +55,7 @@ def _are(members: Sequence[Member], *objectives: str) -> Tensor:
     return torch.tensor([member.objective in objectives for member in members])
 
 
-class Supervised:
+class Supervised(Objective):
     """Reward regression, and the warm start: the log-likelihood of logged actions, weighted by their reward."""
 
     def __init__(self, members: Sequence[Member], distribution: Distribution, threshold: float) -> None:
@@ -72,7 +80,7 @@ class Supervised:
         return torch.where(self._regresses, -error.square(), self._likelihood(outputs, batch))
 
 
-class Counterfactual:
+class Counterfactual(Objective):
     def __init__(
         self,
         members: Sequence[Member],
@@ -127,6 +135,15 @@ class Counterfactual:
         risk = self.risk(point)
         self._slopes = torch.autograd.grad(risk.sum(), point)[0].float()
         return torch.where(self._robust | self._smoothed, means[:, 5], risk.detach().float())
+
+    def state(self) -> State:
+        if self._means is None:
+            return {}
+        return {"means": self._means, "slopes": self._slopes, "steps": torch.tensor(self._steps)}
+
+    def restore(self, state: State) -> None:
+        if state:
+            self._means, self._slopes, self._steps = state["means"], state["slopes"], int(state["steps"])
 
     def risk(self, means: Tensor) -> Tensor:
         """mean(u) + κ √(Var(u) / n) with u = (δ − λ) w; for Norm-POEM, the same of SNIPS."""

@@ -28,3 +28,21 @@ def union(slots: Tensor, size: int) -> Tensor:
     held[slots] = 1
     dist.all_reduce(held, dist.ReduceOp.MAX)
     return held.nonzero().squeeze(1)
+
+
+def from_first(content: bytes) -> bytes:
+    """Rank 0's bytes, on every rank."""
+    size = int(add_up(torch.tensor(len(content) if rank() == 0 else 0)))
+    if world_size() == 1 or not size:
+        return content[:size]
+    shared = torch.frombuffer(bytearray(content if rank() == 0 else size), dtype=torch.uint8)
+    dist.broadcast(shared, 0)
+    return shared.numpy().tobytes()
+
+
+def own_place(count: int) -> tuple[slice, int]:
+    """Where this rank's `count` entries lie when all ranks' are put end to end, and how many there are in all."""
+    counts = torch.zeros(world_size(), dtype=torch.long)
+    counts[rank()] = count
+    first = int(add_up(counts)[: rank()].sum())
+    return slice(first, first + count), int(counts.sum())

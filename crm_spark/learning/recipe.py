@@ -15,6 +15,7 @@ class Member:
     # A policy that leaves these unset takes them from the reward model that did best on held-out rows.
     weight_decay: float | None = None
     input_noise: float | None = None
+    embedding_rate: float | None = None  # the share of the full learning rate at which embedding tables move
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,5 @@ class Recipe:
     reward_models: tuple[Member, ...] = ()
     warm_starts: tuple[Member, ...] = ()
     normaliser_band: tuple[float, float] | None = None
+    # The same for a network without hidden layers. If its reward model predicts better, its policies are trained.
+    linear_rival: "Recipe | None" = None

@@ -11,6 +11,7 @@ from crm_spark.policy.batch import Batch, TowerInput
 from crm_spark.policy.network import Network, Weights, is_buffer, is_table
 
 from . import ranks
+from .checkpoints import State, under
 from .objectives import Objective, per_member
 from .recipe import Member
 from .shard import LoggedBatch
@@ -42,6 +43,7 @@ class Stack:
         self._message = torch.empty(0)
         self._weight_decay = per_member(members, "weight_decay").float()[:, None]
         self._input_noise = per_member(members, "input_noise").float()[:, None, None]
+        self._embedding_rate = per_member(members, "embedding_rate", 1.0).float()[:, None, None]
         self._usual_norm = torch.zeros(count)
         self.diverged = torch.zeros(count, dtype=torch.bool)
 
@@ -52,12 +54,24 @@ class Stack:
     def update_average(self, share: float) -> None:
         self._average.lerp_(self._flat, share)
 
-    def averaged_weights(self) -> Weights:
-        """The running average of the dense weights, which is less noisy than the latest step."""
+    def share_buffers(self) -> None:
+        """Batch normalisation's running figures are the only state in which ranks differ."""
         for buffer in self._buffers.values():
             if buffer.is_floating_point():
                 ranks.add_up(buffer).div_(ranks.world_size())
+
+    def averaged_weights(self) -> Weights:
+        """The running average of the dense weights, which is less noisy than the latest step."""
+        self.share_buffers()
         return self._views(self._average) | self._tables | self._buffers
+
+    def state(self) -> State:
+        """The live tensors, so that copying into them restores a checkpoint."""
+        state = {"flat": self._flat, "average": self._average, "adam_steps": self._adam_steps}
+        state |= {"usual_norm": self._usual_norm, "diverged": self.diverged} | self._tables | self._buffers
+        for name, (first, second) in self._moments.items():
+            state |= under(name, {"first": first, "second": second})
+        return state
 
     def step(self, objective: Objective, batch: LoggedBatch, batch_weight: float, learning_rate: float) -> Tensor:
         """One step on the mean loss of a global batch of total weight `batch_weight`. Returns the members' losses."""
@@ -68,7 +82,9 @@ class Stack:
         for name, used in slots.items():
             wholes = (self._tables[name], *self._moments[name])
             rows, first, second = parts = [whole.index_select(1, used) for whole in wholes]
+            before = rows.clone()
             self._descend(rows, gradients[name], (first, second), learning_rate * TABLE_RATE_FACTOR)
+            rows.lerp_(before, 1 - self._embedding_rate)
             for whole, part in zip(wholes, parts, strict=True):
                 whole.index_copy_(1, used, part)
         return objective.observe(means)

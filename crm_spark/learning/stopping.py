@@ -6,6 +6,7 @@ from torch import Tensor
 from crm_spark.policy.network import Weights
 
 from . import ranks
+from .checkpoints import State, under
 
 # A later checkpoint is kept unless it falls this many paired standard errors short of the member's best.
 TOLERANCE = 0.5
@@ -46,3 +47,22 @@ class BestCheckpoints:
         self.steps[kept], self.scores[kept] = step, score[kept]
         self.checks_past_best = (self.checks_past_best + 1) * (mean_gain < -OVERFIT_STDERRS * stderr)
         self._peak = torch.where((competes & (mean_gain > 0))[:, None], row_scores, peak)
+
+    def _figures(self) -> State:
+        figures = {"steps": self.steps, "scores": self.scores, "checks_past_best": self.checks_past_best}
+        return figures | {"admissible": self._admissible} | under("weights", self.weights)
+
+    def state(self) -> State:
+        """Of all ranks, which must all ask."""
+        if self._peak is None:
+            return self._figures()
+        place, rows = ranks.own_place(self._peak.shape[1])
+        peaks = self._peak.new_zeros(len(self._peak), rows)
+        peaks[:, place] = self._peak
+        return self._figures() | {"peak": ranks.add_up(peaks)}
+
+    def restore(self, state: State, held_out_rows: int) -> None:
+        for name, value in self._figures().items():
+            value.copy_(state[name])
+        if "peak" in state:
+            self._peak = state["peak"][:, ranks.own_place(held_out_rows)[0]].clone()

@@ -1,20 +1,17 @@
-"""The `output` folder, local or remote. A file appears whole or not at all."""
+"""The results and statistics in the `output` folder."""
 
 import json
-import posixpath
-import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell, Statistics
 from crm_spark.findings import Record
+from crm_spark.folder import Folder
 
 STATISTICS_FORMAT_VERSION = 1
 FIGURES = ("means", "comoments", "sums", "maxima")
@@ -25,38 +22,7 @@ STATISTICS_SCHEMA = pa.schema(
 )
 
 
-class Output:
-    def __init__(self, location: str) -> None:
-        self._location = location.rstrip("/") or "/"
-        try:
-            if "://" in location:
-                self._files, self._root = FileSystem.from_uri(location)
-            else:
-                self._files, self._root = LocalFileSystem(), str(Path(location).expanduser().resolve())
-            self._files.create_dir(self._root)
-        except (OSError, pa.ArrowException) as error:
-            raise ConfigError(f"Cannot use `output` as a folder: {error}") from None
-
-    def write(self, name: str, content: bytes) -> str:
-        """Returns the file's path, as the user would give it."""
-        path = posixpath.join(self._root, name)
-        partial = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.partial")
-        self._files.create_dir(posixpath.dirname(path))
-        with self._files.open_output_stream(partial) as stream:
-            stream.write(content)
-        self._files.move(partial, path)
-        return self.path(name)
-
-    def path(self, name: str) -> str:
-        return posixpath.join(self._location, name)
-
-    def read(self, name: str) -> bytes | None:
-        path = posixpath.join(self._root, name)
-        if self._files.get_file_info(path).type != FileType.File:
-            return None
-        with self._files.open_input_stream(path) as stream:
-            return bytes(stream.read())
-
+class Output(Folder):
     def write_result(self, step: str, result: Record) -> None:
         """Cluster deploy modes hide a job's stdout and its exit code, so each result is also a file."""
         self.write(f"{step}.json", result.model_dump_json(indent=2).encode())

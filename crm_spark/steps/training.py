@@ -15,8 +15,9 @@ from crm_spark.estimation.statistics import Cell, merge_cells
 from crm_spark.estimation.summary import PolicySummary, summarise
 from crm_spark.findings import Finding
 from crm_spark.learning.defaults import TrainFold, recipe_for
+from crm_spark.learning.loop import Trained
 from crm_spark.learning.recipe import Recipe
-from crm_spark.learning.sweep import Trained, best_of
+from crm_spark.learning.sweep import best_of, without_hidden_layers
 from crm_spark.logs.identity import seen_rows
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import FoldSize, fold_sizes, in_fold, split_rule, stable_cap, with_folds
@@ -73,10 +74,13 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
     )
     # A reward model's outputs are no policy's scores, so the warm start first turns them into some.
     is_warm = bool(template.weights) and template.sharpness == 1
-    recipe = recipe_for(config.train, template.spec, fold, config.seed, is_warm)
+    try_linear = not template.weights and "hidden" not in config.policy.model_fields_set
+    recipe = recipe_for(config.train, template.spec, fold, config.seed, is_warm, try_linear)
 
     with job.store.run("train", {STEP_TAG: "train", "data_fingerprint": profile.fingerprint or ""}) as run_id:
         outcome = fit(job, log, sizes["select"].rows, template, recipe, workers, "Training")
+        if outcome.is_linear:
+            template = replace(template, spec=without_hidden_layers(template.spec))
         baseline = best_of(outcome.reward_models)
         members = [*outcome.policies]
         if "reward_model" in config.train.objectives:

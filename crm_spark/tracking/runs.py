@@ -19,7 +19,16 @@ from .store import STEP_TAG, Store
 
 REPORT = "report.html"
 ATTEMPT_TAG = "gate_rows_"
-SWEEP_PARAMS = {"objective", "translation", "variance_penalty", "clip", "smoothing", "weight_decay", "input_noise"}
+SWEEP_PARAMS = {
+    "objective",
+    "translation",
+    "variance_penalty",
+    "clip",
+    "smoothing",
+    "weight_decay",
+    "input_noise",
+    "embedding_rate",
+}
 
 
 def _metrics(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:

@@ -7,11 +7,13 @@ import torch
 
 from crm_spark import ConfigError
 from crm_spark.config.schema import Train
+from crm_spark.folder import Folder
 from crm_spark.learning import shard as shard_module
+from crm_spark.learning.checkpoints import Checkpoints
 from crm_spark.learning.defaults import TrainFold, default_translations, recipe_for
 from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.stopping import BestCheckpoints
-from crm_spark.learning.sweep import train_sweep
+from crm_spark.learning.sweep import SweepOutcome, train_sweep
 from crm_spark.policy.policy import Policy
 from tests import worlds
 from tests.learning.logs import SPEC, encoded, shard
@@ -94,3 +96,42 @@ def test_a_checkpoint_that_passes_the_s_check_comes_before_a_better_one_that_doe
     for step, (score, admissible) in enumerate([(0.9, False), (0.5, True), (0.95, False), (0.4, True)], start=1):
         best.offer({"w": torch.zeros(1, 1)}, torch.full((1, 10), score), step, torch.tensor([admissible]), False)
     assert best.steps.tolist() == [2]
+
+
+def test_the_linear_rival_wins_only_where_hidden_layers_do_not_help(tmp_path):
+    def is_linear(best_action, epochs):
+        def log(rows, seed):
+            batch = encoded(rows, seed)
+            is_best = best_action(np.array(batch["dense"].to_pylist())) == batch["action"].to_numpy()
+            loss = np.random.default_rng(seed).random(rows) > np.where(is_best, 0.9, 0.1)
+            return batch.set_column(batch.schema.get_field_index("loss"), "loss", pa.array(loss.astype(np.float32)))
+
+        settings = Train(objectives=["reward_model"], epochs=epochs, input_noise=0)
+        recipe = recipe_for(settings, SPEC, TrainFold(2000, 2 / 3, 0.47, 1.0, 2.5), seed=0, try_linear=True)
+        outcome = train_sweep(SPEC, recipe, shard(tmp_path / "a", log(2000, 0)), shard(tmp_path / "b", log(1000, 1)))
+        assert ("context.1.weight" in outcome.reward_models[0].weights) != outcome.is_linear
+        return outcome.is_linear
+
+    assert is_linear(lambda taste: taste[:, 0] > 0, epochs=3)
+    assert not is_linear(lambda taste: taste[:, 0] * taste[:, 1] > 0, epochs=20)
+
+
+@pytest.mark.parametrize("dies_at", [0.07, 0.35, 0.8])
+def test_an_interrupted_sweep_resumes_to_exactly_the_same_outcome(shards, tmp_path, dies_at):
+    settings = Train(objectives=["banditnet", "norm_poem"], epochs=3, batch_size=512, variance_penalties=[1])
+    recipe = recipe_for(settings, SPEC, TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5), seed=0, try_linear=True)
+    checkpoints = Checkpoints(Folder(str(tmp_path)), "sweep")
+
+    def die(share):
+        if share > dies_at:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train_sweep(SPEC, recipe, *shards, on_progress=die, checkpoints=checkpoints)
+    resumed = SweepOutcome.from_bytes(train_sweep(SPEC, recipe, *shards, checkpoints=checkpoints).to_bytes())
+    undisturbed = train_sweep(SPEC, recipe, *shards)
+    assert resumed.resumed_epochs > 0
+    pairs = zip(resumed.policies + resumed.reward_models, undisturbed.policies + undisturbed.reward_models, strict=True)
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
+        assert (ours.curve, ours.kept_epoch, ours.member) == (theirs.curve, theirs.kept_epoch, theirs.member)

@@ -1,0 +1,49 @@
+"""A folder, local or remote, in which a file appears whole or not at all."""
+
+import posixpath
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow.fs import FileSystem, FileType, LocalFileSystem
+
+from crm_spark.credentials import without_credentials
+from crm_spark.errors import ConfigError
+
+
+class Folder:
+    def __init__(self, location: str) -> None:
+        self._location = without_credentials(location).rstrip("/") or "/"
+        try:
+            if "://" in location:
+                self._files, self._root = FileSystem.from_uri(location)
+            else:
+                self._files, self._root = LocalFileSystem(), str(Path(location).expanduser().resolve())
+            self._files.create_dir(self._root)
+        except (OSError, pa.ArrowException) as error:
+            raise ConfigError(f"Cannot use `output` as a folder: {without_credentials(str(error))}") from None
+
+    def write(self, name: str, content: bytes) -> str:
+        """Returns the file's path, as the user would give it."""
+        path = posixpath.join(self._root, name)
+        partial = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.partial")
+        self._files.create_dir(posixpath.dirname(path))
+        with self._files.open_output_stream(partial) as stream:
+            stream.write(content)
+        self._files.move(partial, path)
+        return self.path(name)
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self._location, name)
+
+    def read(self, name: str) -> bytes | None:
+        path = posixpath.join(self._root, name)
+        if self._files.get_file_info(path).type != FileType.File:
+            return None
+        with self._files.open_input_stream(path) as stream:
+            return bytes(stream.read())
+
+    def remove(self, subfolder: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.delete_dir(posixpath.join(self._root, subfolder))

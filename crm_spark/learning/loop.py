@@ -1,0 +1,152 @@
+"""The training loop of one stack. Every rank runs it on its own shards, and all end with the same weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crm_spark.policy.network import Network, Weights
+
+from . import ranks
+from .checkpoints import Checkpoints, part_of, under
+from .normaliser import NormaliserCheck
+from .objectives import Objective
+from .recipe import Member, Schedule
+from .shard import Shard
+from .stack import Stack
+from .stopping import BestCheckpoints
+
+CHECKS = 25
+PATIENCE_CHECKS = 6
+RISING_SHARE = 0.05
+AVERAGING_INTERVAL = 4
+CURVE_POINTS = 100
+HELD_OUT_BATCH_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Trained:
+    member: Member
+    weights: Weights
+    curve: list[tuple[int, float]]  # step, mean training loss since the previous point
+    kept_epoch: float
+    held_out_score: float | None
+    diverged: bool
+
+
+@dataclass
+class _Position:
+    epochs_done: int = 0
+    is_finished: bool = False
+    curve: list[tuple[int, list[float]]] = field(default_factory=list)
+    recent_losses: list[list[float]] = field(default_factory=list)
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 natively. Emulation is slower than float32."""
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, probe, bool)() for probe in probes)
+
+
+class Loop:
+    def __init__(self, train: Shard, held_out: Shard, checkpoints: Checkpoints | None = None) -> None:
+        self._train, self._held_out, self._checkpoints = train, held_out, checkpoints
+        own = [train.rows, train.weight, held_out.rows, not has_bfloat16()]
+        rows, weight, held_out_rows, without_bfloat16 = ranks.add_up(torch.tensor(own, dtype=torch.float64)).tolist()
+        self.rows, self._weight = int(rows), weight
+        self._can_check, self._has_bfloat16 = held_out_rows > 0, not without_bfloat16
+        self.resumed_epochs = 0
+
+    def fit(
+        self,
+        stage: str,
+        network: Network,
+        schedule: Schedule,
+        members: Sequence[Member],
+        objective: Objective,
+        start: Weights,
+        on_progress: Callable[[float], None],
+        check: NormaliserCheck | None = None,
+    ) -> list[Trained]:
+        schedule = replace(schedule, early_stopping=schedule.early_stopping and self._can_check)
+        stack = Stack(network, start, members, self._has_bfloat16 if schedule.bfloat16 is None else schedule.bfloat16)
+        best = BestCheckpoints(stack.averaged_weights())
+        at = self._resume(stage, stack, best, objective)
+        epoch_steps = math.ceil(self.rows / schedule.batch_size)
+        steps, batch_weight = epoch_steps * schedule.epochs, self._weight / epoch_steps
+        # Checks are denser at first, where a model that overfits quickly has its best moment.
+        checks = {math.ceil(steps * (n / CHECKS) ** 2) for n in range(1, CHECKS + 1) if schedule.early_stopping}
+        checks.add(steps)
+
+        while not at.is_finished:
+            # Seeded afresh, so that an epoch does not depend on the process that ran the one before.
+            rng = np.random.default_rng([schedule.seed, ranks.rank(), at.epochs_done])
+            torch.manual_seed(int(rng.integers(2**63)))
+            for step, batch in enumerate(self._train.shuffled(epoch_steps, rng), at.epochs_done * epoch_steps + 1):
+                rate = schedule.learning_rate * _rate_factor(step, steps)
+                at.recent_losses.append(stack.step(objective, batch, batch_weight, rate).tolist())
+                if step % AVERAGING_INTERVAL == 0 or step in checks:
+                    # The average looks back over about a twentieth of the steps so far.
+                    stack.update_average(min(1.0, 20 * AVERAGING_INTERVAL / step))
+                if step % math.ceil(steps / CURVE_POINTS) == 0 or step == steps:
+                    at.curve.append((step, torch.tensor(at.recent_losses).mean(0).tolist()))
+                    at.recent_losses.clear()
+                    on_progress(step / steps)
+                if step in checks:
+                    weights, everyone = stack.averaged_weights(), torch.ones(len(members), dtype=torch.bool)
+                    admissible = check(weights) if check and schedule.early_stopping else everyone
+                    scores = self._held_out_scores(network, objective, weights)
+                    best.offer(weights, scores, step, admissible, always_keep=not schedule.early_stopping)
+                    is_past_best = bool(((best.checks_past_best >= PATIENCE_CHECKS) | stack.diverged).all())
+                    # Policies always finish: they often dip while the rate is high, and recover as it falls.
+                    at.is_finished = step == steps or (check is None and is_past_best)
+                    if at.is_finished:
+                        break
+            at.epochs_done += 1
+            stack.share_buffers()
+            self._save(stage, stack, best, objective, at)
+
+        return [
+            Trained(
+                member,
+                {name: value[index : index + 1].clone() for name, value in best.weights.items()},
+                [(step, losses[index]) for step, losses in at.curve if math.isfinite(losses[index])],
+                best.steps[index].item() / epoch_steps,
+                best.scores[index].item() if self._can_check and best.scores[index].isfinite() else None,
+                bool(stack.diverged[index]),
+            )
+            for index, member in enumerate(members)
+        ]
+
+    def _save(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Objective, at: _Position) -> None:
+        if self._checkpoints is not None and self._checkpoints.is_due():
+            state = under("stack", stack.state()) | under("best", best.state()) | under("objective", objective.state())
+            self._checkpoints.save(stage, state, asdict(at))
+
+    def _resume(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Objective) -> _Position:
+        found = self._checkpoints.load(stage) if self._checkpoints else None
+        if found is None:
+            return _Position()
+        state, at = found[0], _Position(**found[1])
+        for name, value in stack.state().items():
+            value.copy_(state[f"stack/{name}"])
+        best.restore(part_of("best", state), self._held_out.rows)
+        objective.restore(part_of("objective", state))
+        self.resumed_epochs += at.epochs_done
+        return at
+
+    @torch.no_grad()
+    def _held_out_scores(self, network: Network, objective: Objective, weights: Weights) -> Tensor:
+        scores = [
+            objective.held_out_scores(network(weights, batch.inputs), batch) * batch.weight
+            for batch in self._held_out.in_order(HELD_OUT_BATCH_ROWS)
+        ]
+        return torch.cat([torch.empty(len(next(iter(weights.values()))), 0), *scores], dim=1)
+
+
+def _rate_factor(step: int, steps: int) -> float:
+    """A short linear rise, then half a cosine."""
+    return min(1.0, step / (RISING_SHARE * steps)) * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
