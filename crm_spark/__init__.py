@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from crm_spark.steps.gating import gate
     from crm_spark.steps.pipeline import run
     from crm_spark.steps.review import recompute
+    from crm_spark.steps.starting import init
     from crm_spark.steps.training import train
     from crm_spark.steps.validation import validate
 
 __version__ = "0.1.0"
 __all__ = [
     "Config", "ConfigError", "CrmSparkError", "InvalidDataError",
-    "evaluate", "gate", "load_config", "recompute", "run", "train", "validate",
+    "evaluate", "gate", "init", "load_config", "recompute", "run", "train", "validate",
 ]  # fmt: skip
 
 # Imported on first use, since Spark, torch and MLflow each take a second or more.
@@ -30,6 +31,7 @@ _HOMES = {
     "steps.gating": ("gate",),
     "steps.pipeline": ("run",),
     "steps.review": ("recompute",),
+    "steps.starting": ("init",),
     "steps.training": ("train",),
     "steps.validation": ("validate",),
 }

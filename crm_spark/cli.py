@@ -16,7 +16,7 @@ import typer
 from rich.console import Console
 
 import crm_spark
-from crm_spark.errors import CrmSparkError, InvalidDataError
+from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
 from crm_spark.report.progress import progress_display
 
 if TYPE_CHECKING:
@@ -36,6 +36,47 @@ Configs = Annotated[list[Path], typer.Option("--config", "-c", help="A YAML conf
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 4 on reject and 5 on inconclusive.")]
+
+
+@app.command()
+def init(
+    path: Annotated[str, typer.Argument(help="The log: a file, a folder or a URI.")],
+    write: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A new file to write, instead of stdout.")
+    ] = None,
+    table: Annotated[bool, typer.Option("--table", help="PATH is the name of a catalog table.")] = False,
+    format: Annotated[str | None, typer.Option(help="By default, from the extension.")] = None,
+    option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the reader.")] = None,
+    decimal: Annotated[str, typer.Option(help="The decimal mark of numbers in text.")] = ".",
+    items: Annotated[str | None, typer.Option(help="A table of the items' features.")] = None,
+    reward: Annotated[str | None, typer.Option(help="The feedback column, if higher is better.")] = None,
+    loss: Annotated[str | None, typer.Option(help="The feedback column, if lower is better.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Look at a table, and write a commented config for it."""
+
+    def work(progress: "Progress") -> "Record":
+        if write and write.exists():
+            raise ConfigError(f"{write} exists already. Remove it, or name another file.")
+        options = dict(one.partition("=")[::2] for one in option or ())
+        result = crm_spark.init(
+            path, is_table=table, format=format, options=options, decimal=decimal,
+            items=items, reward=reward, loss=loss, on_progress=progress,
+        )  # fmt: skip
+        if write:
+            write.write_text(result.config, encoding="utf-8")
+        return result
+
+    result = _call(work, as_json)
+    if as_json:
+        _show(result, as_json)
+    elif not write:
+        print(result.config, end="")
+    from crm_spark.report.failure import printable
+
+    notices = [f"Guessed {guess}." for guess in result.guesses if guess.startswith(("reward", "loss"))]
+    notices += [f"Left for you to choose: {', '.join(result.open_keys)}."] if result.open_keys else []
+    print(printable("\n".join([*notices, f"Check each GUESS in {write or 'the config'}."])), file=sys.stderr)
 
 
 @app.command()

@@ -15,10 +15,17 @@ FOLDS = ("train", "select", "gate")
 TRAINING_FORMAT_VERSION = 1
 
 
+class InitResult(Record):
+    config: str  # YAML
+    guesses: tuple[str, ...]
+    open_keys: tuple[str, ...]  # the config is refused until these are settled
+
+
 class ValidateResult(Record):
     rows: int | None
     invalid_rows: int | None
     findings: tuple[Finding, ...]
+    quarantined_rows: int = 0  # counted in `rows` and `invalid_rows` too
 
     @property
     def is_valid(self) -> bool:

@@ -46,3 +46,21 @@ def configure(tmp_path_factory, tracking_uri):
         return load_config(base, {"logs": logs}, *layers)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def client(tracking_uri):
+    import mlflow
+
+    return mlflow.MlflowClient(tracking_uri, tracking_uri)
+
+
+@pytest.fixture(scope="session")
+def load_pyfunc(client):
+    import mlflow
+
+    def load(uri):
+        name, version = uri.split("/")[1:]
+        return mlflow.pyfunc.load_model(client.get_model_version_download_uri(name, version))
+
+    return load

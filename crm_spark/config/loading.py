@@ -81,7 +81,7 @@ def _merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]
         if isinstance(value, Mapping):
             under = merged.get(key)
             if isinstance(under, str):  # the shorthand for {column: ...}
-                under = {"column": under}
+                under = {"window" if key == "maturity" else "column": under}
             value = _merged(under if isinstance(under, Mapping) else {}, value)
         merged[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return merged

@@ -1,12 +1,30 @@
 """The `logs` section: where the log is, and what its columns mean."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from .section import OneOrMore, Section, Text
+from .section import Moment, OneOrMore, Section, Share, Text
 
 Names = Annotated[tuple[Text, ...], OneOrMore]
+
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)")
+_VW = {
+    "features": ["features"],
+    "action": {"column": "action"},
+    "propensity": {"column": "probability"},
+    "loss": {"column": "cost"},
+}
+_VW_ADF = _VW | {"action": {"column": "action", "kind": "candidates", "candidates": "candidates", "learn_ids": False}}
+# These formats name their own columns, so the config need not.
+VW_DEFAULTS: dict[str, dict[str, Any]] = {
+    "vw": _VW,
+    "vw_adf": _VW_ADF,
+    "dsjson": _VW_ADF | {"loss": {"column": "cost", "range": [-1, 0]}, "weight": "weight"},
+}
 
 
 class Source(Section):
@@ -36,6 +54,7 @@ class Action(Section):
     id_field: Text = "id"
     features: Names | None = None
     items: Items | None = None
+    learn_ids: bool = True
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> "Action":
@@ -57,12 +76,15 @@ class Propensity(Section):
     column: Text
     scale: Literal["linear", "log"] = "linear"
     floor: Annotated[float, Field(gt=0, le=1)] | None = None
+    distribution: Text | None = None
+    actions: tuple[Text, ...] | Text | None = None  # the ids that `distribution` follows, or a column of them
 
 
 class Feedback(Section):
     shorthand = "column"
     column: Text
     range: tuple[float, float] = (0.0, 1.0)
+    missing: float | None = None
 
     @field_validator("range")
     @classmethod
@@ -72,11 +94,45 @@ class Feedback(Section):
         return bounds
 
 
+class FeedbackTable(Source):
+    id: Text
+    combine: Literal["sum", "max"] | None = None
+
+
+class Maturity(Section):
+    shorthand = "window"
+    window: Text
+    as_of: Literal["latest", "now"] | Moment = "latest"
+
+    @field_validator("window")
+    @classmethod
+    def _is_a_duration(cls, window: str) -> str:
+        if not DURATION.fullmatch(window):
+            raise ValueError("give a number and a unit, such as 30m, 1h or 7d")
+        return window
+
+    @property
+    def seconds(self) -> float:
+        count, unit = DURATION.findall(self.window)[0]
+        return float(count) * SECONDS[unit[0]]
+
+
+class Quarantine(Section):
+    max_share: Share
+    path: Text | None = None
+
+
 class Logs(Source):
     where: Text | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+    maturity: Maturity | None = None
+    feedback_table: FeedbackTable | None = None
+    quarantine: Quarantine | None = None
     id: Text | None = None
     unit: Text | None = None
     time: Text | None = None
+    time_unit: Literal["s", "ms", "us", "ns"] = "s"
     weight: Text | None = None
     features: Names = ()
     categorical: Names = ()
@@ -85,6 +141,32 @@ class Logs(Source):
     propensity: Propensity
     reward: Feedback | None = None
     loss: Feedback | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _columns_of_the_format(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or not (defaults := VW_DEFAULTS.get(str(given.get("format")).lower())):
+            return given
+        if given.get("reward") and not given.get("feedback_table"):
+            raise ValueError("Vowpal Wabbit logs hold costs, so set `loss` rather than `reward`")
+        settings = {key: value for key, value in defaults.items() if key != "loss" or not given.get("reward")}
+        for key, value in given.items():
+            if isinstance(default := settings.get(key), dict) and isinstance(value, str | Mapping):
+                value = default | ({"column": value} if isinstance(value, str) else dict(value))
+            settings[key] = value
+        return settings
+
+    @model_validator(mode="after")
+    def _keys_have_what_they_need(self) -> "Logs":
+        if not self.time and (key := next((k for k in ("since", "until", "maturity") if getattr(self, k)), None)):
+            raise ValueError(f"`{key}` needs `time`, the column that says when each decision was made")
+        if self.since and self.until and self.since >= self.until:
+            raise ValueError("`since` must be before `until`, which is itself left out")
+        if self.feedback_table and not self.id:
+            raise ValueError("`feedback_table` is joined by `id`, so set that too")
+        if self.propensity.distribution and self.action.kind == "multilabel":
+            raise ValueError("`propensity.distribution` is over single actions, not label sets")
+        return self
 
     @model_validator(mode="after")
     def _roles_are_distinct(self) -> "Logs":

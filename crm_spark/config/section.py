@@ -1,12 +1,19 @@
 """What every section of the config shares."""
 
+from datetime import datetime, timezone
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+# As text, so that 20261201 is never read as seconds. Without a zone it is UTC.
+Moment = Annotated[
+    datetime,
+    BeforeValidator(lambda value: datetime.fromisoformat(str(value).replace("Z", "+00:00"))),
+    AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)),
+]
 
 
 class Section(BaseModel):

@@ -14,7 +14,9 @@ from crm_spark.findings import Finding, Record
 
 from .betting import log_mean_exp, log_wealth_from_moments
 
-CHECKS = ("propensity_audit", "propensity_shortfall")
+CHECKS = ("propensity_audit", "propensity_shortfall", "thin_support")
+# An action is thin if its effective rows are below this, and below this share of what uniform logging would give it.
+THIN_ROWS, THIN_SHARE = 30, 0.1
 FALSE_ALARM_RATE = 0.001
 # Capping Y can only lower its mean, and it lets the bulk of the rows speak over a few huge values.
 CAPS = (4.0, 40.0, 400.0, 1e100)
@@ -100,4 +102,23 @@ def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
                 "were impossible, or nearly so, on some rows. List each row's actions in logs.action.eligible.",
             )
         )
-    return findings
+    return findings + _thin_support(totals)
+
+
+def _thin_support(totals: AuditTotals) -> list[Finding]:
+    groups, sizes = totals.by_label, totals.sizes
+    enough = min(THIN_ROWS, THIN_SHARE * sizes.total**2 / sizes.total_squares / len(groups))
+    effective = {label: by_cap[-1][0] ** 2 / by_cap[-1][1] for label, by_cap in groups.items() if by_cap[-1][1]}
+    thin = sorted((rows, label) for label, rows in effective.items() if rows < enough and label.startswith("action "))
+    if not thin:
+        return []
+    return [
+        Finding(
+            check="thin_support",
+            severity="warning",
+            count=len(thin),
+            message=f"The log says little about {len(thin):,} of its {len(groups):,} actions.",
+            examples=tuple(f"{label[:80]} has an effective {rows:.3g} rows" for rows, label in thin[:5]),
+            remedy="A policy that favours them cannot be judged well. Give every action a least probability.",
+        )
+    ]

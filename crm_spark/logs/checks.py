@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from pyspark.sql import Column
@@ -12,53 +11,43 @@ from pyspark.sql.types import DataType
 
 from crm_spark.findings import Severity
 
+from .distributions import logged_distribution_checks
 from .roles import Log
-from .table import MALFORMED
-from .values import INFINITY, outside, parse_number, shape_of
+from .scan import MALFORMED_ROW, RowCheck, Width
+from .table import LINE, MALFORMED
+from .values import INFINITY, LATEST_SECOND, outside, parse_number, shape_of
 
 LARGEST, SMALLEST = sys.float_info.max, sys.float_info.min
 MAX_ROW_WEIGHT = 1e12
 
 
-@dataclass(frozen=True)
-class RowCheck:
-    name: str
-    bad: Column
-    shown: Column
-    problem: str  # completes "N rows ..."
-    remedy: str
-    severity: Severity = "error"
-    model: str | None = None
-
-
-@dataclass(frozen=True)
-class Width:
-    """A list or vector whose length must be the same in every row."""
-
-    name: str
-    least: Column
-    most: Column
-    check: str = "ragged_feature"
-
-
 def log_checks(log: Log) -> Iterator[RowCheck]:
     if MALFORMED in log.frame.columns:
-        yield RowCheck(
-            "malformed_row",
-            F.col(MALFORMED).isNotNull(),
-            F.col(MALFORMED),
-            "cannot be parsed, or do not fit the header",
+        problem = "cannot be parsed, or do not fit the header"
+        remedy = (
             "Mend those lines. In a CSV file, quote cells that hold the separator, and set "
-            "logs.options.multiLine: true if quoted cells span lines.",
+            "logs.options.multiLine: true if quoted cells span lines."
         )
+        if LINE in log.frame.columns:
+            problem, remedy = "cannot be parsed in this format", "Mend those lines, or correct logs.format."
+        yield RowCheck(MALFORMED_ROW, F.col(MALFORMED).isNotNull(), F.col(MALFORMED), problem, remedy)
     yield from _propensity_checks(log)
     yield from _outcome_checks(log)
     yield from _action_checks(log)
+    yield from logged_distribution_checks(log)
     for role in ("id", "unit", "time"):
         if name := getattr(log.settings, role):
             bad = outside(F.col(role), -LARGEST, LARGEST) if role == "time" else F.col(role).isNull()
             remedy = "Write times as 2026-12-01 or 2026-12-01T09:30:00." if role == "time" else "Fill it in upstream."
             yield RowCheck(f"{role}_missing", bad, log.table.column(name), f"have no usable {role} in {name!r}", remedy)
+    if name := log.settings.time:
+        yield RowCheck(
+            "time_range",
+            (F.abs("time") > LATEST_SECOND) & (F.abs("time") < INFINITY),
+            log.table.column(name),
+            f"have a {name!r} too large to be in seconds",
+            "Set logs.time_unit to ms, us or ns.",
+        )
     if name := log.settings.weight:
         yield RowCheck(
             "weight_range",
@@ -69,9 +58,13 @@ def log_checks(log: Log) -> Iterator[RowCheck]:
         )
 
 
-def _number_checks(log: Log, role: str, name: str, remedy: str) -> Iterator[RowCheck]:
+def _number_checks(log: Log, role: str, name: str, remedy: str, fill: float | None = None) -> Iterator[RowCheck]:
     raw, number = log.table.column(name), log.number(name)
-    yield RowCheck(f"{role}_missing", raw.isNull(), raw, f"have no {role} in {name!r}", remedy)
+    if fill is None:
+        yield RowCheck(f"{role}_missing", raw.isNull(), raw, f"have no {role} in {name!r}", remedy)
+    else:
+        problem, said = f"have no {name!r}, which counts as {fill:g}", "That is what `missing` says beside it."
+        yield RowCheck(f"{role}_filled", raw.isNull(), raw, problem, said, "info")
     if shape_of(log.table.type_of(name)) == "text":
         yield RowCheck(
             f"{role}_not_a_number",
@@ -111,7 +104,8 @@ def _propensity_checks(log: Log) -> Iterator[RowCheck]:
 def _outcome_checks(log: Log) -> Iterator[RowCheck]:
     for index, outcome in enumerate(log.outcomes):
         role, value = "guardrail" if index else "feedback", F.col(f"outcome{index}")
-        yield from _number_checks(log, role, outcome.name, "If no event means 0, write 0 upstream.")
+        remedy = "If no event means 0, set `missing: 0` beside the column; if feedback comes late, logs.maturity too."
+        yield from _number_checks(log, role, outcome.name, remedy, log.fills[index])
         key = "the guardrail's `range`" if index else f"logs.{'loss' if outcome.is_loss else 'reward'}.range"
         yield RowCheck(
             f"{role}_range",
@@ -168,7 +162,7 @@ def feature_checks(
         return RowCheck(key, in_any(test) if in_any else test(column), column, problem, remedy, severity)
 
     def numbers(value: Column) -> Column:
-        return (value["values"] if shape == "vector" else value).cast(
+        return (value["values"] if shape in ("vector", "named") else value).cast(
             "double" if shape == "number" else "array<double>"
         )
 
@@ -204,6 +198,14 @@ def feature_checks(
         else:
             remedy = "If that means 'unknown', set logs.allow_missing: true."
             yield check("feature_not_finite", unknown, problem, remedy, "error")
+    if shape == "named":
+        yield check(
+            "feature_indices",
+            lambda value: F.size(value["names"]) != F.size(value["values"]),
+            f"have more or fewer names than values in {name!r}",
+            "Give one name for each value.",
+            "error",
+        )
     if shape == "vector":
         problem = f"have indices in {name!r} that do not fit its values or its size"
         yield check("feature_indices", misshapen, problem, "Give one index, from 0, for each value.", "error")

@@ -8,6 +8,7 @@ from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
+from crm_spark import limits
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding
 
@@ -19,6 +20,7 @@ OPTIONS = {
     "header": "true",
     "escape": '"',
     "columnNameOfCorruptRecord": MALFORMED,
+    "maxCharsPerColumn": str(limits.LINE_CHARACTERS),
     "ignoreLeadingWhiteSpace": "true",
     "ignoreTrailingWhiteSpace": "true",
 }
@@ -31,7 +33,7 @@ def read_cells(
 ) -> DataFrame:
     """Every cell as text. Spark binds columns by position, so files with different headers are read apart."""
     options = {key.lower(): value for key, value in (OPTIONS | dict(options)).items()}
-    frames = [_read_alike(spark, files, options, positions) for files in _by_header(spark, paths, options)]
+    frames = _read_listed(spark, paths, options, positions)
     names = [{normalised(name) for name in frame.columns} for frame in frames]
     if uneven := set.union(*names) - set.intersection(*names):
         raise InvalidDataError.of(
@@ -47,8 +49,17 @@ def read_cells(
     return cells
 
 
-def _by_header(spark: SparkSession, paths: list[str], options: Mapping[str, str]) -> list[list[str]]:
+def _read_listed(spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool) -> list[DataFrame]:
+    """A file that lands between the two listings has an unseen header, so then the files are named one by one."""
     lines = spark.read.options(**options).text(paths)
+    layouts = _by_header(lines, paths, options)
+    frames = [_read_alike(spark, files, options, positions) for files in layouts]
+    if layouts == [paths] and set(frames[0].inputFiles()) - set(lines.inputFiles()):
+        return [_read_alike(spark, [literal_path(file) for file in lines.inputFiles()], options, positions)]
+    return frames
+
+
+def _by_header(lines: DataFrame, paths: list[str], options: Mapping[str, str]) -> list[list[str]]:
     if len(lines.inputFiles()) < 2 or options["header"].lower() != "true":
         return [paths]
     if options.get("comment"):

@@ -91,9 +91,9 @@ def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Action
         return fixed, None
 
     features, items = [], None
-    identity = Raw(action.id_field, F.col("id"), T.StringType(), is_category=True)
+    identity = [Raw(action.id_field, F.col("id"), T.StringType(), is_category=True)] if action.learn_ids else []
     if action.candidates:
-        features += _fit(train.frame.select(F.explode("offered").alias("id")), train.frame, [identity], settings)
+        features += _fit(train.frame.select(F.explode("offered").alias("id")), train.frame, identity, settings)
         listed = F.explode(train.table.column(action.candidates)).alias("entry")
         raws = [_raw(train, name, F.col("entry")[name], kind) for name, kind in train.candidate_fields.items()]
         sample = sample_of(train, rows, SAMPLE_ROWS // 10).select(listed)
@@ -101,7 +101,7 @@ def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Action
     if train.items is not None and action.items is not None:
         frame, names = item_frame(train), [name for name in action.items.features if name not in train.candidate_fields]
         raws = [_raw(train, name, train.items.column(name), train.items.type_of(name)) for name in names]
-        features += _fit(frame, frame, raws if action.candidates else [identity, *raws], settings)
+        features += _fit(frame, frame, raws if action.candidates else [*identity, *raws], settings)
         collected = collect_table(frame.select("id", *map(train.items.alias, names)))
         items = collected.sort_by("id").rename_columns([action.id_field, *names]).combine_chunks()
     candidates = Actions(
@@ -140,7 +140,8 @@ def _checked(features: list[Feature]) -> Inputs:
 def _fit(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings: PolicySettings) -> list[Feature]:
     """Vocabularies come from every row, so that no rare value is lost; scales need only a sample."""
     features = _fit_categories(frame, [raw for raw in raws if raw.is_category], settings)
-    numeric = [raw for raw in raws if not raw.is_category]
+    features |= {raw.name: _fit_named(frame, raw, settings) for raw in raws if shape_of(raw.kind) == "named"}
+    numeric = [raw for raw in raws if raw.name not in features]
     wide = {raw.name: _measure(frame, raw) for raw in numeric if shape_of(raw.kind) != "number"}
     for raw in numeric:
         width, is_sparse, norm = wide.get(raw.name, (1, False, 1.0))
@@ -175,6 +176,25 @@ def _fit_categories(frame: DataFrame, raws: list[Raw], settings: PolicySettings)
         )
         features[raw.name] = Feature.model_validate({"name": raw.name, "kind": "category"} | coding)
     return features
+
+
+def _fit_named(frame: DataFrame, raw: Raw, settings: PolicySettings) -> Feature:
+    """Each name is scaled by its own typical size, and a long row of names to a length near 1."""
+    pairs = F.arrays_zip(raw.column["names"].cast("array<string>"), raw.column["values"].cast("array<double>"))
+    entries = frame.select(F.inline(pairs).alias("name", "value")).dropna()
+    sizes = entries.groupBy("name").agg(F.avg(F.col("value") ** 2).alias("square"))
+    found = sizes.orderBy("name").limit(VOCABULARY_LIMIT + 1).collect()
+    if len(found) > VOCABULARY_LIMIT:
+        feature = Feature(name=raw.name, kind="named", hash_buckets=settings.hash_buckets)
+        squares = [entries.agg(F.avg(F.col("value") ** 2)).collect()[0][0]]
+    else:
+        feature = Feature(name=raw.name, kind="named", vocabulary=tuple(row.name for row in found))
+        squares = [row.square for row in found]
+    if not settings.standardise:
+        return feature.model_copy(update={"scales": (1.0,) * len(squares)})
+    length = max(1.0, entries.count() / frame.count()) if feature.slots else 1.0
+    scales = tuple(_rounded(math.sqrt(square * length)) or 1.0 for square in squares)
+    return feature.model_copy(update={"scales": scales, "limit": STANDARD_LIMIT})
 
 
 def _as_text(raw: Raw) -> Column:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from .checks import RowCheck
 from .files import file_position
 from .roles import Log
+from .scan import RowCheck
 from .split import in_fold
 from .table import POSITION
 

@@ -8,9 +8,10 @@ from pyspark.sql import functions as F
 from crm_spark import limits
 from crm_spark.findings import Finding
 
-from .checks import RowCheck, Width, feature_checks, width_of
+from .checks import feature_checks, width_of
 from .roles import Log
-from .scan import EXAMPLES, scan
+from .scan import EXAMPLES, MALFORMED_ROW, RowCheck, Width, scan
+from .table import MALFORMED
 from .values import as_id
 
 
@@ -41,6 +42,11 @@ def check_items(log: Log) -> tuple[list[Finding], int]:
         checks += feature_checks(name, items.column(name), items.type_of(name), log.settings.allow_missing)
         if (width := width_of(items.column(name), items.type_of(name))) is not None:
             widths.append(Width(name, width, width))
+    if MALFORMED in frame.columns:
+        malformed = F.col(MALFORMED)
+        checks.append(
+            RowCheck(MALFORMED_ROW, malformed.isNotNull(), malformed, "cannot be parsed", "Mend those lines.")
+        )
     checks = [
         replace(check, name=f"item_{check.name}", problem=f"of the item table {check.problem}") for check in checks
     ]

@@ -9,17 +9,18 @@ from urllib.parse import urlsplit
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import StructField, UserDefinedType
+from pyspark.sql.types import MapType, StructField, UserDefinedType
 
 from crm_spark.cluster.session import is_local
-from crm_spark.config.logs import Source
+from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.findings import Finding
 
 from . import delimited
-from .files import with_position
+from .files import as_listed_now, with_nanosecond_timestamps, with_position
 from .table import MALFORMED, READER_COLUMNS, Table
+from .values import is_number
 
 EXTENSIONS = {
     "parquet": "parquet",
@@ -30,6 +31,9 @@ EXTENSIONS = {
     "json": "json",
     "jsonl": "json",
     "ndjson": "json",
+    "vw": "vw",
+    "ldf": "vw_adf",
+    "dsjson": "dsjson",
 }
 COMPRESSED = re.compile(r"\.(gz|bz2|zst|deflate|lz4|snappy)$")
 
@@ -48,12 +52,7 @@ def read_table(
     positions: bool = False,
 ) -> Table:
     """`ids` names the columns of a text file that must keep their spelling; `positions` asks for row positions."""
-    if source.path and is_local(spark):
-        # The JVM keeps the working directory that it started in, wherever Python has gone since.
-        absolute = tuple(
-            path if urlsplit(path).scheme else str(Path(path).expanduser().absolute()) for path in source.path
-        )
-        source = source.model_copy(update={"path": absolute})
+    source = located(spark, source)
     mostly_numbers: frozenset[str] = frozenset()
     notes: list[Finding] = []
     kind = None
@@ -63,7 +62,12 @@ def read_table(
             frame = data
         elif source.table:
             frame = with_position(spark.read.options(**options).table(source.table), positions, has_row_index=False)
-        elif (kind := _format_of(spark, source)) in ("csv", "tsv"):
+            frame = as_listed_now(frame)
+        elif (kind := format_of(spark, source)) in VW_DEFAULTS:
+            from .vowpal.reader import read_events
+
+            frame, notes = read_events(spark, kind, list(source.path or ()), options, cleanup)
+        elif kind in ("csv", "tsv"):
             options = ({"sep": "\t"} if kind == "tsv" else {}) | options
             cells = delimited.read_cells(spark, list(source.path or ()), options, positions, cleanup)
             frame, mostly_numbers, notes = delimited.typed(cells, source.decimal, ids)
@@ -73,6 +77,8 @@ def read_table(
             frame = with_position(
                 reader.load(paths[0] if len(paths) == 1 else paths or None), positions, kind == "parquet"
             )
+            if kind == "parquet":
+                frame = with_nanosecond_timestamps(frame)
             if kind == "json":  # Spark will not count malformed lines without the whole row in hand
                 frame = frame.persist()
                 cleanup.callback(frame.unpersist)
@@ -93,15 +99,30 @@ def read_table(
     frame = frame.toDF(*names).select(*(_unwrapped(name, field) for name, field in zip(names, fields, strict=True)))
     aliases = {field.name: name for field, name in zip(fields, names, strict=True) if name not in READER_COLUMNS}
     mostly_numbers = frozenset(aliases[name] for name in mostly_numbers)
-    return Table(frame, aliases, kind in ("csv", "tsv", "json"), source.decimal, mostly_numbers, tuple(notes))
+    return Table(
+        frame, aliases, kind in ("csv", "tsv", "json", *VW_DEFAULTS), source.decimal, mostly_numbers, tuple(notes)
+    )
+
+
+def for_spark(spark: SparkSession, path: str) -> str:
+    """A local JVM keeps the working directory that it started in, wherever Python has gone since."""
+    return str(Path(path).expanduser().absolute()) if is_local(spark) and not urlsplit(path).scheme else path
+
+
+def located(spark: SparkSession, source: Source) -> Source:
+    return source.model_copy(update={"path": source.path and tuple(for_spark(spark, path) for path in source.path)})
 
 
 def _unwrapped(name: str, field: StructField) -> Column:
-    """Spark ML vectors as the structs that they are stored as."""
-    return F.unwrap_udt(F.col(name)).alias(name) if isinstance(field.dataType, UserDefinedType) else F.col(name)
+    """Spark ML vectors as the structs that they are stored as, and maps of numbers as named features."""
+    column, kind = F.col(name), field.dataType
+    if isinstance(kind, MapType) and is_number(kind.valueType):
+        names, values = F.map_keys(column).cast("array<string>"), F.map_values(column).cast("array<double>")
+        return F.when(column.isNotNull(), F.struct(names.alias("names"), values.alias("values"))).alias(name)
+    return F.unwrap_udt(column).alias(name) if isinstance(kind, UserDefinedType) else column
 
 
-def _format_of(spark: SparkSession, source: Source) -> str:
+def format_of(spark: SparkSession, source: Source) -> str:
     if source.format:
         return source.format.lower()
     if not source.path:

@@ -17,7 +17,10 @@ from crm_spark.findings import Finding
 
 from .readers import read_table
 from .table import Table, normalised
+from .timing import in_time, with_feedback
 from .values import as_id, as_number, as_seconds, shape_of
+
+FEATURE_SHAPES = ("number", "text", "list", "vector", "named")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Log:
     settings: Logs
     outcomes: tuple[Outcome, ...]
     items: Table | None = None
+    fills: tuple[float | None, ...] = (None,)  # for each outcome, what a null counts as
+    quarantined: int = 0
 
     def where(self, condition: Column) -> "Log":
         return replace(self, frame=self.frame.where(condition))
@@ -72,8 +77,15 @@ def outcomes_of(config: Config) -> tuple[Outcome, ...]:
 def read_log(spark: SparkSession, config: Config, cleanup: ExitStack, data: DataFrame | None = None) -> Log:
     logs, action = config.logs, config.logs.action
     ids = [name for name in (logs.id, logs.unit, action.offered, *logs.categorical) if name]
+    ids += _distribution_columns(logs)[1:]
     ids += [] if action.kind == "multilabel" else [action.column]
     table = read_table(spark, logs, cleanup, data, logs.where, ids, positions=not (logs.id or logs.unit))
+    outcomes = outcomes_of(config)
+    if action.eligible:
+        table = replace(table, notes=tuple(note for note in table.notes if note.check != "eligible_unused"))
+    if logs.feedback_table:
+        feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
+        table = with_feedback(table, feedback, logs, [outcome.name for outcome in outcomes])
     table.require(_named_columns(config))
     items = None
     if action.items:
@@ -84,15 +96,20 @@ def read_log(spark: SparkSession, config: Config, cleanup: ExitStack, data: Data
     table.require({name: "logs.categorical" for name in logs.categorical if normalised(name) not in elsewhere})
     if findings := list(_type_problems(table, items, config)):
         raise InvalidDataError(findings)
-    outcomes = outcomes_of(config)
-    return Log(table.frame.withColumns(_canonical(table, logs, outcomes)), table, logs, outcomes, items)
+    table, fills = in_time(table, logs), tuple(one.missing for one in (logs.feedback, *config.gate.guardrails))
+    return Log(table.frame.withColumns(_canonical(table, logs, outcomes, fills)), table, logs, outcomes, items, fills)
+
+
+def _distribution_columns(logs: Logs) -> list[str]:
+    named = (logs.propensity.distribution, logs.propensity.actions)
+    return [name for name in named if isinstance(name, str)] if named[0] else []
 
 
 def _named_columns(config: Config) -> dict[str, str]:
     logs = config.logs
     named: dict[str, Sequence[str | None]] = {
         "logs.action": [logs.action.column, logs.action.offered],
-        "logs.propensity": [logs.propensity.column],
+        "logs.propensity": [logs.propensity.column, *_distribution_columns(logs)],
         "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
         "logs.features": list(logs.features),
         "gate.guardrails": [guardrail.column for guardrail in config.gate.guardrails],
@@ -127,6 +144,10 @@ def _type_problems(table: Table, items: Table | None, config: Config) -> Iterato
     numbers = [logs.propensity.column, logs.feedback.column, logs.weight, *(g.column for g in config.gate.guardrails)]
     yield from expect(types(*numbers), ("number", "text"), "a number")
     yield from expect(types(logs.time), ("time", "number", "text"), "a date, a timestamp or seconds since 1970")
+    yield from expect(types(logs.propensity.distribution), ("list",), "a list of probabilities")
+    for name in _distribution_columns(logs)[1:]:
+        if shape_of(_entry_type(table, name) or T.BinaryType()) not in ("number", "text"):
+            yield wrong_type(name, table.type_of(name), "a list of ids")
     segments = [*(p.column for p in config.gate.protected), *(n for names in config.evaluate.segments for n in names)]
     yield from expect(types(*segments), ("time", "number", "text"), "one value a row, to be a segment")
     if action.kind == "multilabel":
@@ -145,10 +166,12 @@ def _type_problems(table: Table, items: Table | None, config: Config) -> Iterato
         elif entry is None or shape_of(entry) not in ("number", "text") or action.features:
             wanted = f"a list of ids, or of structs with the fields {', '.join(needed)}"
             yield wrong_type(action.offered, table.type_of(action.offered), wanted)
-    yield from expect(features, ("number", "text", "list", "vector"), "a number, text, a list of numbers or a vector")
+    yield from expect(features, FEATURE_SHAPES, "a number, text, a list or map of numbers, or a vector")
 
 
-def _canonical(table: Table, logs: Logs, outcomes: tuple[Outcome, ...]) -> dict[str, Column]:
+def _canonical(
+    table: Table, logs: Logs, outcomes: tuple[Outcome, ...], fills: Sequence[float | None]
+) -> dict[str, Column]:
     def number(name: str) -> Column:
         return as_number(table.column(name), table.type_of(name), table.decimal)
 
@@ -164,10 +187,12 @@ def _canonical(table: Table, logs: Logs, outcomes: tuple[Outcome, ...]) -> dict[
         "propensity": F.exp(logged) if is_log else logged,
         "log_propensity": logged if is_log else F.log(logged),
     }
-    columns |= {f"outcome{index}": number(outcome.name) for index, outcome in enumerate(outcomes)}
+    for index, (outcome, fill) in enumerate(zip(outcomes, fills, strict=True)):
+        value, is_null = number(outcome.name), table.column(outcome.name).isNull()
+        columns[f"outcome{index}"] = value if fill is None else F.when(is_null, fill).otherwise(value)
     columns |= {role: identifier(name) for role, name in (("id", logs.id), ("unit", logs.unit)) if name}
     if logs.time:
-        columns["time"] = as_seconds(table.column(logs.time), table.type_of(logs.time))
+        columns["time"] = as_seconds(table.column(logs.time), table.type_of(logs.time), logs.time_unit)
     if logs.weight:
         columns["weight"] = number(logs.weight)
     if action.offered:

@@ -1,7 +1,7 @@
 """Running row checks: one scan for all the counts, and a short look for examples only where a check fails."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -9,15 +9,36 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, Severity
 
-from .checks import RowCheck, Width
-from .table import FILE
+from .table import FILE, LINE, MALFORMED
 
 EXAMPLES = 3
-EXAMPLE_LENGTH = 80
+EXAMPLE_LENGTH = 120
+MALFORMED_ROW = "malformed_row"
 # Each look for examples is a Spark job, and a table with hundreds of bad columns needs no more to make its point.
 FINDINGS_WITH_EXAMPLES = 20
+
+
+@dataclass(frozen=True)
+class RowCheck:
+    name: str
+    bad: Column
+    shown: Column
+    problem: str  # completes "N rows ..."
+    remedy: str
+    severity: Severity = "error"
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Width:
+    """A list or vector whose length must be the same in every row."""
+
+    name: str
+    least: Column
+    most: Column
+    check: str = "ragged_feature"
 
 
 @dataclass(frozen=True)
@@ -26,6 +47,7 @@ class Scan:
     invalid_rows: int
     findings: list[Finding]
     measures: dict[str, Any]
+    errors: list[RowCheck]  # the checks that failed
 
 
 def any_error(checks: Sequence[RowCheck]) -> Column:
@@ -38,6 +60,9 @@ def any_error(checks: Sequence[RowCheck]) -> Column:
 
 def scan(frame: DataFrame, checks: Sequence[RowCheck], widths: Sequence[Width], measures: Mapping[str, Column]) -> Scan:
     """`measures` are further aggregates to take in the same pass."""
+    if MALFORMED in frame.columns:  # the cells of such a row mean nothing, so it gets one finding
+        parsed = F.col(MALFORMED).isNull()
+        checks = [one if one.name.endswith(MALFORMED_ROW) else replace(one, bad=one.bad & parsed) for one in checks]
     extremes = [extreme for width in widths for extreme in (F.min(width.least), F.max(width.most))]
     aggregates = [F.count(F.lit(1)), *(F.count_if(check.bad) for check in checks), *extremes, *measures.values()]
     found = iter(frame.agg(*(column.alias(f"a{index}") for index, column in enumerate(aggregates))).collect()[0])
@@ -51,11 +76,11 @@ def scan(frame: DataFrame, checks: Sequence[RowCheck], widths: Sequence[Width], 
     failed.sort(key=lambda pair: pair[0].severity != "error")
     errors = [check for check, _ in failed if check.severity == "error"]
     findings = [
-        _finding(frame, check, count, show_examples=index < min(len(errors), FINDINGS_WITH_EXAMPLES))
+        _finding(frame, check, count, show_examples=index < FINDINGS_WITH_EXAMPLES and check.severity != "info")
         for index, (check, count) in enumerate(failed)
     ]
     invalid_rows = frame.where(any_error(errors)).count() if errors else 0
-    return Scan(rows, invalid_rows, findings, dict(zip(measures, found, strict=True)))
+    return Scan(rows, invalid_rows, findings, dict(zip(measures, found, strict=True)), errors)
 
 
 def _ragged(frame: DataFrame, width: Width) -> RowCheck:
@@ -71,6 +96,7 @@ def _finding(frame: DataFrame, check: RowCheck, count: int, show_examples: bool)
     if show_examples:
         shown = F.substring(F.coalesce(check.shown.cast("string"), F.lit("null")), 1, EXAMPLE_LENGTH)
         places = [F.concat(F.lit("id "), F.substring("id", 1, EXAMPLE_LENGTH))] if "id" in frame.columns else []
+        places += [F.concat(F.lit("line "), F.col(LINE).cast("string"))] if LINE in frame.columns else []
         places += [F.concat(F.lit("in "), F.substring_index(FILE, "/", -1))] if FILE in frame.columns else []
         rows = frame.where(check.bad).select(shown, F.concat_ws(" ", *places, F.lit(None))).limit(EXAMPLES).collect()
         examples = [f"{value} ({place})" if place else value for value, place in rows]

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -12,8 +12,8 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding
 
 # Columns that a reader may add: where a row came from, and the text of a row that it could not parse.
-FILE, POSITION, MALFORMED = "crm_file", "crm_position", "crm_malformed"
-READER_COLUMNS = (FILE, POSITION, MALFORMED)
+FILE, POSITION, LINE, MALFORMED = "crm_file", "crm_position", "crm_line", "crm_malformed"
+READER_COLUMNS = (FILE, POSITION, LINE, MALFORMED)
 
 
 def quoted(name: str) -> Column:
@@ -32,6 +32,9 @@ class Table:
     decimal: str = "."
     mostly_numbers: frozenset[str] = frozenset()  # text columns of a text file in which most cells are numbers
     notes: tuple[Finding, ...] = field(default_factory=tuple)
+
+    def noting(self, *notes: Finding) -> "Table":
+        return replace(self, notes=(*self.notes, *notes))
 
     def find(self, name: str) -> str | None:
         """The frame's name for a column, ignoring case and outer spaces unless that is ambiguous."""

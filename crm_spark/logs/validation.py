@@ -11,11 +11,13 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.audit import UnitSizes, audit
 from crm_spark.findings import Finding
 
-from .checks import RowCheck, input_checks, log_checks
+from .checks import input_checks, log_checks
+from .drift import drift_findings
 from .items import check_items, duplicate_ids
+from .leaks import leak_findings, leak_measures
 from .propensities import audit_totals, log_action_count
 from .roles import Log
-from .scan import scan
+from .scan import RowCheck, any_error, scan
 
 NEARLY_CERTAIN = 0.99
 
@@ -29,6 +31,7 @@ class Profile:
     findings: tuple[Finding, ...]
     fingerprint: str | None = None
     sizes: UnitSizes | None = None
+    quarantined: int = 0  # further rows, which were set aside
     actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
 
     @property
@@ -37,7 +40,7 @@ class Profile:
 
     def or_raise(self) -> "Profile":
         if not self.is_valid:
-            raise InvalidDataError(self.findings, self.rows, self.invalid_rows)
+            raise InvalidDataError(self.findings, self.rows + self.quarantined, self.invalid_rows + self.quarantined)
         return self
 
 
@@ -62,6 +65,7 @@ def validate_log(
         "least_feedback": F.min("outcome0"),
         "most_feedback": F.max("outcome0"),
     }
+    measures |= leak_measures(log, features)
     if offered := log.settings.action.offered:
         measures["offered"] = F.max(F.size(log.table.column(offered)))
     for index, names in enumerate(segments):
@@ -72,9 +76,14 @@ def validate_log(
         measures |= {"xor": F.bit_xor(digest), "sum": F.sum(F.pmod(digest, F.lit(1 << 24)))}
 
     found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
-    seen, findings, invalid_rows = found.measures, [*found.findings, *log.table.notes], found.invalid_rows
+    seen, invalid_rows = found.measures, found.invalid_rows
+    findings = [_with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
     if not found.rows:
-        remedy = "Check the path" + (", and logs.where." if log.settings.where else ".")
+        remedy = (
+            "Check the path"
+            + "".join(f", logs.{key}" for key in ("where", "since", "until", "maturity") if getattr(log.settings, key))
+            + "."
+        )
         empty = Finding(check="empty", severity="error", count=0, message="The log has no rows.", remedy=remedy)
         return Profile(0, 0, (empty, *findings))
     limits.refuse_above(limits.CANDIDATES_PER_ROW, seen.get("offered") or 0, "actions listed in a row", "List fewer.")
@@ -91,17 +100,28 @@ def validate_log(
         item_findings, items = check_items(log)
         findings += item_findings
         catalogue_size = None if offered else items
-    if not found.invalid_rows:
-        findings += _whole_log_findings(log, found.rows, seen)
+    # These look at the log as a whole, so bad rows are left out: all flaws are then reported in one go.
+    sound = log.where(~any_error(found.errors)) if found.errors else log
+    if (rows := found.rows - found.invalid_rows) > 0:
+        whole = scan(sound.frame, [], [], measures).measures if found.errors else seen
+        findings += [*_whole_log_findings(log, rows, whole), *leak_findings(sound, features, rows, whole)]
+        findings += drift_findings(sound) if log.settings.time else []
 
     digests = f"{found.rows}-{seen['xor'] % (1 << 64):016x}-{seen['sum']:x}" if fingerprint else None
-    profile = Profile(found.rows, invalid_rows, tuple(findings), digests)
+    profile = Profile(found.rows, invalid_rows, tuple(findings), digests, quarantined=log.quarantined)
     if not profile.is_valid:
         return profile
     totals = audit_totals(log)[""]
     actions = catalogue_size or (len(totals.by_label) if log_action_count(log) is None else None)
     audited = audit(totals, log.settings.propensity.floor)
     return replace(profile, findings=(*findings, *audited), sizes=totals.sizes, actions=actions)
+
+
+def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
+    if (finding.check, finding.severity) != ("feedback_range", "error"):
+        return finding
+    extremes = f" The log has {seen['least_feedback']:g} to {seen['most_feedback']:g}."
+    return finding.model_copy(update={"message": finding.message + extremes})
 
 
 def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Finding]:
@@ -117,7 +137,7 @@ def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Fin
         findings.append(
             Finding(check="nearly_deterministic", severity="warning", count=certain, message=message, remedy=explore)
         )
-    if seen["least_feedback"] == seen["most_feedback"]:
+    if seen["least_feedback"] == seen["most_feedback"] and rows > 1:
         message = f"{log.outcomes[0].name!r} is {seen['most_feedback']:g} in every row, so no action looks better."
         remedy = "Check that the feedback was joined to the log."
         findings.append(

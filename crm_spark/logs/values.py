@@ -6,11 +6,13 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-Shape = Literal["number", "text", "list", "vector", "time"]
+Shape = Literal["number", "text", "list", "vector", "named", "time"]
 
 INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 BOOLEAN = r"(?i)^(true|false)$"
 INFINITY = float("inf")
+# In the year 5138, so a larger number is in a finer unit.
+LATEST_SECOND = 1e11
 
 
 def number_pattern(decimal: str) -> str:
@@ -30,6 +32,8 @@ def shape_of(kind: T.DataType) -> Shape | None:
         return "list"
     if isinstance(kind, T.StructType) and {"indices", "values"} <= set(kind.names):
         return "vector"
+    if isinstance(kind, T.StructType) and set(kind.names) == {"names", "values"}:
+        return "named"
     return "time" if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType) else None
 
 
@@ -58,10 +62,10 @@ def as_id(column: Column, kind: T.DataType) -> Column:
     return F.when(F.trim(column) != "", column) if shape_of(kind) == "text" else column.cast("string")
 
 
-def as_seconds(column: Column, kind: T.DataType) -> Column:
-    """Seconds since 1970. A number is taken to be that already."""
+def as_seconds(column: Column, kind: T.DataType, unit: str = "s") -> Column:
+    """Seconds since 1970. `unit` is that of a number."""
     if isinstance(kind, T.NumericType):
-        return column.cast("double")
+        return column.cast("double") / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[unit]
     return (F.try_to_timestamp(column) if shape_of(kind) == "text" else column.cast("timestamp")).cast("double")
 
 

@@ -66,7 +66,7 @@ class FeatureEncoder:
                     if feature.slots:
                         bags.append((row, slot + first_slot, amount))
                     else:
-                        block[row, slot] = amount
+                        np.add.at(block, (row, slot), amount)
             except (pa.ArrowException, KeyError) as error:
                 raise PolicyError(f"Feature {feature.name!r} must be a {feature.kind} column: {error}") from error
             first_input += feature.dense_width
@@ -76,14 +76,31 @@ class FeatureEncoder:
     def _bag(self, feature: Feature, column: pa.Array) -> Bag:
         if feature.kind == "sparse":
             return _entries(feature, column)
-        if feature.hash_buckets:
-            coded = as_ids(column).dictionary_encode()
-            buckets = [zlib.crc32(value.encode()) % feature.hash_buckets for value in coded.dictionary.to_pylist()]
-            slot = np.array([*buckets, -1])[np.asarray(coded.indices.fill_null(-1))]
-        else:
-            slot = positions_in(column, self._vocabularies[feature.name])
+        if feature.kind == "named":
+            return self._named(feature, column)
+        slot = self._slots(feature, column)
         row = np.flatnonzero(slot >= 0)
         return row, slot[row], np.ones(len(row), np.float32)
+
+    def _slots(self, feature: Feature, values: pa.Array) -> NDArray[np.int64]:
+        if not feature.hash_buckets:
+            return positions_in(values, self._vocabularies[feature.name])
+        coded = as_ids(values).dictionary_encode()
+        buckets = [zlib.crc32(value.encode()) % feature.hash_buckets for value in coded.dictionary.to_pylist()]
+        return np.array([*buckets, -1])[np.asarray(coded.indices.fill_null(-1), dtype=np.int64)]
+
+    def _named(self, feature: Feature, column: pa.Array) -> Bag:
+        if column.null_count == len(column):
+            return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32)
+        names, values = pc.struct_field(column, "names"), pc.struct_field(column, "values")
+        lengths, amount = list_lengths(names), _floats(values.flatten())
+        if (lengths != list_lengths(values)).any() or np.isinf(amount).any():
+            raise PolicyError(f"Feature {feature.name!r} needs one finite value for each name.")
+        slot = self._slots(feature, names.flatten())
+        kept = (slot >= 0) & ~np.isnan(amount)
+        amount = amount[kept] / np.asarray(feature.scales)[0 if feature.hash_buckets else slot[kept]]
+        amount = amount if feature.limit is None else amount.clip(-feature.limit, feature.limit)
+        return np.repeat(np.arange(len(column)), lengths)[kept], slot[kept], amount.astype(np.float32)
 
 
 def _floats(values: pa.Array) -> NDArray[np.float64]:

@@ -5,15 +5,20 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from .named import as_named
 from .policy import Policy
-from .spec import PolicyError
+from .spec import Inputs, PolicyError, Spec
 
 # Bounds the memory of one forward pass, however many rows a caller sends.
 CHUNK_ROWS = 4096
 
 
 def predict(policy: Policy, frame: pd.DataFrame, seed: int | None = None) -> pd.DataFrame:
-    columns = {name: _to_arrow(name, frame[name]) for name in policy.spec.columns if name in frame}
+    columns = {
+        name: _to_arrow(name, _with_names(policy.spec, name, frame[name]))
+        for name in policy.spec.columns
+        if name in frame
+    }
     decisions: dict[str, list[Any]] = {"action": [], "propensity": [], "actions": [], "probabilities": []}
     for start in range(0, len(frame), CHUNK_ROWS):
         chunk = {name: values.slice(start, CHUNK_ROWS) for name, values in columns.items()}
@@ -21,6 +26,23 @@ def predict(policy: Policy, frame: pd.DataFrame, seed: int | None = None) -> pd.
         for name, values in policy.decide(chunk, min(CHUNK_ROWS, len(frame) - start), chunk_seed).items():
             decisions[name] += values.to_pylist()
     return pd.DataFrame(decisions, index=frame.index)
+
+
+def _with_names(spec: Spec, name: str, column: pd.Series) -> pd.Series:
+    def named_in(inputs: Inputs) -> list[str]:
+        return [feature.name for feature in inputs.features if feature.kind == "named"]
+
+    def candidate(position: int, entry: Any) -> dict[str, Any]:
+        # As in Vowpal Wabbit, a candidate may be its features alone, and is then known by its position.
+        if not (isinstance(entry, dict) and spec.actions.id_field in entry and set(fields) <= set(entry)):
+            entry = {spec.actions.id_field: position, fields[0]: entry}
+        return dict(entry) | {field: as_named(entry[field]) for field in fields}
+
+    if name in named_in(spec.inputs):
+        return column.map(as_named)
+    if name == spec.actions.offered_column and (fields := named_in(spec.actions.item_inputs)):
+        return column.map(lambda entries: [candidate(*pair) for pair in enumerate(entries)], na_action="ignore")
+    return column
 
 
 def _to_arrow(name: str, column: pd.Series) -> pa.Array:

@@ -4,11 +4,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FeatureKind = Literal["number", "list", "sparse", "category"]
+FeatureKind = Literal["number", "list", "sparse", "category", "named"]
 ActionKind = Literal["fixed", "multilabel", "candidates"]
 IdType = Literal["string", "int64", "double", "bool"]
 
 ONE_HOT_LIMIT = 64
+# Named features often hold measurements, which one shared embedding would blur.
+DENSE_NAMES_LIMIT = 256
 
 
 class PolicyError(ValueError):
@@ -36,13 +38,14 @@ class Feature(Frozen):
     def slots(self) -> int:
         if self.kind == "sparse":
             return self.width
-        return self.hash_buckets or (len(self.vocabulary) if len(self.vocabulary) > ONE_HOT_LIMIT else 0)
+        limit = DENSE_NAMES_LIMIT if self.kind == "named" else ONE_HOT_LIMIT
+        return self.hash_buckets or (len(self.vocabulary) if len(self.vocabulary) > limit else 0)
 
     @property
     def dense_width(self) -> int:
         if self.slots:
             return 0
-        return len(self.vocabulary) if self.kind == "category" else self.width + self.flags_missing
+        return len(self.vocabulary) if self.kind in ("category", "named") else self.width + self.flags_missing
 
 
 class Inputs(Frozen):

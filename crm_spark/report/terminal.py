@@ -71,6 +71,7 @@ def show_findings(console: Console, findings: Iterable[Finding]) -> None:
 def show_validation(console: Console, result: ValidateResult) -> None:
     show_findings(console, result.findings)
     counts = "" if result.rows is None else f": {result.rows:,} rows, {result.invalid_rows or 0:,} invalid"
+    counts += f", {result.rows - result.quarantined_rows:,} kept" if result.rows and result.quarantined_rows else ""
     say(console, f"The log is {'valid' if result.is_valid else 'not valid'}{counts}.", "bold")
 
 

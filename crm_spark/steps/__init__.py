@@ -6,6 +6,6 @@ import crm_spark
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("validate", "evaluate", "train", "gate", "run", "recompute"):
+    if name in crm_spark.__all__:
         return getattr(crm_spark, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -48,7 +48,7 @@ def gate(
         try:
             return gate_job(job, job.config.gate.model or last)
         except InvalidDataError as error:
-            job.output.write_result("validate", refusal(error))
+            job.report_validation(refusal(error))
             rules = tuple(data_rule(finding) for finding in error.findings)
             result = GateResult(
                 verdict="reject", findings=rules, next_step=Advice(message="Mend the data, then gate again.")
@@ -84,6 +84,7 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
     job.stage("Judging")
     log = with_folds(job.log, training.split)
     sizes = fold_sizes(log)
+    job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
     sketch = gate_sketch(log)
     attempts = earlier_attempts(job.store, sketch)
     findings = (*profile.findings, *_reuse(attempts), *_leaks(log, candidate, profile))

@@ -10,7 +10,10 @@ from pyspark.sql import DataFrame, SparkSession
 
 from crm_spark.cluster.session import spark_session, sql_settings
 from crm_spark.config import Config
-from crm_spark.errors import InvalidDataError
+from crm_spark.credentials import without_credentials
+from crm_spark.errors import CrmSparkError, InvalidDataError
+from crm_spark.findings import Finding
+from crm_spark.logs.quarantine import quarantined
 from crm_spark.logs.readers import describe
 from crm_spark.logs.roles import Log, read_log
 from crm_spark.results import ValidateResult
@@ -42,7 +45,8 @@ class Job:
     @cached_property
     def log(self) -> Log:
         self.stage("Reading the log")
-        return read_log(self.spark, self.config, self.cleanup, self.data)
+        log = read_log(self.spark, self.config, self.cleanup, self.data)
+        return quarantined(log, self.output.path("quarantine")) if self.config.logs.quarantine else log
 
     @cached_property
     def store(self) -> "Store":
@@ -53,6 +57,26 @@ class Job:
     @property
     def source(self) -> str:
         return "a DataFrame" if self.data is not None else describe(self.config.logs)
+
+    def report_validation(self, result: ValidateResult) -> ValidateResult:
+        """To `output` and to MLflow. The findings still stand if MLflow is down, so that only adds one more."""
+        from crm_spark.tracking.runs import log_validation
+
+        try:
+            log_validation(self.store, self.source, result)
+        except Exception as error:
+            message = f"The findings could not be logged to MLflow: {without_credentials(str(error))[:300]}"
+            note = Finding(check="not_logged", severity="warning", message=message)
+            result = result.model_copy(update={"findings": (*result.findings, note)})
+        self.output.write_result("validate", result)
+        return result
+
+    def require_rows(self, validated: int, found: int) -> None:
+        if found != validated:
+            raise CrmSparkError(
+                f"The log had {validated:,} rows when it was validated, and has {found:,} now. Run again on a source "
+                "that stays the same, such as a table version, a closed date window or a checkpointed DataFrame."
+            )
 
     def stage(self, name: str, share: float | None = None) -> None:
         if self.on_progress is not None:
@@ -72,10 +96,11 @@ def open_job(
     with ExitStack() as cleanup:
         session = cleanup.enter_context(spark_session(config.name, config.spark, given))
         cleanup.enter_context(sql_settings(session, SQL_SETTINGS))
+        job = Job(config, session, data, output, cleanup, on_progress)
         try:
-            yield Job(config, session, data, output, cleanup, on_progress)
+            yield job
         except InvalidDataError as error:
-            output.write_result("validate", refusal(error))
+            job.report_validation(refusal(error))
             raise
 
 

@@ -107,6 +107,8 @@ def _obstacle(job: Job, log: Log) -> str | None:
         return "only Parquet and ORC files show which partitions have changed"
     if log.items is not None:
         return "the item table may change under the stored statistics"
+    if log.settings.feedback_table or log.settings.maturity or log.settings.quarantine:
+        return "late feedback and the quarantine can change a partition's rows although its files stay the same"
     if CLOCK.search(log.settings.where or ""):
         return "logs.where depends on the clock; use evaluate.partitions.first and last instead"
     if job.config.evaluate.fold != "all" and job.config.split.by == "time":

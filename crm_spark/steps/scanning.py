@@ -115,6 +115,8 @@ def scan(
         group=group,
         segments=segment_columns(job.config),
     )
+    first = next(iter(plans))
+    job.require_rows(profile.rows, sum(c.statistics.rows for c in cells if c.policy == first and c.segment is None))
     return Scanned(profile.rows, plans, cells, (*profile.findings, *cap_assumption(job, shared.unit_cap)))
 
 

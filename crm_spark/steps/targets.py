@@ -11,10 +11,12 @@ from crm_spark.config.schema import Target
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.terms import MAX_WEIGHT
 from crm_spark.findings import Finding
-from crm_spark.logs.checks import LARGEST, RowCheck
+from crm_spark.logs.checks import LARGEST
+from crm_spark.logs.distributions import ROUNDING, is_not_a_distribution, position
 from crm_spark.logs.identity import in_sample_check
 from crm_spark.logs.propensities import log_action_count
 from crm_spark.logs.roles import Log, wrong_type
+from crm_spark.logs.scan import RowCheck
 from crm_spark.logs.values import INFINITY, outside, shape_of
 
 from .job import Job
@@ -23,10 +25,6 @@ from .measure import Given, ratio_from_log, require_inputs
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
     from crm_spark.tracking.registry import Pinned
-
-# Admits probabilities that were computed in single precision.
-ROUNDING = 1e-6
-SUM_TOLERANCE = 1e-3
 
 
 @dataclass
@@ -94,7 +92,7 @@ def _given(log: Log, name: str, target: Target, actions: int | None) -> Given:
             return Given(ratio_from_log(logs), distribution=listed)
         if log.settings.action.kind == "fixed":
             ids = target.actions or tuple(map(str, range(log.frame.agg(F.max(F.size(listed))).collect()[0][0] or 0)))
-        return Given(_ratio(log, F.get(listed, _position(log, target))), distribution=listed, ids=ids)
+        return Given(_ratio(log, F.get(listed, position(log, target.actions))), distribution=listed, ids=ids)
     if target.column:
         probability = log.number(target.column)
         return Given(ratio_from_log(probability) if target.scale == "log" else _ratio(log, probability))
@@ -118,16 +116,6 @@ def _ratio(log: Log, probability: Column) -> Column:
     return F.least(probability / F.col("propensity"), F.lit(MAX_WEIGHT))
 
 
-def _position(log: Log, target: Target) -> Column:
-    """Of the logged action in a `distribution`, from 0; null or -1 if it has none."""
-    action = F.col("action")
-    if log.settings.action.candidates:
-        return F.expr("int(array_position(offered, action) - 1)")
-    if target.actions:
-        return (F.call_function("array_position", F.lit(list(target.actions)), action) - 1).cast("int")
-    return F.when(action.rlike(r"^\d{1,9}$"), action.cast("int"))
-
-
 def _column_checks(log: Log, name: str, target: Target) -> Iterator[RowCheck]:
     if target.column:
         low, high = (-INFINITY, ROUNDING) if target.scale == "log" else (0.0, 1 + ROUNDING)
@@ -144,18 +132,9 @@ def _column_checks(log: Log, name: str, target: Target) -> Iterator[RowCheck]:
             raise ConfigError(
                 f"evaluate.policies.{name}: a `distribution` over candidates needs logs.action.candidates."
             )
-        bad = listed.isNull() | F.exists(listed, lambda p: outside(p, 0, 1 + ROUNDING))
-        if kind == "multilabel":
-            bad |= F.size(listed) != F.size("action")
-        else:
-            total = F.aggregate(listed, F.lit(0.0), lambda a, b: a + b)
-            bad |= outside(total, 1 - SUM_TOLERANCE, 1 + SUM_TOLERANCE) | outside(_position(log, target), 0, INFINITY)
-            bad |= _position(log, target) >= F.size(listed)
-            if kind == "candidates" or target.actions:
-                bad |= F.size(listed) != (F.size("offered") if kind == "candidates" else len(target.actions or ()))
         yield RowCheck(
             "policy_distribution",
-            bad,
+            is_not_a_distribution(log, listed, target.actions),
             listed,
             f"have a {target.distribution!r} that is not a distribution over the actions",
             "Give one probability for each candidate, label or id in `actions` (by default 0, 1, 2…).",

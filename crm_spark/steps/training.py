@@ -64,6 +64,7 @@ def train_job(job: Job, profile: Profile) -> TrainResult:
     rule = split_rule(job.log, config.split)
     log = with_folds(job.log, rule)
     sizes = fold_sizes(log)
+    job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
     workers = worker_count(job, sizes["train"].rows)
     _require_rows(sizes, profile)
     fold = describe_fold(in_fold(log, "train"), sizes["train"].rows)

@@ -22,7 +22,7 @@ def validate(
     """Check the log. Bad data is reported in the result; the other steps raise `InvalidDataError` on it."""
     try:
         with open_job(load_config(config), spark, data, on_progress) as job:
-            return _result(checked(job, fingerprint=False))
+            return job.report_validation(_result(checked(job, fingerprint=False)))
     except InvalidDataError as error:
         return refusal(error)
 
@@ -41,4 +41,7 @@ def checked(job: Job, more_features: Sequence[str] = (), fingerprint: bool = Tru
 
 
 def _result(profile: Profile) -> ValidateResult:
-    return ValidateResult(rows=profile.rows, invalid_rows=profile.invalid_rows, findings=profile.findings)
+    aside = profile.quarantined
+    return ValidateResult(
+        rows=profile.rows + aside, invalid_rows=aside, quarantined_rows=aside, findings=profile.findings
+    )

@@ -12,7 +12,7 @@ from crm_spark.config import Config
 from crm_spark.credentials import redacted
 from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.estimators import Estimate
-from crm_spark.results import SweepRun, Training
+from crm_spark.results import SweepRun, Training, ValidateResult
 
 from .registry import CHALLENGER
 from .store import STEP_TAG, Store
@@ -34,6 +34,16 @@ SWEEP_PARAMS = {
 def _metrics(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:
     values = {name: estimate.value for name, estimate in estimates.items()}
     return values | {f"{name}_stderr": estimate.stderr for name, estimate in estimates.items()}
+
+
+def log_validation(store: Store, source: str, result: ValidateResult) -> None:
+    """A run of its own, which ends as FAILED if the log is not valid."""
+    counts: dict[str, float | None] = {"rows": result.rows, "invalid_rows": result.invalid_rows}
+    for finding in result.findings:
+        counts[f"finding_{finding.check}"] = (counts.get(f"finding_{finding.check}") or 0) + (finding.count or 1)
+    with store.run("validate", {STEP_TAG: "validate"}, "FINISHED" if result.is_valid else "FAILED") as run_id:
+        store.log(run_id, {"source": source}, counts)
+        store.client.log_text(run_id, result.model_dump_json(indent=2), "findings.json")
 
 
 def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[tuple[int, float]]) -> str:
@@ -60,6 +70,7 @@ def log_training(
         files = {
             "config.yaml": yaml.safe_dump(redacted(config.model_dump(mode="json")), sort_keys=False).encode(),
             "training.json": training.model_dump_json(indent=2).encode(),
+            "findings.json": training.model_dump_json(indent=2, include={"notes"}).encode(),
             "sweep.png": plot,
         }
         for name, content in files.items():

@@ -62,8 +62,8 @@ class Store:
         return str(found.experiment_id)
 
     @contextmanager
-    def run(self, name: str, tags: Mapping[str, str]) -> Iterator[str]:
-        """A run that ends as FINISHED, or as FAILED if the block raises."""
+    def run(self, name: str, tags: Mapping[str, str], status: str = "FINISHED") -> Iterator[str]:
+        """A run that ends with this status, or as FAILED if the block raises."""
         run_id = self.client.create_run(self.experiment_id(), tags=dict(tags), run_name=name).info.run_id
         try:
             yield run_id
@@ -71,7 +71,7 @@ class Store:
             with suppress(MlflowException):
                 self.client.set_terminated(run_id, "FAILED")
             raise
-        self.client.set_terminated(run_id)
+        self.client.set_terminated(run_id, status)
 
     def log(
         self,

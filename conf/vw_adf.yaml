@@ -1,0 +1,8 @@
+# A Vowpal Wabbit --cb_adf log. The format names its own columns; `vw` and `dsjson` work the same way.
+#   crm-spark run -c conf/vw_adf.yaml --set logs.path=PATH
+name: articles
+output: out/articles
+logs:
+  path: logs/articles.txt
+  format: vw_adf
+  loss: {range: [-1, 0]}

@@ -1,0 +1,101 @@
+"""Which rows count yet: the date window, the maturity window, and feedback that arrives in its own table."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from crm_spark.config.logs import Logs
+from crm_spark.errors import InvalidDataError
+from crm_spark.findings import Finding
+
+from .scan import EXAMPLES, MALFORMED_ROW, RowCheck, scan
+from .table import MALFORMED, Table
+from .values import LATEST_SECOND, as_id, as_number, as_seconds
+
+
+def with_feedback(table: Table, feedback: Table, settings: Logs, outcomes: Sequence[str]) -> Table:
+    """Add the outcomes that `feedback` holds. A row without a match there has nulls."""
+    assert settings.feedback_table is not None and settings.id is not None
+    key, combine = settings.feedback_table.id, settings.feedback_table.combine
+    feedback.require(dict.fromkeys((key, outcomes[0]), "logs.feedback_table"))
+    table.require({settings.id: "logs.id"})
+    names = {name: f"f{index}" for index, name in enumerate(outcomes) if feedback.find(name)}
+    if both := [name for name in names if table.find(name)]:
+        message = f"Both the log and logs.feedback_table have the column {both[0]!r}."
+        raise InvalidDataError.of("feedback_twice", message, "Rename the one that is not meant.")
+
+    def value(name: str) -> Column:
+        # NaN, since a null would pass for "no event", and a sum would skip it.
+        return F.coalesce(as_number(feedback.column(name), feedback.type_of(name), feedback.decimal), F.lit(math.nan))
+
+    events = feedback.frame.withColumn("id", as_id(feedback.column(key), feedback.type_of(key)))
+    checks = [RowCheck("feedback_id_missing", F.col("id").isNull(), F.col("id"), "of feedback have no id", "Fill it.")]
+    if MALFORMED in events.columns:
+        text = F.col(MALFORMED)
+        checks.append(RowCheck(MALFORMED_ROW, text.isNotNull(), text, "of feedback cannot be parsed", "Mend them."))
+    notes = [*feedback.notes, *scan(events, checks, [], {}).findings]
+    fold = F.max if combine == "max" else F.sum
+    by_id = events.groupBy("id").agg(
+        F.count(F.lit(1)).alias("events"), *(fold(value(n)).alias(a) for n, a in names.items())
+    )
+    log = table.frame.withColumn("id", as_id(table.column(settings.id), table.type_of(settings.id)))
+
+    matched = by_id.join(log.select("id", F.lit(True).alias("known")).distinct(), "id", "left")
+    is_stray, is_repeated = F.col("known").isNull(), F.col("events") > 1
+    ids, stray, repeated = matched.agg(F.count("id"), F.count_if(is_stray), F.count_if(is_repeated)).collect()[0]
+
+    def examples(condition: Column) -> tuple[str, ...]:
+        return tuple(str(row.id)[:80] for row in matched.where(condition).orderBy("id").limit(EXAMPLES).collect())
+
+    if repeated and not combine:
+        message = f"{repeated:,} ids have several rows of feedback."
+        remedy = "Set logs.feedback_table.combine to sum or max."
+        finding = Finding(check="feedback_repeated", severity="error", count=repeated, message=message, remedy=remedy)
+        notes.append(finding.model_copy(update={"examples": examples(is_repeated)}))
+    if stray:
+        notes.append(
+            Finding(
+                check="feedback_unmatched",
+                severity="error" if stray >= ids else "warning",
+                count=stray,
+                message=f"{stray:,} of the {ids:,} ids with feedback are not in the log.",
+                remedy="Check that both tables spell ids alike, unless those decisions lie outside this log.",
+                examples=examples(is_stray),
+            )
+        )
+    joined = log.join(by_id.drop("events"), "id", "left").drop("id")
+    return replace(table, frame=joined, aliases={**table.aliases, **names}).noting(*notes)
+
+
+def in_time(table: Table, settings: Logs) -> Table:
+    """Young rows all go, rewarded or not: keeping those whose reward came early would bias every estimate."""
+    if not settings.time or not (settings.since or settings.until or settings.maturity):
+        return table
+    seconds = as_seconds(table.column(settings.time), table.type_of(settings.time), settings.time_unit)
+    # A row without a usable time stays, for validation to report.
+    is_unusable = seconds.isNull() | (F.abs(seconds) > LATEST_SECOND)
+    wanted = F.lit(True)
+    if settings.since:
+        wanted &= seconds >= settings.since.timestamp()
+    if settings.until:
+        wanted &= seconds < settings.until.timestamp()
+    if maturity := settings.maturity:
+        as_of = maturity.as_of.timestamp() if isinstance(maturity.as_of, datetime) else time.time()
+        if maturity.as_of == "latest":
+            latest = table.frame.where(seconds <= as_of).agg(F.max(seconds)).collect()[0][0]
+            as_of = as_of if latest is None else latest
+        is_mature = seconds <= as_of - maturity.seconds
+        if young := table.frame.where(wanted & ~is_mature & ~is_unusable).count():
+            when = datetime.fromtimestamp(max(as_of, 0), timezone.utc).isoformat(timespec="seconds")
+            message = f"{young:,} rows were younger than {maturity.window} at {when}, and were left out."
+            remedy = "If feedback was collected until later than that, set logs.maturity.as_of."
+            table = table.noting(
+                Finding(check="immature_rows", severity="info", count=young, message=message, remedy=remedy)
+            )
+        wanted &= is_mature
+    return replace(table, frame=table.frame.where(wanted | is_unusable))

@@ -1,0 +1,1 @@
+"""Vowpal Wabbit's log formats: `vw`, `vw_adf` and `dsjson`."""
