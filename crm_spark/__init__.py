@@ -11,16 +11,20 @@ if TYPE_CHECKING:
     from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
     from crm_spark.steps.evaluation import evaluate
     from crm_spark.steps.gating import gate
+    from crm_spark.steps.online import OnlineTest
     from crm_spark.steps.pipeline import run
+    from crm_spark.steps.promotion import promote, rollback
+    from crm_spark.steps.reading_out import readout
     from crm_spark.steps.review import recompute
+    from crm_spark.steps.scoring import score
     from crm_spark.steps.starting import init
     from crm_spark.steps.training import train
     from crm_spark.steps.validation import validate
 
 __version__ = "0.1.0"
 __all__ = [
-    "Config", "ConfigError", "CrmSparkError", "InvalidDataError",
-    "evaluate", "gate", "init", "load_config", "recompute", "run", "train", "validate",
+    "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "evaluate", "gate", "init",
+    "load_config", "promote", "readout", "recompute", "rollback", "run", "score", "train", "validate",
 ]  # fmt: skip
 
 # Imported on first use, since Spark, torch and MLflow each take a second or more.
@@ -29,6 +33,10 @@ _HOMES = {
     "errors": ("ConfigError", "CrmSparkError", "InvalidDataError"),
     "steps.evaluation": ("evaluate",),
     "steps.gating": ("gate",),
+    "steps.online": ("OnlineTest",),
+    "steps.reading_out": ("readout",),
+    "steps.promotion": ("promote", "rollback"),
+    "steps.scoring": ("score",),
     "steps.pipeline": ("run",),
     "steps.review": ("recompute",),
     "steps.starting": ("init",),

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from crm_spark.findings import Record
     from crm_spark.steps.job import Progress
 
-VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5}
+VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5, "go": 0, "stop": 4, "wait": 5}
 
 app = typer.Typer(
     help="Learn a better decision policy from logged bandit feedback, and gate it for an online test.",
@@ -35,7 +35,11 @@ app = typer.Typer(
 Configs = Annotated[list[Path], typer.Option("--config", "-c", help="A YAML config. Later ones override earlier ones.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 4 on reject and 5 on inconclusive.")]
+ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 4 on reject or stop, and 5 on inconclusive or wait.")]
+Since = Annotated[str | None, typer.Option(metavar="DATE", help="Read rows from this date or time on, by logs.time.")]
+Until = Annotated[str | None, typer.Option(metavar="DATE", help="Read rows before this date or time.")]
+Force = Annotated[bool, typer.Option("--force", help="Skip the checks. It needs --reason.")]
+Reason = Annotated[str | None, typer.Option(help="Why, for the record.")]
 
 
 @app.command()
@@ -80,33 +84,101 @@ def init(
 
 
 @app.command()
-def validate(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+def validate(
+    config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
+) -> None:
     """Check the log, and report every flaw in it."""
-    _step("validate", config, overrides, as_json)
+    _step("validate", config, _window(overrides, since, until), as_json)
 
 
 @app.command()
-def evaluate(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+def evaluate(
+    config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
+) -> None:
     """Estimate what other policies would have earned on the log."""
-    _step("evaluate", config, overrides, as_json)
+    _step("evaluate", config, _window(overrides, since, until), as_json)
 
 
 @app.command()
-def train(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+def train(
+    config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
+) -> None:
     """Train the sweep, log it to MLflow and register the winner."""
-    _step("train", config, overrides, as_json)
+    _step("train", config, _window(overrides, since, until), as_json)
 
 
 @app.command()
-def gate(config: Configs, overrides: Overrides = None, as_json: Json = False, exit_code: ExitCode = False) -> None:
+def gate(
+    config: Configs,
+    overrides: Overrides = None,
+    since: Since = None,
+    until: Until = None,
+    as_json: Json = False,
+    exit_code: ExitCode = False,
+) -> None:
     """Judge the trained model on the gate fold. A pass makes it the challenger."""
-    _step("gate", config, overrides, as_json, exit_code)
+    _step("gate", config, _window(overrides, since, until), as_json, exit_code)
 
 
 @app.command()
-def run(config: Configs, overrides: Overrides = None, as_json: Json = False, exit_code: ExitCode = False) -> None:
+def run(
+    config: Configs,
+    overrides: Overrides = None,
+    since: Since = None,
+    until: Until = None,
+    as_json: Json = False,
+    exit_code: ExitCode = False,
+) -> None:
     """Validate, train and gate."""
-    _step("run", config, overrides, as_json, exit_code)
+    _step("run", config, _window(overrides, since, until), as_json, exit_code)
+
+
+@app.command()
+def readout(
+    config: Configs,
+    overrides: Overrides = None,
+    since: Since = None,
+    until: Until = None,
+    as_json: Json = False,
+    exit_code: ExitCode = False,
+) -> None:
+    """Read the challenger's online test so far: go, stop or wait."""
+    _step("readout", config, _window(overrides, since, until, "online.logs"), as_json, exit_code)
+
+
+@app.command()
+def promote(
+    config: Configs,
+    overrides: Overrides = None,
+    version: Annotated[
+        int | None, typer.Option(min=1, help="The version that is meant; by default the challenger.")
+    ] = None,
+    force: Force = False,
+    reason: Reason = None,
+    as_json: Json = False,
+    exit_code: ExitCode = False,
+) -> None:
+    """Make the challenger the champion."""
+    _step("promote", config, overrides, as_json, exit_code, {"version": version, "force": force, "reason": reason})
+
+
+@app.command()
+def rollback(
+    config: Configs,
+    overrides: Overrides = None,
+    version: Annotated[int | None, typer.Option(min=1, help="Roll back only if this version is the champion.")] = None,
+    force: Force = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Restore the previous champion."""
+    _step("rollback", config, overrides, as_json, arguments={"version": version, "force": force, "reason": reason})
+
+
+@app.command()
+def score(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Decide on a table of contexts, and write each action with its propensity."""
+    _step("score", config, overrides, as_json)
 
 
 @app.command()
@@ -147,10 +219,22 @@ def demo(
         )
 
 
-def _step(name: str, paths: list[Path], overrides: list[str] | None, as_json: bool, exit_code: bool = False) -> None:
+def _window(overrides: list[str] | None, since: str | None, until: str | None, section: str = "logs") -> list[str]:
+    ends = {"since": since, "until": until}
+    return [*(overrides or ()), *(f"{section}.{key}={json.dumps(end)}" for key, end in ends.items() if end is not None)]
+
+
+def _step(
+    name: str,
+    paths: list[Path],
+    overrides: list[str] | None,
+    as_json: bool,
+    exit_code: bool = False,
+    arguments: dict[str, Any] | None = None,
+) -> None:
     def work(progress: "Progress") -> Any:
         config = crm_spark.load_config(*paths, overrides=overrides or ())
-        return getattr(crm_spark, name)(config, on_progress=progress)
+        return getattr(crm_spark, name)(config, **(arguments or {"on_progress": progress}))
 
     result = _call(work, as_json)
     _show(result, as_json)

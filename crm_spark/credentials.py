@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 IN_URI = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|(?<=[?;&])(?=[\w.-]+=)[^\s'\"]*")
+SECRET_KEY = re.compile(r"(?i)pass|pwd|secret|token|credential|key")
 # These sections take any key, so no list of secret names could be complete.
 OPEN_SECTIONS = ("options", "spark")
 
@@ -24,3 +25,12 @@ def redacted(settings: Any) -> Any:
     if isinstance(settings, list):
         return [redacted(value) for value in settings]
     return without_credentials(settings) if isinstance(settings, str) else settings
+
+
+def secrets_in(settings: Any) -> list[str]:
+    """The values of reader options and Spark settings whose keys suggest a credential."""
+    if not isinstance(settings, dict):
+        return []
+    given = [pair for key in OPEN_SECTIONS if isinstance(settings.get(key), dict) for pair in settings[key].items()]
+    own = [value for key, value in given if isinstance(value, str) and len(value) > 3 and SECRET_KEY.search(key)]
+    return own + [secret for value in settings.values() for secret in secrets_in(value)]

@@ -5,6 +5,7 @@ from typing import Literal
 from crm_spark.estimation.advice import Advice
 from crm_spark.estimation.decision import Judgement
 from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.online import OnlineVerdict, Readout
 from crm_spark.estimation.plan import Outcome
 from crm_spark.estimation.rules import Rule, Verdict
 from crm_spark.estimation.statistics import SegmentValue
@@ -119,6 +120,7 @@ class TrainResult(Training):
     run_id: str
     model_uri: str | None
     tracking_uri: str
+    reused: bool = False  # the same config and data had been trained on already
 
 
 class GateResult(Judgement):
@@ -135,3 +137,33 @@ class GateResult(Judgement):
 
 class RunResult(TrainResult, GateResult):
     pass
+
+
+class Move(Record):
+    alias: str
+    before: str | None
+    after: str | None
+    who: str
+    when: str
+    why: str
+    forced: bool = False
+
+
+class MoveResult(Record):
+    champion_uri: str | None
+    move: Move | None  # None if nothing was changed
+    message: str
+    verdict: OnlineVerdict = "go"
+
+
+class ReadoutResult(Readout):
+    model_uri: str
+    champion_uri: str | None
+    rows: int
+    findings: tuple[Finding, ...] = ()
+
+
+class ScoreResult(Record):
+    rows: int
+    path: str
+    model_uris: tuple[str, ...]

@@ -35,6 +35,10 @@ PIECE_BYTES = 1 << 24
 RESULT_SCHEMA = pa.schema([("kind", pa.string()), ("details", pa.string()), ("weights", pa.binary())])
 
 
+class LostWorkerError(RuntimeError):
+    """A worker, an executor or the link between them failed, so another attempt may succeed."""
+
+
 @dataclass(frozen=True)
 class _Task:
     template: PolicyFiles  # its weights, if it has any, are where the policies start
@@ -119,12 +123,16 @@ def train_on_spark(
         try:
             schema = "kind string, details string, weights binary"
             rows = shards.mapInArrow(lambda batches: task(batches), schema, barrier=workers > 1).collect()
+        except Exception as error:
+            raise LostWorkerError(str(error)) from error
         finally:
             finished.set()
 
     errors = [row for row in rows if row.kind in ("refusal", "failure")]
     if errors:
         cause = min(errors, key=lambda row: (row.kind != "refusal", "gloo" in row.details.lower()))
+        if "gloo" in cause.details.lower():
+            raise LostWorkerError(cause.details)
         raise CrmSparkError(f"Training failed on a worker. {cause.details}")
     return SweepOutcome.from_bytes(b"".join(row.weights for row in sorted(rows, key=lambda row: int(row.details))))
 

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from .gate import Gate
 from .logs import Logs, Names
 from .section import OneOrMore, Section, Share, Text
+from .serving import Online, Score
 
 Objective = Literal["banditnet", "reward_model", "ips", "poem", "norm_poem", "doubly_robust", "log_smoothing"]
 Grid = Annotated[tuple[NonNegativeFloat, ...], OneOrMore, Field(min_length=1)]
@@ -64,6 +65,7 @@ class Train(Section):
     normaliser_band: tuple[float, float] | None = None
     min_ess: NonNegativeFloat = 100.0
     workers: PositiveInt | None = None
+    retries: Annotated[int, Field(ge=0, le=20)] = 2
     keep_runs: bool = False
     allow_unencrypted: bool = False
 
@@ -146,6 +148,8 @@ class Config(Section):
     train: Train = Train()
     gate: Gate = Gate()
     evaluate: Evaluate = Evaluate()
+    online: Online | None = None
+    score: Score = Score()
     mlflow: Mlflow = Mlflow()
     spark: dict[str, str | bool] = {}
 

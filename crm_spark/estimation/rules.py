@@ -171,9 +171,11 @@ def _lift_rules(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
     assert lift.value is not None and lift.stderr is not None
     margin = quantile(settings.confidence, statistics.units) * lift.stderr
 
+    # A log with few events has little variance either way. This is the "rule of three" for those that it lacks.
+    unseen_events = span * math.log(1 / alpha) / max(ess, 1.0)
+
     if required.asymptotic:
-        # A log with no events has no variance either; the last term is the "rule of three" for that case.
-        lower = max(-span, lift.value - margin - worse_by - span * math.log(1 / alpha) / max(ess, 1.0))
+        lower = max(-span, lift.value - margin - worse_by - unseen_events)
     else:
         lower = lift_lower_bound(plan, statistics, comparison, alpha, use_grid=required.is_segment)
     message = f"The {required.subject} is at least {lower:.4g}; it must be above {limit + 0.0:g}."
@@ -187,7 +189,7 @@ def _lift_rules(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
             f"{required.check}_uncapped", uncapped > limit, "inconclusive", message, uncapped, limit, "asymptotic"
         )
 
-    upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + better_by
+    upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + better_by + unseen_events
     harmful = upper < limit and ess >= settings.min_ess
     message = f"The {required.subject} is at most {upper:.4g}" + (
         f", which is below {limit + 0.0:g}." if harmful else "."

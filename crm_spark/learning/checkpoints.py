@@ -47,9 +47,12 @@ class Checkpoints:
     A folder that this host cannot reach costs only time: an attempt that starts afresh ends with the same model.
     """
 
-    def __init__(self, folder: Folder, prefix: str, seconds_apart: float = 0.0) -> None:
-        self._folder, self._prefix, self._seconds_apart = folder, prefix, seconds_apart
-        self._saved_at = 0.0
+    def __init__(self, folder: Folder, prefix: str, overhead: float = 0.05) -> None:
+        """An epoch goes unsaved only where saving would take more than the share `overhead` of the time."""
+        self._folder, self._prefix, self._overhead = folder, prefix, overhead
+        self._due_at = 0.0
+        # Workers write only where they see this, so that a path on the driver's own disk does not litter theirs.
+        folder.write(f"{prefix}/driver", b"")
 
     def load(self, stage: str) -> tuple[State, dict[str, Any]] | None:
         content = b""
@@ -57,17 +60,18 @@ class Checkpoints:
             with suppress(OSError):
                 content = self._folder.read(self._name(stage)) or b""
         content = ranks.from_first(content)
-        self._saved_at = time.monotonic()
         return unpack(content) if content else None
 
     def is_due(self) -> bool:
-        return bool(ranks.add_up(torch.tensor(float(time.monotonic() - self._saved_at >= self._seconds_apart))))
+        return bool(ranks.add_up(torch.tensor(float(ranks.rank() == 0 and time.monotonic() >= self._due_at))))
 
     def save(self, stage: str, tensors: Mapping[str, Tensor], details: Mapping[str, Any]) -> None:
+        started = time.monotonic()
         if ranks.rank() == 0:
             with suppress(OSError):
-                self._folder.write(self._name(stage), pack(tensors, details))
-        self._saved_at = time.monotonic()
+                if self._folder.read(f"{self._prefix}/driver") is not None:
+                    self._folder.write(self._name(stage), pack(tensors, details))
+        self._due_at = time.monotonic() + (time.monotonic() - started) / self._overhead
 
     def _name(self, stage: str) -> str:
         # Another number of ranks draws other batches, so it cannot go on from here.

@@ -122,7 +122,7 @@ class Loop:
         ]
 
     def _save(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Objective, at: _Position) -> None:
-        if self._checkpoints is not None and self._checkpoints.is_due():
+        if self._checkpoints is not None and (at.is_finished or self._checkpoints.is_due()):
             state = under("stack", stack.state()) | under("best", best.state()) | under("objective", objective.state())
             self._checkpoints.save(stage, state, asdict(at))
 

@@ -31,6 +31,7 @@ class SweepOutcome:
     reward_models: list[Trained]
     is_linear: bool = False  # the recipe's linear rival predicted better, so every member has no hidden layer
     resumed_epochs: int = 0
+    was_stored: bool = False  # an earlier attempt had finished training
 
     def to_bytes(self) -> bytes:
         members = [*self.policies, *self.reward_models]

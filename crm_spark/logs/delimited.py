@@ -1,5 +1,6 @@
 """CSV and TSV files. Cells are read as text, then each column takes the one type that fits all of its cells."""
 
+import math
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import reduce
@@ -119,7 +120,13 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFra
         F.struct(F.count(text).alias("cells"), *(F.count_if(text.rlike(p)).alias(kind) for kind, p in patterns.items()))
         for text in texts
     ]
-    empty, *found = cells.agg(F.count_if(is_empty), *counts).collect()[0]
+    try:
+        empty, *found = cells.agg(F.count_if(is_empty), *counts).collect()[0]
+    except Exception as error:
+        if str(limits.LINE_CHARACTERS) in str(error):  # the parser names its buffer's size, and nothing else
+            remedy = "Look for a quote that is never closed."
+            limits.refuse_above(limits.LINE_CHARACTERS, math.inf, "characters in a cell", remedy)
+        raise
     id_names = set(map(normalised, ids))
     columns = [
         _typed(text, count, decimal, normalised(name) in id_names).alias(name)

@@ -22,6 +22,12 @@ def item_frame(log: Log) -> DataFrame:
     return log.items.frame.withColumn("id", as_id(log.items.column(name), log.items.type_of(name)))
 
 
+def item_fingerprint(log: Log) -> str:
+    assert log.items is not None and log.settings.action.items is not None
+    rows = F.xxhash64("id", *map(log.items.alias, log.settings.action.items.features))
+    return f"{(item_frame(log).agg(F.bit_xor(rows)).collect()[0][0] or 0) % (1 << 64):016x}"
+
+
 def duplicate_ids(frame: DataFrame, check: str, remedy: str) -> list[Finding]:
     repeated = frame.where(F.col("id").isNotNull()).groupBy("id").count().where(F.col("count") > 1)
     ids, rows = repeated.agg(F.count(F.lit(1)), F.sum("count")).collect()[0]

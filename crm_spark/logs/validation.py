@@ -13,7 +13,7 @@ from crm_spark.findings import Finding
 
 from .checks import input_checks, log_checks
 from .drift import drift_findings
-from .items import check_items, duplicate_ids
+from .items import check_items, duplicate_ids, item_fingerprint
 from .leaks import leak_findings, leak_measures
 from .propensities import audit_totals, log_action_count
 from .roles import Log
@@ -31,6 +31,7 @@ class Profile:
     findings: tuple[Finding, ...]
     fingerprint: str | None = None
     sizes: UnitSizes | None = None
+    segment_fingerprint: int | None = None
     quarantined: int = 0  # further rows, which were set aside
     actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
 
@@ -74,6 +75,8 @@ def validate_log(
         digest = row_hash(log, [*features, *([offered] if offered else [])])
         # The sum tells repeated rows apart, which the exclusive or cancels.
         measures |= {"xor": F.bit_xor(digest), "sum": F.sum(F.pmod(digest, F.lit(1 << 24)))}
+        keys = [log.table.alias(name) for names in segments for name in names]
+        measures["segment_sum"] = F.sum(F.pmod(F.xxhash64(digest, *keys), F.lit(1 << 24)))
 
     found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
     seen, invalid_rows = found.measures, found.invalid_rows
@@ -108,7 +111,16 @@ def validate_log(
         findings += drift_findings(sound) if log.settings.time else []
 
     digests = f"{found.rows}-{seen['xor'] % (1 << 64):016x}-{seen['sum']:x}" if fingerprint else None
-    profile = Profile(found.rows, invalid_rows, tuple(findings), digests, quarantined=log.quarantined)
+    if digests and log.items is not None:
+        digests += f"-{item_fingerprint(log)}"
+    profile = Profile(
+        found.rows,
+        invalid_rows,
+        tuple(findings),
+        digests,
+        quarantined=log.quarantined,
+        segment_fingerprint=seen.get("segment_sum"),
+    )
     if not profile.is_valid:
         return profile
     totals = audit_totals(log)[""]

@@ -10,12 +10,21 @@ from rich.text import Text
 from crm_spark.estimation.decision import Judgement
 from crm_spark.estimation.summary import PolicySummary
 from crm_spark.findings import Finding, Record
-from crm_spark.results import EvaluateResult, GateResult, TrainResult, ValidateResult
+from crm_spark.results import (
+    EvaluateResult,
+    GateResult,
+    MoveResult,
+    ReadoutResult,
+    ScoreResult,
+    TrainResult,
+    ValidateResult,
+)
 
 from .failure import printable
 from .text import ESTIMATORS, number, run_status, segment_name, with_error
 
 COLOURS = {"error": "red", "reject": "red", "warning": "yellow", "inconclusive": "yellow", "promote": "green"}
+COLOURS |= {"go": "green", "stop": "red", "wait": "yellow"}
 SEGMENTS_SHOWN = 20
 
 
@@ -46,6 +55,26 @@ def show(console: Console, result: Record) -> None:
         show_training(console, result)
     if isinstance(result, Judgement):
         show_judgement(console, result)
+    if isinstance(result, ReadoutResult):
+        show_readout(console, result)
+    if isinstance(result, MoveResult):
+        say(console, result.message)
+    if isinstance(result, ScoreResult):
+        say(console, f"{' and '.join(result.model_uris)} decided on {result.rows:,} rows: {result.path}")
+
+
+def show_readout(console: Console, result: ReadoutResult) -> None:
+    show_findings(console, result.findings)
+    rows = [
+        [lift.outcome, *map(number, (lift.challenger, lift.control, lift.value, lift.lower, lift.upper, lift.limit))]
+        for lift in result.lifts
+    ]
+    title = (
+        f"Look {result.look}: {result.units['challenger']:,} challenger and {result.units['control']:,} control units"
+    )
+    print_table(console, title, ["", "Challenger", "Control", "Lift", "At least", "At most", "Limit"], rows)
+    say(console, f"Verdict: {result.verdict}", f"bold {COLOURS[result.verdict]}")
+    say(console, result.message)
 
 
 def show_truth(console: Console, result: GateResult, logger: float, policy: float | None) -> None:
@@ -139,6 +168,8 @@ def show_training(console: Console, result: TrainResult) -> None:
         if run.discarded or run.warning:
             say(console, f"{run.label}: {run_status(run)}", "yellow")
     show_findings(console, result.notes)
+    if result.reused:
+        say(console, "This config and data were trained on before, so that result is reused.")
     say(console, f"Registered {result.model_uri}.\n" if result.model_uri else "No model was registered.\n")
 
 

@@ -1,14 +1,16 @@
 """From a log with folds to trained networks. `train` and `evaluate`'s reward model both go this way."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from pyspark.sql import functions as F
 
 from crm_spark.cluster.session import barrier_obstacle, check_workers, task_slots
-from crm_spark.cluster.training import train_on_spark
+from crm_spark.cluster.training import LostWorkerError, train_on_spark
 from crm_spark.config.schema import Module
 from crm_spark.errors import ConfigError
+from crm_spark.learning.checkpoints import Checkpoints
 from crm_spark.learning.defaults import TrainFold
 from crm_spark.learning.recipe import Recipe
 from crm_spark.learning.sweep import SweepOutcome
@@ -22,7 +24,9 @@ from crm_spark.policy.spec import PolicyError, Spec, UserModule
 
 from .job import Job
 from .measure import model_inputs
+from .reruns import digest
 
+CHECKPOINTS = "checkpoints"
 ROWS_PER_DEFAULT_WORKER = 10_000
 MAX_DEFAULT_WORKERS = 8
 # Early stopping reads at most about this many rows of the select fold at each check.
@@ -84,14 +88,37 @@ def read_module(module: Module) -> UserModule:
 
 
 def fit(
-    job: Job, log: Log, select_rows: int, template: Policy, recipe: Recipe, workers: int, stage: str
+    job: Job,
+    log: Log,
+    select_rows: int,
+    template: Policy,
+    recipe: Recipe,
+    workers: int,
+    stage: str,
+    key: str | None = None,
 ) -> SweepOutcome:
-    """Train on the train fold, stopping early by the select fold."""
+    """Train on the train fold, stopping early by the select fold. With a `key` for the data, work is never redone."""
     columns = {"loss": 1 - log.rewards[0], "weight": row_weight(log), "held_out": F.col("fold") == "select"}
     frame = in_fold(log, "train", "select").frame.withColumns(columns | {"order": row_order(log)})
     if select_rows > HELD_OUT_ROWS:
         frame = frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
     job.stage(stage)
-    return train_on_spark(
-        frame, template, recipe, model_inputs(log, [template]), workers, lambda done: job.stage(stage, done)
-    )
+    prefix = f"{CHECKPOINTS}/{digest(key, template.spec.model_dump(), repr(recipe))}"
+    if key and (finished := job.output.read(f"{prefix}/sweep.safetensors")):
+        return replace(SweepOutcome.from_bytes(finished), was_stored=True)
+    checkpoints, settings = Checkpoints(job.output, prefix) if key else None, job.config.train
+    inputs, retries = model_inputs(log, [template]), 0
+    while True:
+        try:
+            outcome = train_on_spark(
+                frame, template, recipe, inputs, workers, lambda done: job.stage(stage, done), checkpoints
+            )
+            break
+        except LostWorkerError:
+            if (retries := retries + 1) > settings.retries:
+                raise
+            job.stage(f"A worker was lost: retry {retries} of {settings.retries}")
+            check_workers(job.spark, workers, settings.allow_unencrypted)
+    if key:
+        job.output.write(f"{prefix}/sweep.safetensors", outcome.to_bytes())
+    return outcome

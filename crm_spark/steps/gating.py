@@ -24,12 +24,13 @@ from crm_spark.logs.validation import Profile
 from crm_spark.report.page import review_page
 from crm_spark.report.text import version_summary
 from crm_spark.results import GateResult
+from crm_spark.tracking.decisions import KEY_TAG, earlier_attempts, latest_decision, record_decision
 from crm_spark.tracking.registry import Pinned, pin, pin_champion
-from crm_spark.tracking.runs import earlier_attempts, record_decision
 
 from .job import Job, Progress, open_job, refusal
 from .measure import measure, require_inputs, typical_reward
 from .output import statistics_to_parquet
+from .reruns import decision_key, digest
 from .scanning import cap_assumption
 from .validation import checked, segment_columns
 
@@ -75,7 +76,8 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
     candidate, champion = pin(job.store, model_uri), pin_champion(job.store)
     if candidate.version is None or candidate.version.name != job.config.name:
         raise ConfigError(f"gate.model must be a version of {job.config.name!r}, such as models:/{job.config.name}/1.")
-    champion = None if champion is None or champion.uri == candidate.uri else champion
+    is_champion = champion is not None and champion.uri == candidate.uri
+    champion = None if is_champion else champion
     pinned, training = [one for one in (candidate, champion) if one], candidate.model.training
     features = [name for one in pinned for name in require_inputs(job.log, one.model.policy, one.uri)]
     if profile is None or not set(features) <= set(job.config.logs.features):
@@ -86,13 +88,20 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
     sizes = fold_sizes(log)
     job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
     sketch = gate_sketch(log)
-    attempts = earlier_attempts(job.store, sketch)
+    key, champion_uri = decision_key(job.config, profile, candidate.uri, sketch), champion.uri if champion else None
+    earlier = latest_decision(job.store, candidate.version) if candidate.version.tags.get(KEY_TAG) == key else None
+    if earlier is not None and (is_champion or earlier.lineage.champion_uri == champion_uri):
+        return _stored(job, earlier, digest(key, earlier.lineage.champion_uri), review_page(earlier, training))
+
+    job.require_package_on_executors()
+    attempt = digest(key, champion_uri)
+    attempts = earlier_attempts(job.store, sketch, attempt)
     findings = (*profile.findings, *_reuse(attempts), *_leaks(log, candidate, profile))
     evidence, statistics = _gather(job, log, sizes, candidate, champion, findings)
     lineage = Lineage(
         name=job.config.name,
         model_uri=candidate.uri,
-        champion_uri=champion.uri if champion else None,
+        champion_uri=champion_uri,
         run_id=candidate.version.run_id,
         source=job.source,
         data_fingerprint=profile.fingerprint,
@@ -105,18 +114,25 @@ def _decide(job: Job, model_uri: str, profile: Profile | None) -> GateResult:
 
     job.stage("Recording the decision")
     page = review_page(decision, training)
-    stem = f"v{candidate.version.version}-{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"
-    job.output.write(f"statistics/gate-{stem}.parquet", statistics)
-    result = GateResult(
+    job.output.write(f"statistics/gate-{_stem(decision, attempt)}.parquet", statistics)
+    result = _stored(job, decision, attempt, page)
+    record_decision(job.store, candidate.version, decision, (attempt, key), sketch, page, version_summary(decision))
+    return result
+
+
+def _stem(decision: Decision, attempt: str) -> str:
+    return f"v{decision.lineage.model_uri.rpartition('/')[2]}-{attempt}"
+
+
+def _stored(job: Job, decision: Decision, attempt: str, page: str) -> GateResult:
+    return GateResult(
         **dict(decision.judgement),
-        model_uri=candidate.uri,
-        champion_uri=lineage.champion_uri,
-        earlier_attempts=attempts,
-        decision=job.output.write(f"decisions/{stem}.json", decision.model_dump_json(indent=2).encode()),
+        **decision.lineage.model_dump(include={"model_uri", "champion_uri", "earlier_attempts"}),
+        decision=job.output.write(
+            f"decisions/{_stem(decision, attempt)}.json", decision.model_dump_json(indent=2).encode()
+        ),
         report=job.output.write("report.html", page.encode()),
     )
-    record_decision(job.store, candidate.version, decision, sketch, page, version_summary(decision))
-    return result
 
 
 def _gather(

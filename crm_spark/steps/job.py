@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, cast
 
 from pyspark.sql import DataFrame, SparkSession
 
+from crm_spark.cluster.executors import check_executors
 from crm_spark.cluster.session import spark_session, sql_settings
 from crm_spark.config import Config
-from crm_spark.credentials import without_credentials
+from crm_spark.config.logs import VW_DEFAULTS
+from crm_spark.credentials import secrets_in, without_credentials
 from crm_spark.errors import CrmSparkError, InvalidDataError
 from crm_spark.findings import Finding
 from crm_spark.logs.quarantine import quarantined
@@ -41,10 +43,13 @@ class Job:
     output: Output
     cleanup: ExitStack
     on_progress: Progress | None
+    _has_package: bool = False
 
     @cached_property
     def log(self) -> Log:
         self.stage("Reading the log")
+        if self.config.logs.format in VW_DEFAULTS:
+            self.require_package_on_executors()
         log = read_log(self.spark, self.config, self.cleanup, self.data)
         return quarantined(log, self.output.path("quarantine")) if self.config.logs.quarantine else log
 
@@ -70,6 +75,11 @@ class Job:
             result = result.model_copy(update={"findings": (*result.findings, note)})
         self.output.write_result("validate", result)
         return result
+
+    def require_package_on_executors(self) -> None:
+        if not self._has_package:
+            check_executors(self.spark)
+            self._has_package = True
 
     def require_rows(self, validated: int, found: int) -> None:
         if found != validated:
@@ -102,6 +112,14 @@ def open_job(
         except InvalidDataError as error:
             job.report_validation(refusal(error))
             raise
+        except Exception as error:
+            # A source's own messages may repeat its options.
+            message = str(error)
+            for secret in secrets_in(config.model_dump()):
+                message = message.replace(secret, "(hidden)")
+            if message == str(error):
+                raise
+            raise (type(error) if isinstance(error, CrmSparkError) else RuntimeError)(message) from None
 
 
 def refusal(error: InvalidDataError) -> ValidateResult:

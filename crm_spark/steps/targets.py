@@ -54,6 +54,7 @@ class Targets:
             if target.model:
                 from crm_spark.tracking.registry import pin
 
+                job.require_package_on_executors()
                 pinned = targets.pinned[name] = pin(job.store, target.model)
                 targets.features += require_inputs(log, pinned.model.policy, pinned.uri)
                 seen, columns = pinned.model.seen_rows, pinned.model.policy.spec.columns

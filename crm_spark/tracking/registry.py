@@ -80,6 +80,10 @@ def pin(store: Store, uri: str) -> Pinned:
         return Pinned(uri, load_model(Path(folder)), version)
 
 
+def holder(store: Store, alias: str) -> ModelVersion | None:
+    return find_version(store, f"models:/{store.name}@{alias}")
+
+
 def pin_champion(store: Store) -> Pinned | None:
-    version = find_version(store, f"models:/{store.name}@{CHAMPION}")
+    version = holder(store, CHAMPION)
     return None if version is None else pin(store, version_uri(version))

@@ -5,20 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import yaml
-from mlflow.entities import ViewType
-from mlflow.entities.model_registry import ModelVersion
 
 from crm_spark.config import Config
 from crm_spark.credentials import redacted
-from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.results import SweepRun, Training, ValidateResult
 
-from .registry import CHALLENGER
+from .registry import version_uri
 from .store import STEP_TAG, Store
 
-REPORT = "report.html"
-ATTEMPT_TAG = "gate_rows_"
+TRAINING_KEY_TAG = "training_key"
 SWEEP_PARAMS = {
     "objective",
     "translation",
@@ -31,7 +27,7 @@ SWEEP_PARAMS = {
 }
 
 
-def _metrics(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:
+def metrics_of(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:
     values = {name: estimate.value for name, estimate in estimates.items()}
     return values | {f"{name}_stderr": estimate.stderr for name, estimate in estimates.items()}
 
@@ -49,16 +45,16 @@ def log_validation(store: Store, source: str, result: ValidateResult) -> None:
 def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[tuple[int, float]]) -> str:
     tags = {"mlflow.parentRunId": parent_id, STEP_TAG: "sweep", "selected": str(run.selected).lower()}
     tags |= {key: text for key, text in (("discarded", run.discarded), ("warning", run.warning)) if text}
-    run_id = store.client.create_run(store.experiment_id(), tags=tags, run_name=run.label).info.run_id
+    run_id = store.start_run(run.label, tags)
     estimates = {name: value for name, value in run if isinstance(value, Estimate)}
     figures = run.model_dump(include={"ess", "ess_train", "kept_epoch", "score"})
     status = "FAILED"
     try:
-        store.log(run_id, run.model_dump(include=SWEEP_PARAMS), _metrics(estimates) | figures, curve)
+        store.log(run_id, run.model_dump(include=SWEEP_PARAMS), metrics_of(estimates) | figures, curve)
         status = "FAILED" if run.failed else "FINISHED"
     finally:
         store.client.set_terminated(run_id, status)
-    return str(run_id)
+    return run_id
 
 
 def log_training(
@@ -78,45 +74,17 @@ def log_training(
         store.client.log_artifacts(run_id, scratch)
 
 
-def earlier_attempts(store: Store, sketch: Sequence[str]) -> int:
-    """How many decisions in this experiment used any of the sketched gate rows."""
-    attempts, token = 0, None
-    while True:
-        page = store.client.search_runs(
-            [store.experiment_id()], f"tags.{STEP_TAG} = 'train'", ViewType.ALL, page_token=token
-        )
-        tried = (text.split() for run in page for key, text in run.data.tags.items() if key.startswith(ATTEMPT_TAG))
-        attempts += sum(not set(sketch).isdisjoint(rows) for rows in tried)
-        if not (token := page.token):
-            return attempts
-
-
-def record_decision(
-    store: Store, version: ModelVersion, decision: Decision, sketch: Sequence[str], page: str, summary: str
-) -> None:
-    """The alias moves last, so a challenger always has its decision on record."""
-    client, run_id, judgement = store.client, str(version.run_id), decision.judgement
-    run = client.get_run(run_id)
-    attempt = 1 + sum(key.startswith(ATTEMPT_TAG) for key in run.data.tags)
-    client.set_tag(run_id, f"{ATTEMPT_TAG}{attempt}", " ".join(sketch))
-    stored = f"decisions/{attempt}.json"
-    client.log_text(run_id, decision.model_dump_json(indent=2), stored)
-    client.log_text(run_id, page, REPORT)
-    client.set_tag(run_id, "verdict", judgement.verdict)
-    if (policy := judgement.policy) is not None:
-        estimates = _metrics({"gate_ips": policy.ips, "gate_snips": policy.snips, "gate_normaliser": policy.normaliser})
-        figures = {"gate_lift": policy.lift.value, "gate_lift_lower": policy.lift.lower, "gate_ess": policy.ess}
-        store.log(run_id, metrics=estimates | figures, step=attempt)
-
-    link = f"#/experiments/{run.info.experiment_id}/runs/{run_id}/artifacts/{REPORT}"
-    client.update_model_version(version.name, version.version, f"{summary}\n\n[Open the review page]({link})")
-    tags = {
-        "verdict": judgement.verdict,
-        "compared_with": decision.lineage.champion_uri or "logger",
-        "decision": f"runs:/{run_id}/{stored}",
-        "report": f"runs:/{run_id}/{REPORT}",
-    }
-    for key, value in tags.items():
-        client.set_model_version_tag(version.name, version.version, key, value)
-    if judgement.verdict == "promote":
-        client.set_registered_model_alias(version.name, CHALLENGER, version.version)
+def earlier_training(store: Store, key: str) -> tuple[str, str | None, Training] | None:
+    """The run, the version and the record of a training with this key, if one got as far as its result."""
+    for run in store.client.search_runs([store.experiment_id()], f"tags.{TRAINING_KEY_TAG} = '{key}'"):
+        run_id = run.info.run_id
+        versions = store.client.search_model_versions(f"run_id = '{run_id}'")
+        uri = next((version_uri(version) for version in versions if version.name == store.name), None)
+        if uri is None and run.info.status != "FINISHED":
+            continue
+        training = Training.model_validate_json(store.read(run_id, "training.json"))
+        if uri is not None or not any(one.selected for one in training.sweep):  # else its version was deleted
+            if run.info.status != "FINISHED":
+                store.client.set_terminated(run_id)
+            return run_id, uri, training
+    return None

@@ -1,6 +1,8 @@
 """The connection to MLflow. It leaves MLflow's process-wide settings alone."""
 
+import hashlib
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError
 
 STEP_TAG = "crm_spark_step"
+OUTPUT_TAG = "crm_spark_output"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Store:
     name: str
     experiment: str
     artifact_root: str | None
+    output_key: str  # one job at a time uses an `output`, so its unfinished runs are a dead job's
 
     @classmethod
     def open(cls, config: Config) -> "Store":
@@ -43,9 +47,10 @@ class Store:
         artifacts = f"{config.output.rstrip('/')}/mlartifacts" if is_remote else str(folder / "mlartifacts")
         registry = config.mlflow.registry_uri or os.environ.get("MLFLOW_REGISTRY_URI")
         client = MlflowClient(uri, registry or (None if uri.startswith("databricks") else uri))
-        return cls(
-            client, uri, config.name, config.mlflow.experiment or config.name, artifacts if is_database else None
-        )
+        place = without_credentials(config.output).rstrip("/") if is_remote else str(folder)
+        key = hashlib.sha256(place.encode()).hexdigest()[:16]
+        experiment = config.mlflow.experiment or config.name
+        return cls(client, uri, config.name, experiment, artifacts if is_database else None, key)
 
     @property
     def public_uri(self) -> str:
@@ -61,10 +66,19 @@ class Store:
             )
         return str(found.experiment_id)
 
+    def start_run(self, name: str, tags: Mapping[str, str]) -> str:
+        tags = {**tags, OUTPUT_TAG: self.output_key}
+        return str(self.client.create_run(self.experiment_id(), tags=tags, run_name=name).info.run_id)
+
+    def close_abandoned_runs(self) -> None:
+        unfinished = f"tags.{OUTPUT_TAG} = '{self.output_key}' and attributes.status = 'RUNNING'"
+        for run in self.client.search_runs([self.experiment_id()], unfinished):
+            self.client.set_terminated(run.info.run_id, "KILLED")
+
     @contextmanager
     def run(self, name: str, tags: Mapping[str, str], status: str = "FINISHED") -> Iterator[str]:
         """A run that ends with this status, or as FAILED if the block raises."""
-        run_id = self.client.create_run(self.experiment_id(), tags=dict(tags), run_name=name).info.run_id
+        run_id = self.start_run(name, tags)
         try:
             yield run_id
         except BaseException:
@@ -72,6 +86,10 @@ class Store:
                 self.client.set_terminated(run_id, "FAILED")
             raise
         self.client.set_terminated(run_id, status)
+
+    def read(self, run_id: str, artifact: str) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            return Path(self.client.download_artifacts(run_id, artifact, scratch)).read_bytes()
 
     def log(
         self,

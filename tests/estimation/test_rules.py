@@ -69,6 +69,14 @@ def test_data_findings_reach_the_verdict(check, severity, verdict):
     assert decide(BETTER, findings=[Finding(check=check, severity=severity, message="")])[1] == (verdict, {check})
 
 
+def test_a_few_clicks_that_missed_the_heavy_rows_are_no_evidence_of_harm():
+    rng, verdicts = np.random.default_rng(0), []
+    for _ in range(200):
+        ratio = np.where(rng.random(2000) < 0.1, 9.1, 0.1)
+        verdicts.append(decide(Rows(ratio, ((rng.random(2000) < 0.005) * 1.0,)))[0].verdict)
+    assert verdicts.count("reject") <= 5
+
+
 def test_a_giant_unit_cannot_hide_its_harm_behind_the_cap():
     harmed = coin((0.9, 0.1))
     rows = Rows(np.append(BETTER.ratio, harmed.ratio), (np.append(BETTER.rewards[0], harmed.rewards[0]),))

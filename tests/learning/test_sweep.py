@@ -120,7 +120,7 @@ def test_the_linear_rival_wins_only_where_hidden_layers_do_not_help(tmp_path):
 def test_an_interrupted_sweep_resumes_to_exactly_the_same_outcome(shards, tmp_path, dies_at):
     settings = Train(objectives=["banditnet", "norm_poem"], epochs=3, batch_size=512, variance_penalties=[1])
     recipe = recipe_for(settings, SPEC, TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5), seed=0, try_linear=True)
-    checkpoints = Checkpoints(Folder(str(tmp_path)), "sweep")
+    checkpoints = Checkpoints(Folder(str(tmp_path)), "sweep", overhead=np.inf)
 
     def die(share):
         if share > dies_at:

@@ -1,0 +1,53 @@
+"""Asking the executors, before any real work, whether their Python can run this package."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from crm_spark import __version__
+from crm_spark.errors import ConfigError
+
+from .session import is_local, task_slots
+
+MOST_PROBES = 200
+REMEDY = (
+    f"Install crm-spark {__version__} on every executor, or ship an environment with --archives, and name its Python "
+    "in spark.pyspark.python (or PYSPARK_PYTHON)."
+)
+
+
+def check_executors(spark: SparkSession) -> None:
+    if is_local(spark):
+        return
+
+    # It uses nothing from this module, which the executors may lack.
+    def probe(batches: Iterable[Any]) -> Iterator[Any]:
+        import importlib.util
+        import sys
+
+        import pyarrow
+
+        absent = [
+            name
+            for name in ("crm_spark", "torch", "pydantic", "safetensors", "scipy")
+            if not importlib.util.find_spec(name)
+        ]
+        found = f"no {', '.join(absent)}" if absent else f"crm-spark {importlib.import_module('crm_spark').__version__}"
+        for _ in batches:
+            yield pyarrow.RecordBatch.from_pydict({"python": [sys.executable], "found": [found]})
+
+    tasks = min(MOST_PROBES, task_slots(spark) or 1)
+    try:
+        answers = spark.range(tasks, numPartitions=tasks).mapInArrow(probe, "python string, found string").collect()
+    except Exception as error:
+        lines = [line.strip() for line in str(error).splitlines() if "Error" in line or "Exception" in line]
+        cause = next(
+            (line for line in lines if "Module" in line or "PYTHON_VERSION" in line or "Cannot run" in line), None
+        )
+        if cause is None:
+            raise
+        raise ConfigError(f"The executors' Python cannot run a task: {cause[-300:]} {REMEDY}") from None
+    for python, found in answers:
+        if found != f"crm-spark {__version__}":
+            raise ConfigError(f"An executor's Python, {python}, has {found}. {REMEDY}")
