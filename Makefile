@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: install demo test check peers
+.PHONY: install demo test test-cluster test-lowest check peers
 
 install: .venv/installed
 
@@ -21,6 +21,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-cluster: install
+	$(BIN)/pytest tests/deployment
+
+# In an environment of its own, with the oldest libraries that the package allows, Spark 3.5 among them.
+LOWEST ?= .venv-lowest
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --constraint constraints-lowest.txt --editable '.[dev]'
+	$(LOWEST)/bin/pytest tests tests/deployment/test_connect.py
 
 check: install
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[t
         store.log(run_id, run.model_dump(include=SWEEP_PARAMS), metrics_of(estimates) | figures, curve)
         status = "FAILED" if run.failed else "FINISHED"
     finally:
-        store.client.set_terminated(run_id, status)
+        store.end_run(run_id, status)
     return run_id
 
 
@@ -85,6 +85,6 @@ def earlier_training(store: Store, key: str) -> tuple[str, str | None, Training]
         training = Training.model_validate_json(store.read(run_id, "training.json"))
         if uri is not None or not any(one.selected for one in training.sweep):  # else its version was deleted
             if run.info.status != "FINISHED":
-                store.client.set_terminated(run_id)
+                store.end_run(run_id)
             return run_id, uri, training
     return None

@@ -1,11 +1,12 @@
 """The connection to MLflow. It leaves MLflow's process-wide settings alone."""
 
 import hashlib
+import io
 import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
@@ -70,10 +71,15 @@ class Store:
         tags = {**tags, OUTPUT_TAG: self.output_key}
         return str(self.client.create_run(self.experiment_id(), tags=tags, run_name=name).info.run_id)
 
+    def end_run(self, run_id: str, status: str = "FINISHED") -> None:
+        # MLflow prints a link here, with any credentials in the tracking URI.
+        with redirect_stdout(io.StringIO()):
+            self.client.set_terminated(run_id, status)
+
     def close_abandoned_runs(self) -> None:
         unfinished = f"tags.{OUTPUT_TAG} = '{self.output_key}' and attributes.status = 'RUNNING'"
         for run in self.client.search_runs([self.experiment_id()], unfinished):
-            self.client.set_terminated(run.info.run_id, "KILLED")
+            self.end_run(run.info.run_id, "KILLED")
 
     @contextmanager
     def run(self, name: str, tags: Mapping[str, str], status: str = "FINISHED") -> Iterator[str]:
@@ -83,9 +89,9 @@ class Store:
             yield run_id
         except BaseException:
             with suppress(MlflowException):
-                self.client.set_terminated(run_id, "FAILED")
+                self.end_run(run_id, "FAILED")
             raise
-        self.client.set_terminated(run_id, status)
+        self.end_run(run_id, status)
 
     def read(self, run_id: str, artifact: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:

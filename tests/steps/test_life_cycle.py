@@ -84,7 +84,7 @@ def test_promotion_waits_for_the_online_test_and_is_recorded(config, first, read
 
     assert (read(log[:30]).verdict, promote(config).verdict) == ("wait", "wait")
     with pytest.raises(InvalidDataError, match="from another test"):
-        read(log.replace(first.model_uri, "models:/other/7"))
+        read(log.assign(model_uri="models:/other/7"))
     found, means = read(log), log.groupby(["arm", "user"])["click"].mean().groupby("arm").mean()
     assert (found.verdict, found.look, read(log).look) == ("go", 2, 2)
     assert 0 < found.lifts[0].lower < found.lifts[0].value == approx(means["challenger"] - means["control"])

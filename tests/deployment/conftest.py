@@ -1,0 +1,131 @@
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
+
+import mlflow
+import pyspark
+import pytest
+import yaml
+
+from tests import worlds
+from tests.deployment.services import HOST, MlflowServer, Process, fetch, free_port, wait_for
+
+ROOT = Path(__file__).parents[2]
+SPARK_HOME = Path(pyspark.__file__).parent
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """Outside the checkout: the jobs, and an environment with the wheel. It borrows only the dependencies."""
+    home = tmp_path_factory.mktemp("home")
+    for folder in ("crm_spark", "jobs"):
+        shutil.copytree(ROOT / folder, home / "source" / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, home / "source")
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", home, home / "source"], check=True)
+    for name in ("with", "without"):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / name], check=True)
+    (wheel,) = home.glob("*.whl")
+    subprocess.run([*pip, "--python", home / "with/bin/python", "install", "--no-deps", wheel], check=True)
+    for packages in home.glob("with*/lib/*/site-packages"):
+        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.move(home / "source/jobs", home)
+    shutil.rmtree(home / "source")
+    return home
+
+
+@pytest.fixture(scope="session")
+def start(home):
+    started, numbers = [], itertools.count()
+    folders = [home / "with/bin", SPARK_HOME / "bin", Path(sys.executable).parent, os.environ["PATH"]]
+    environment = os.environ | {
+        "PATH": os.pathsep.join(map(str, folders)),
+        "SPARK_HOME": str(SPARK_HOME),
+        "SPARK_LOCAL_IP": HOST,
+        "SPARK_DAEMON_JAVA_OPTS": "-Dspark.master.rest.enabled=false -XX:TieredStopAtLevel=1",
+        "PYSPARK_PYTHON": str(home / "with/bin/python"),
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+        "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    environment.pop("PYTHONPATH", None)
+
+    def start(*arguments, **variables):
+        started.append(Process(arguments, home / f"{next(numbers)}.log", environment | variables))
+        return started[-1]
+
+    yield start
+    for process in reversed(started):
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def server(start, tmp_path_factory):
+    server = MlflowServer(start, tmp_path_factory.mktemp("server"))
+    server.start()
+    return server
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    return mlflow.MlflowClient(server.uri, server.uri)
+
+
+@pytest.fixture(scope="session")
+def cluster(start, home):
+    port, page = free_port(), free_port()
+    daemon, url = ("spark-class", "org.apache.spark.deploy"), f"spark://{HOST}:{port}"
+    master = start(daemon[0], f"{daemon[1]}.master.Master", "--host", HOST, "--port", port, "--webui-port", page)
+    size = ["--host", HOST, "--cores", 1, "--memory", "1g", "--webui-port", 0]
+    workers = [start(daemon[0], f"{daemon[1]}.worker.Worker", url, *size, "-d", home / name) for name in "ab"]
+
+    def is_idle():
+        state = json.loads(fetch(f"http://{HOST}:{page}/json/"))
+        return state["aliveworkers"] == 2 and not state["activeapps"]
+
+    wait_for(is_idle, "two Spark workers", unless=master)
+    return SimpleNamespace(url=url, workers=workers, is_idle=is_idle)
+
+
+@pytest.fixture(scope="session")
+def job(home, server):
+    """Writes a config. Every job has the same log and settings, so each should end with the same model."""
+    path = worlds.write(home / "log.parquet", worlds.shop(6000))
+
+    def job(name, **train):
+        settings = {
+            "name": name,
+            "output": (home / name).as_uri(),
+            "logs": {"path": path.as_uri(), "id": "id", "features": ["taste", "country"]}
+            | {"action": "item", "propensity": "p", "reward": "click"},
+            "policy": {"hidden": [16]},
+            "train": {"objectives": ["banditnet"], "translations": [0.6, 0.7], "workers": 2, "epochs": 30}
+            | {"learning_rate": 0.01, "batch_size": 128, "early_stopping": False, **train},
+            "mlflow": {"tracking_uri": server.uri},
+        }
+        (home / f"{name}.yaml").write_text(yaml.safe_dump(settings))
+        return SimpleNamespace(name=name, config=home / f"{name}.yaml", output=home / name)
+
+    return job
+
+
+@pytest.fixture(scope="session")
+def submit(start, cluster, home):
+    def submit(job, *settings, step="run"):
+        wait_for(cluster.is_idle, "the last job to leave")
+        # The jobs are short, so the JVM's optimising compiler would only compete with them.
+        quick = "-XX:TieredStopAtLevel=1"
+        settings += (f"spark.driver.host={HOST}", "spark.ui.enabled=false", "spark.sql.shuffle.partitions=2")
+        settings += (f"spark.executor.extraJavaOptions={quick}",)
+        options = [word for setting in settings for word in ("--conf", setting)]
+        options += ["--master", cluster.url, "--driver-java-options", quick]
+        return start("spark-submit", *options, home / f"jobs/{step}.py", "-c", job.config, "--json")
+
+    return submit
