@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: install demo test test-cluster test-lowest check peers
+.PHONY: install demo test test-cluster test-installs test-lowest check peers
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ test: install
 
 test-cluster: install
 	$(BIN)/pytest tests/deployment
+
+test-installs: install
+	$(BIN)/pytest tests/installs
 
 # In an environment of its own, with the oldest libraries that the package allows, Spark 3.5 among them.
 LOWEST ?= .venv-lowest

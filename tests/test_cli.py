@@ -62,6 +62,21 @@ def test_the_open_bandit_example_reads_that_data_sets_layout(command):
     assert "position = 3" in shown.stdout
 
 
+def test_init_finds_the_roles_of_the_open_bandit_training_example(command):
+    rng = np.random.default_rng(0)
+    log = {"timestamp": pd.date_range("2019-11-24", periods=600, freq="min", tz="UTC"), "item_id": np.arange(600) % 34}
+    log |= {"position": rng.integers(1, 4, 600), "click": (rng.random(600) < 0.05) * 1, "propensity_score": 1 / 34}
+    pd.DataFrame(log | {f"user_feature_{n}": rng.choice(["a1", "b2"], 600) for n in range(4)}).to_csv("men.csv")
+    items = {"item_id": range(34), "item_feature_0": rng.normal(size=34)}
+    pd.DataFrame(items | {f"item_feature_{n}": rng.choice(["c3", "d4"], 34) for n in (1, 2, 3)}).to_csv("items.csv")
+    assert command("init", "men.csv", "--items", "items.csv", "--reward", "click", "-o", "men.yaml").exit_code == 0
+    ours, example = (load_config(path).logs for path in ("men.yaml", ROOT / "conf/open_bandit_train.yaml"))
+    assert (ours.features, ours.time, ours.propensity) == (example.features, example.time, example.propensity)
+    assert (ours.action.column, ours.action.items.features) == (example.action.column, example.action.items.features)
+    paths = ["--set", "logs.path=men.csv", "--set", "logs.action.items.path=items.csv"]
+    assert command("validate", "-c", ROOT / "conf/open_bandit_train.yaml", *paths).exit_code == 0
+
+
 def test_the_resnet20_example_trains(spark, configure, monkeypatch):
     monkeypatch.chdir(ROOT)
     rng, ids = np.random.default_rng(0), np.arange(40)

@@ -58,9 +58,10 @@ def quarantined(log: Log, default_path: str) -> Log:
     numbers = {
         table.alias(n): parse_number(table.column(n), table.decimal) for n in worded if not log.is_categorical(n)
     }
-    table = replace(table, frame=table.frame.withColumns(numbers)).noting(*notes)
-    kept = frame.where(~is_bad).drop("copies").withColumns(numbers)
-    return replace(log, frame=kept, table=table, quarantined=found.invalid_rows)
+    kept = frame.where(~is_bad).drop("copies")
+    if numbers:
+        table, kept = replace(table, frame=table.frame.withColumns(numbers)), kept.withColumns(numbers)
+    return replace(log, frame=kept, table=table.noting(*notes), quarantined=found.invalid_rows)
 
 
 def _write(log: Log, bad: DataFrame, errors: Sequence[RowCheck], path: str) -> None:

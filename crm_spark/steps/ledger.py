@@ -44,7 +44,10 @@ class Ledger:
     @classmethod
     def open(cls, output: Output, identity: Mapping[str, Any]) -> "Ledger":
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:20]
-        name = f"statistics/partitions/{digest}.parquet"
+        return cls.read(output, f"statistics/partitions/{digest}.parquet")
+
+    @classmethod
+    def read(cls, output: Output, name: str) -> "Ledger":
         if (content := output.read(name)) is None:
             return cls(name)
         cells, plans, header = statistics_from_parquet(content)

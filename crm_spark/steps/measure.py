@@ -78,7 +78,7 @@ def measure(
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
     carried |= {f"expected{numbers[name]}": column for name, column in expected_rewards.items() if name in numbers}
     carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
-    frame = log.frame.withColumns(carried)
+    frame = log.frame.withColumns(carried) if carried else log.frame  # Spark Connect refuses an empty mapping
     if len(given) < len(targets) or reward_models:
         roles = [role for role in ("unit", "weight") if getattr(log.settings, role)]
         outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]

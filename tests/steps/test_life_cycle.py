@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from pyspark.sql import functions as F
 from pytest import approx
 
 from crm_spark import (
@@ -111,6 +113,19 @@ def test_batch_decisions_become_a_valid_log(spark, config, first, load_pyfunc, t
     assert validate(load_config(config, {"logs": {"path": str(tmp_path / "next.parquet")}}), spark).findings == ()
     with pytest.raises(ConfigError, match="exists"):
         score(scoring, spark)
+
+
+def test_mlflows_spark_udf_gives_the_action_and_its_propensity(spark, config, first, client, load_pyfunc):
+    frame = contexts(200, seed=4)[["taste", "country"]]
+    rows = spark.createDataFrame(
+        [(list(map(float, taste)), str(country)) for taste, country in frame.to_numpy()], list(frame)
+    )
+    decide = mlflow.pyfunc.spark_udf(spark, client.get_model_version_download_uri(config.name, 1))
+    found = rows.select(decide(F.struct(*frame)).alias("decision")).select("decision.*").toPandas()
+    served = np.stack(load_pyfunc(first.model_uri).predict(frame)["probabilities"])
+    assert found["propensity"].to_numpy() == approx(
+        served[np.arange(200), np.searchsorted(worlds.ITEMS, found["action"])]
+    )
 
 
 def test_a_successor_needs_a_decision_against_todays_champion(spark, config, first, aliases, read, tmp_path):

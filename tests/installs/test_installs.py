@@ -1,0 +1,63 @@
+"""Clean environments outside the checkout. These tests need a package index, and install the last commit."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.deployment.services import HOST, Process, fetch, free_port, wait_for
+
+ROOT = Path(__file__).parents[2]
+VARIABLES = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYSPARK_PYTHON")}
+
+
+def environment_with(folder, *requirements):
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    subprocess.run([folder / "venv/bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder)
+    return folder / "venv/bin"
+
+
+def demo_from(folder, requirement):
+    command = [environment_with(folder, requirement) / "crm-spark", "demo", "--output", "demo"]
+    subprocess.run(command, check=True, cwd=folder, env=VARIABLES)
+    return folder / "demo"
+
+
+def verdict(demo):
+    return json.loads(next(demo.rglob("run.json")).read_text())["verdict"]
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    return demo_from(tmp_path_factory.mktemp("git"), f"git+{ROOT.as_uri()}")
+
+
+def test_the_demo_runs_from_a_git_url(from_git):
+    assert verdict(from_git) == "promote"
+
+
+def test_the_demo_runs_from_the_wheel(tmp_path):
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path]
+    subprocess.run([*build, f"git+{ROOT.as_uri()}"], check=True)
+    assert verdict(demo_from(tmp_path, next(tmp_path.glob("*.whl")))) == "promote"
+
+
+def test_the_model_answers_over_http_with_only_its_own_requirements(from_git, tmp_path):
+    from sklearn.datasets import load_digits
+
+    model = next(from_git.rglob("MLmodel")).parent
+    programs, port = environment_with(tmp_path, "--requirement", model / "requirements.txt"), free_port()
+    assert not [path for name in ("pyspark", "crm_spark") for path in tmp_path.glob(f"venv/lib/*/*/{name}")]
+    command = ["mlflow", "models", "serve", "-m", model, "--env-manager", "local", "--host", HOST, "--port", port]
+    server = Process(command, tmp_path / "server.log", VARIABLES | {"PATH": f"{programs}:{os.environ['PATH']}"})
+    pixels, digits = load_digits(return_X_y=True)
+    try:
+        wait_for(lambda: fetch(f"http://{HOST}:{port}/ping"), "the model server", unless=server)
+        rows = [{"pixels": row.tolist()} for row in pixels[:100]]
+        answer = fetch(f"http://{HOST}:{port}/invocations", json.dumps({"dataframe_records": rows}).encode())
+    finally:
+        server.kill()
+    assert (digits[:100] == [one["action"] for one in json.loads(answer)["predictions"]]).mean() > 0.8

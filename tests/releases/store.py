@@ -1,0 +1,77 @@
+"""Keep what this release stores, for every later one to open. Never replace an archive that was released.
+
+python -m tests.releases.store
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import mlflow
+import pandas as pd
+
+import crm_spark
+from crm_spark.cluster.session import start_session
+from crm_spark.config.schema import Train
+from crm_spark.folder import Folder
+from crm_spark.learning.checkpoints import Checkpoints
+from crm_spark.learning.defaults import TrainFold, recipe_for
+from crm_spark.learning.sweep import train_sweep
+from tests import worlds
+from tests.learning.logs import SPEC, encoded, shard
+
+CONTEXTS = pd.DataFrame({"taste": [[1.0, 0.5], [-1.0, 0.0], [0.2, 2.0]], "country": ["DE", "UK", "FR"]})
+
+
+def sweep(scratch, checkpoints, on_progress=lambda share: None):
+    settings = Train(objectives=["banditnet"], translations=[0.7], epochs=6, batch_size=256, precision="float32")
+    recipe = recipe_for(settings, SPEC, TrainFold(1000, 2 / 3, 0.47, 1.0, 2.5), seed=0)
+    shards = shard(scratch / "train", encoded(1000)), shard(scratch / "held_out", encoded(300, seed=1))
+    kept = Checkpoints(Folder(str(checkpoints)), "sweep", overhead=float("inf"))
+    return train_sweep(SPEC, recipe, *shards, on_progress=on_progress, checkpoints=kept)
+
+
+def interrupt(share):
+    if share > 0.8:
+        raise InterruptedError
+
+
+def store(kept):
+    for day in (1, 2):
+        worlds.write(Path(f"log/day={day}/part.parquet"), worlds.shop(3000, seed=day))
+    logs = {"path": "log", "unit": "user", "features": ["taste", "country"], "action": "item", "propensity": "p"}
+    settings = {
+        "name": "shop",
+        "output": "out",
+        "logs": logs | {"reward": "click"},
+        "policy": {"hidden": [8]},
+        "train": {"objectives": ["banditnet"], "epochs": 20, "learning_rate": 0.02, "workers": 1},
+        "evaluate": {"policies": {"mine": {"column": "p_new"}}, "segments": ["country"], "partitions": "day"},
+    }
+    spark = start_session("release", {})
+    result, evaluated = crm_spark.run(settings, spark), crm_spark.evaluate(settings, spark)
+    spark.stop()
+
+    mlflow.set_tracking_uri("sqlite:///out/mlflow.db")
+    mlflow.artifacts.download_artifacts(run_id=result.run_id, artifact_path="model", dst_path=str(kept))
+    for folder in ("statistics", "decisions"):
+        shutil.copytree(Path("out") / folder, kept / folder)
+    served = mlflow.pyfunc.load_model(str(kept / "model")).predict(CONTEXTS)
+    answers = {"probabilities": [list(row) for row in served["probabilities"]], "evaluated_rows": evaluated.rows}
+    (kept / "answers.json").write_text(json.dumps(answers))
+    with suppress(InterruptedError):
+        sweep(Path(), kept / "checkpoints", interrupt)
+    (kept / "finished_sweep.safetensors").write_bytes(sweep(Path(), Path("finished").resolve()).to_bytes())
+    for cache in list(kept.rglob("__pycache__")):
+        shutil.rmtree(cache)
+
+
+if __name__ == "__main__":
+    archive = Path(__file__).resolve().parent / crm_spark.__version__
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        store(Path(scratch) / "kept")
+        shutil.make_archive(str(archive), "zip", "kept")
