@@ -41,7 +41,7 @@ def interrupt(share):
 
 def store(kept):
     for day in (1, 2):
-        worlds.write(Path(f"log/day={day}/part.parquet"), worlds.shop(3000, seed=day))
+        worlds.write(Path(f"log/day={day}/part.parquet"), worlds.shop(6000, seed=day))
     logs = {"path": "log", "unit": "user", "features": ["taste", "country"], "action": "item", "propensity": "p"}
     settings = {
         "name": "shop",
@@ -52,7 +52,9 @@ def store(kept):
         "evaluate": {"policies": {"mine": {"column": "p_new"}}, "segments": ["country"], "partitions": "day"},
     }
     spark = start_session("release", {})
-    result, evaluated = crm_spark.run(settings, spark), crm_spark.evaluate(settings, spark)
+    result = crm_spark.run(settings, spark)
+    # Partition statistics are stored only for logs without units.
+    evaluated = crm_spark.evaluate(crm_spark.load_config(settings, {"logs": {"unit": None}}), spark)
     spark.stop()
 
     mlflow.set_tracking_uri("sqlite:///out/mlflow.db")

@@ -165,7 +165,7 @@ def test_a_users_module_with_eligibility_and_missing_values(spark, configure, lo
     assert (served["action"][1], served["probabilities"][1]) == (12, approx([0, 0, 1]))
 
 
-def test_one_ranks_error_reaches_the_user_and_fails_the_run(spark, configure, client, tmp_path):
+def test_one_ranks_error_reaches_the_user_and_leaves_nothing_in_mlflow(spark, configure, client, tmp_path):
     forward = (
         "    def forward(self, x):\n        if dist.is_initialized() and dist.get_rank() == 1 and self.training:\n"
     )
@@ -175,8 +175,8 @@ def test_one_ranks_error_reaches_the_user_and_fails_the_run(spark, configure, cl
     config = configure(worlds.shop(300), settings, {"train": {"workers": 2}}, id="id", features=FEATURES)
     with pytest.raises(CrmSparkError, match="rank one is unwell"):
         train(config, spark)
-    (parent,) = client.search_runs([client.get_experiment_by_name(config.name).experiment_id])
-    assert parent.info.status == "FAILED"
+    assert not client.search_runs([client.get_experiment_by_name(config.name).experiment_id])
+    assert not client.search_model_versions(f"name = '{config.name}'")
 
 
 def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark, configure):
