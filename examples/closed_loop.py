@@ -36,11 +36,20 @@ FAULTS: dict[int, tuple[str, Callable[[pd.DataFrame], pd.DataFrame]]] = {
 
 class Traffic:
     def __init__(self, seed: int) -> None:
-        self._rng, self._served = np.random.default_rng(seed), 0
+        self._seed = seed
+        self.start_round(0)
         self._pixels, self._digits = load_digits(return_X_y=True)
         few, digits = self.requests(150)
         self._first_model = LogisticRegression(max_iter=500).fit(np.stack(few["pixels"]), digits)
         self._yardstick = self.requests(20_000)
+
+    def start_round(self, number: int) -> None:
+        """A round's log then depends on the seed, and not on how long the last online test ran."""
+        self._rng, self._served = np.random.default_rng([self._seed, number]), number * 10**7
+
+    def repeatable(self, model: mlflow.pyfunc.PyFuncModel) -> Policy:
+        """For a replay only: a service leaves the seed out."""
+        return lambda frame: model.predict(frame, params={"seed": int(self._rng.integers(2**20))})
 
     def requests(self, rows: int) -> tuple[pd.DataFrame, NDArray[np.int64]]:
         image, shifts = self._rng.integers(len(self._digits), size=rows), self._rng.integers(-1, 2, (rows, 2))
@@ -126,11 +135,12 @@ def main() -> None:
     losses, outcomes = [traffic.true_loss(champion)], []
     for number in range(1, ROUNDS + 1):
         (folder := home / f"round-{number}").mkdir()
+        traffic.start_round(number)
         log = traffic.serve(champion, ROWS * number)
         (FAULTS[number][1](log) if number in FAULTS else log).to_parquet(folder / "log.parquet")
         outcomes.append(one_round(spark, traffic, champion, config, folder))
         if outcomes[-1] == "promoted":
-            champion = mlflow.pyfunc.load_model("models:/digits@champion").predict
+            champion = traffic.repeatable(mlflow.pyfunc.load_model("models:/digits@champion"))
             config = crm_spark.load_config(config, {"train": {"start_from": "models:/digits@champion"}})
         losses.append(traffic.true_loss(champion))
         print(f"Round {number}: {outcomes[-1]}. True loss {losses[-2]:.3f} -> {losses[-1]:.3f}", flush=True)

@@ -16,10 +16,12 @@ def test_the_closed_loop_improves_and_stops_its_corrupted_rounds(start, home):
     process = start("python", ROOT / "examples/closed_loop.py", home / "loop")
     assert process.popen.wait(900) == 0, process.output[-4000:]
     rounds = json.loads((home / "loop/rounds.json").read_text())
-    assert [outcome.split()[0] for outcome in rounds["outcomes"]] == ["promoted", "stopped"] * 2 + ["promoted"]
-    losses = rounds["true_losses"]
-    assert losses[-1] < losses[1] < losses[0]
-    assert all(later <= earlier for earlier, later in pairwise(losses))
+    outcomes = [outcome.split()[0] for outcome in rounds["outcomes"]]
+    # A late clean round may gain too little to prove, and which one depends on the processor's rounding.
+    assert (outcomes[0], outcomes[1], outcomes[3]) == ("promoted", "stopped", "stopped")
+    assert "promoted" in (outcomes[2], outcomes[4])
+    for outcome, (before, after) in zip(outcomes, pairwise(rounds["true_losses"]), strict=True):
+        assert after < before if outcome == "promoted" else after == before
 
 
 def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):
