@@ -121,3 +121,10 @@ def test_adf_events_survive_any_cut_into_blocks(events, data):
         )
         for row in sorted(found, key=lambda row: row["line"])
     ]
+
+
+@pytest.mark.parametrize("head", ["Shared ", "SHARED", "shard ", '"shared" '])
+def test_a_mistyped_shared_line_is_not_read_as_a_candidate(head):
+    candidates = ["0:-1:0.5 |item hat", "|item mug"]
+    assert head.strip() in parse("vw_adf", [f"{head}|user a", *candidates], 7)["problem"]
+    assert parse("vw_adf", ["first|item pen", *candidates], 7)["action"] == 1

@@ -32,7 +32,7 @@ def _split(line: str) -> tuple[list[str], str]:
     if tokens and (tokens[-1].startswith("'") or not head[-1].isspace()):
         tag = tokens.pop()
         # Vowpal Wabbit would take it for a tag, and skip the event without a word.
-        if tag == "shared" or (tag.count(":") == 2 and None not in map(number_in, tag.split(":"))):
+        if tag.lower() == "shared" or (tag.count(":") == 2 and None not in map(number_in, tag.split(":"))):
             raise FormatError(f"put a space between {tag[:30]!r} and the |")
     return tokens, bar + features
 
@@ -79,6 +79,9 @@ def parse_adf(lines: Sequence[str]) -> Event:
                     raise FormatError("`shared` must start its event. Put a blank line before it")
                 event["features"] = from_text(features)
                 continue
+            # Read as a candidate, a mistyped `shared` line would cost the event its context.
+            if not number and tokens and ":" not in tokens[0] and number_in(tokens[0]) is None:
+                raise FormatError(f"{tokens[0][:30]!r} is neither `shared` nor a label. A tag must touch the |")
             labels = [_label(token) for token in tokens]
             if (taken := _observed(labels)) is not None:
                 if "action" in event:
