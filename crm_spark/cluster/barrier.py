@@ -35,7 +35,10 @@ def process_group(workers: int) -> Iterator[None]:
     listener = socket.create_server((str(address[0]), 0), family=family) if rank == 0 else None
     port = int(context.allGather(str(listener.getsockname()[1]) if listener else "")[0])
     descriptor = listener.detach() if listener else None
-    store = dist.TCPStore(hosts[0], port, workers, rank == 0, RENDEZVOUS_TIMEOUT, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    # In torch 2.4, the libuv store cannot take over an open socket.
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        hosts[0], port, workers, rank == 0, RENDEZVOUS_TIMEOUT, master_listen_fd=descriptor, use_libuv=False
+    )
     dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=COLLECTIVE_TIMEOUT)
     try:
         yield

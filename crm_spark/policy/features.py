@@ -28,7 +28,7 @@ def as_rows(matrix: NDArray[np.generic]) -> pa.Array:
 def as_ids(values: pa.Array) -> pa.Array:
     """One spelling for an id. pandas turns whole numbers into floats as soon as one is missing."""
     if pa.types.is_decimal(values.type):
-        return pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$|^(0)E-\d+$", r"\1")
+        return pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$|^(0)\.?E-\d+$", r"\1")
     if not pa.types.is_floating(values.type):
         return values.cast(pa.string())
     is_whole = pc.and_(pc.equal(values, pc.floor(values)), pc.less(pc.abs(values), 2.0**53))

@@ -23,6 +23,7 @@ from crm_spark.results import TRAINING_FORMAT_VERSION, Training
 
 REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch")
 ENTRY_POINT = """\
+import importlib.util
 import pathlib
 
 from mlflow.models import set_model
@@ -33,6 +34,9 @@ class PolicyModel(PythonModel):
     _skip_type_hint_validation = True
 
     def load_context(self, context):
+        # MLflow 3.1 also calls this while saving, before the model's code is on the path.
+        if importlib.util.find_spec("{package}") is None:
+            return
         from {package} import storage
 
         self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
