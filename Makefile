@@ -33,7 +33,8 @@ LOWEST ?= .venv-lowest
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet --constraint constraints-lowest.txt --editable '.[dev]'
-	$(LOWEST)/bin/pytest tests tests/deployment/test_connect.py
+	$(LOWEST)/bin/pytest
+	$(LOWEST)/bin/pytest -rs tests/deployment/test_connect.py
 
 check: install
 	$(BIN)/ruff check .

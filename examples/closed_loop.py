@@ -15,6 +15,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from mlflow.pyfunc import PyFuncModel
 from numpy.typing import NDArray
 from pyspark.sql import SparkSession
 from sklearn.datasets import load_digits
@@ -47,7 +48,7 @@ class Traffic:
         """A round's log then depends on the seed, and not on how long the last online test ran."""
         self._rng, self._served = np.random.default_rng([self._seed, number]), number * 10**7
 
-    def repeatable(self, model: mlflow.pyfunc.PyFuncModel) -> Policy:
+    def repeatable(self, model: PyFuncModel) -> Policy:
         """For a replay only: a service leaves the seed out."""
         return lambda frame: model.predict(frame, params={"seed": int(self._rng.integers(2**20))})
 

@@ -130,6 +130,6 @@ def test_spark_submit_runs_the_job(configure, tmp_path):
     local = ["--master", "local[2]", "--conf", "spark.driver.host=127.0.0.1", "--conf", "spark.ui.enabled=false"]
     arguments = [BIN / "spark-submit", *local, ROOT / "jobs/run.py", "-c", saved(config), "--json", "--exit-code"]
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout
     assert json.loads(done.stdout)["verdict"] == "promote"

@@ -1,5 +1,6 @@
 """Finding or starting a Spark session, and asking what it can run."""
 
+import atexit
 import os
 import shutil
 import sys
@@ -153,6 +154,20 @@ def check_workers(spark: SparkSession, workers: int, allow_unencrypted: bool) ->
                 "Lower train.workers, or give Spark more cores."
             )
         time.sleep(1)
+
+
+def stop_barrier_timer_at_exit(spark: SparkSession) -> None:
+    """In Spark 3.5, a barrier task leaves a timer thread that keeps a local spark-submit from ever ending."""
+    if not (is_local(spark) and spark.version.startswith("3.")):
+        return
+    jvm = spark.sparkContext._jvm
+    assert jvm is not None
+
+    @atexit.register
+    def stop() -> None:
+        with suppress(Exception):  # the JVM may be gone already
+            companion = getattr(getattr(jvm.org.apache.spark, "BarrierTaskContext$"), "MODULE$")
+            getattr(companion, "org$apache$spark$BarrierTaskContext$$timer")().cancel()
 
 
 def _is_classic(spark: SparkSession) -> bool:

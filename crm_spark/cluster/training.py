@@ -28,7 +28,7 @@ from crm_spark.policy.storage import PolicyFiles, from_files, to_files
 
 from .arrow import raw_columns, slices
 from .barrier import process_group
-from .session import is_local, task_slots
+from .session import is_local, stop_barrier_timer_at_exit, task_slots
 
 FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight")
 PIECE_BYTES = 1 << 24
@@ -112,6 +112,8 @@ def train_on_spark(
         .repartition(workers, "order")
         .sortWithinPartitions("order")
     )
+    if workers > 1:
+        stop_barrier_timer_at_exit(frame.sparkSession)
     task = _Task(to_files(template), recipe, inputs, workers, checkpoints)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as watcher:
         progress_file = Path(folder) / "progress"
