@@ -44,8 +44,9 @@ def test_its_model_gives_the_same_probabilities_with_its_own_code_and_with_today
 def test_its_decision_and_its_statistics_give_the_same_verdict_and_bound(kept):
     (path,), (statistics,) = (kept / "decisions").iterdir(), kept.glob("statistics/gate-*")
     stored, decision = json.loads(path.read_text())["judgement"], read_decision(path)
-    assert recompute(path).verdict == stored["verdict"] == "promote"
-    assert recompute(path).policy.lift.lower == approx(stored["policy"]["lift"]["lower"])
+    recomputed = recompute(path)
+    assert recomputed.verdict == stored["verdict"] == "promote"
+    assert recomputed.policy.lift.lower == approx(stored["policy"]["lift"]["lower"])
     cells, plans, _ = statistics_from_parquet(statistics.read_bytes())
     total, segments = merge_cells(cells)
     assert (plans["candidate"], len(segments)) == (decision.evidence.plan, 3)

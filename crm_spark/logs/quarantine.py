@@ -16,7 +16,7 @@ from .checks import input_checks, log_checks
 from .readers import for_spark
 from .roles import Log
 from .scan import RowCheck, any_error, scan
-from .table import READER_COLUMNS
+from .table import READER_COLUMNS, with_columns
 from .values import outside, parse_number
 
 REASONS = "crm_reasons"
@@ -58,10 +58,9 @@ def quarantined(log: Log, default_path: str) -> Log:
     numbers = {
         table.alias(n): parse_number(table.column(n), table.decimal) for n in worded if not log.is_categorical(n)
     }
-    kept = frame.where(~is_bad).drop("copies")
-    if numbers:
-        table, kept = replace(table, frame=table.frame.withColumns(numbers)), kept.withColumns(numbers)
-    return replace(log, frame=kept, table=table.noting(*notes), quarantined=found.invalid_rows)
+    table = replace(table, frame=with_columns(table.frame, numbers)).noting(*notes)
+    kept = with_columns(frame.where(~is_bad).drop("copies"), numbers)
+    return replace(log, frame=kept, table=table, quarantined=found.invalid_rows)
 
 
 def _write(log: Log, bad: DataFrame, errors: Sequence[RowCheck], path: str) -> None:

@@ -20,6 +20,11 @@ def quoted(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
 
 
+def with_columns(frame: DataFrame, columns: dict[str, Column]) -> DataFrame:
+    """For a mapping that may be empty, which Spark Connect refuses."""
+    return frame.withColumns(columns) if columns else frame
+
+
 def normalised(name: str) -> str:
     return name.strip().casefold()
 

@@ -15,6 +15,7 @@ from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell
 from crm_spark.estimation.terms import MAX_WEIGHT, Rows
 from crm_spark.logs.roles import Log
+from crm_spark.logs.table import with_columns
 
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
@@ -78,7 +79,7 @@ def measure(
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
     carried |= {f"expected{numbers[name]}": column for name, column in expected_rewards.items() if name in numbers}
     carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
-    frame = log.frame.withColumns(carried) if carried else log.frame  # Spark Connect refuses an empty mapping
+    frame = with_columns(log.frame, carried)
     if len(given) < len(targets) or reward_models:
         roles = [role for role in ("unit", "weight") if getattr(log.settings, role)]
         outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]

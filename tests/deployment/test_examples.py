@@ -17,7 +17,7 @@ def test_the_closed_loop_improves_and_stops_its_corrupted_rounds(start, home):
     assert process.popen.wait(900) == 0, process.output[-4000:]
     rounds = json.loads((home / "loop/rounds.json").read_text())
     outcomes = [outcome.split()[0] for outcome in rounds["outcomes"]]
-    # A late clean round may gain too little to prove, and which one depends on the processor's rounding.
+    # A late clean round may gain too little for the gate to prove.
     assert (outcomes[0], outcomes[1], outcomes[3]) == ("promoted", "stopped", "stopped")
     assert "promoted" in (outcomes[2], outcomes[4])
     for outcome, (before, after) in zip(outcomes, pairwise(rounds["true_losses"]), strict=True):
