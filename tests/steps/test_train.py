@@ -66,6 +66,25 @@ def test_translation_zero_from_a_cold_start_is_discarded(spark, configure, clien
     assert not client.search_model_versions(f"name = '{config.name}'")
 
 
+def test_the_reward_model_wins_on_rare_clicks_from_a_skewed_logger(spark, configure, load_pyfunc):
+    rng = np.random.default_rng(0)
+    rows, taste = 30_000, rng.normal(size=(32_000, 10))
+    rates = 1 / (1 + np.exp(3.6 - taste))  # about 4% on average; each item suits one taste
+    logger = 0.6 ** np.arange(10)
+    action, propensity = worlds.draw(np.tile(logger / logger.sum(), (rows, 1)), rng)
+    click = rng.random(rows) < rates[np.arange(rows), action]
+    log = {"taste": taste[:rows], "item": action, "p": propensity, "click": click}
+
+    def trained(*objectives):
+        result = train(configure(log, {"train": {"objectives": objectives}}, features=["taste"]), spark)
+        served = probabilities(load_pyfunc(result.model_uri), taste=taste[rows:])
+        return result, (served * rates[rows:]).sum(1).mean()
+
+    (_, ips_alone), (both, chosen) = trained("ips"), trained("ips", "reward_model")
+    assert {member.objective: member.selected for member in both.sweep} == {"ips": False, "reward_model": True}
+    assert chosen > ips_alone > click.mean()
+
+
 def test_three_rows_in_eight_partitions_fail_with_the_cause(spark, configure):
     config = configure(worlds.shop(3), {"train": {"workers": 2}}, id="id", features=FEATURES)
     with pytest.raises(InvalidDataError, match="too few rows"):
