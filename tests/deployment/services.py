@@ -7,6 +7,8 @@ import subprocess
 import time
 import urllib.request
 from contextlib import suppress
+from http.client import HTTPException
+from json import JSONDecodeError
 from pathlib import Path
 
 import psutil
@@ -20,10 +22,13 @@ def free_port():
 
 
 def wait_for(find, what, seconds=240, unless=None):
-    """`unless` is a process whose end means that it will never come."""
+    """`unless` is a process whose end means that it will never come.
+
+    A server that is still starting may refuse, cut an answer short, or send its home page instead of JSON.
+    """
     deadline = time.monotonic() + seconds
     while True:
-        with suppress(OSError, psutil.Error):
+        with suppress(OSError, HTTPException, JSONDecodeError, psutil.Error):
             if found := find():
                 return found
         assert unless is None or unless.popen.poll() is None, f"It ended before {what}:\n{unless.output[-3000:]}"
