@@ -22,7 +22,7 @@ from crm_spark.cluster.aggregation import Subject, aggregate
 from crm_spark.cluster.session import sql_settings
 from crm_spark.estimation.plan import Comparison, Plan
 from crm_spark.estimation.terms import Rows
-from crm_spark.learning.loop import has_bfloat16
+from crm_spark.learning.hardware import has_bfloat16
 from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.shard import Shard
 from crm_spark.learning.sweep import train_sweep

@@ -12,6 +12,7 @@ from crm_spark.policy.network import Network, Weights
 
 from . import ranks
 from .checkpoints import Checkpoints, part_of, under
+from .hardware import has_bfloat16
 from .normaliser import NormaliserCheck
 from .objectives import Objective
 from .recipe import Member, Schedule
@@ -45,16 +46,10 @@ class _Position:
     recent_losses: list[list[float]] = field(default_factory=list)
 
 
-def has_bfloat16() -> bool:
-    """Whether the processor multiplies bfloat16 natively. Emulation is slower than float32."""
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, probe, bool)() for probe in probes)
-
-
 class Loop:
     def __init__(self, train: Shard, held_out: Shard, checkpoints: Checkpoints | None = None) -> None:
         self._train, self._held_out, self._checkpoints = train, held_out, checkpoints
-        own = [train.rows, train.weight, held_out.rows, not has_bfloat16()]
+        own = [train.rows, train.weight, held_out.rows, not has_bfloat16(train.device)]
         rows, weight, held_out_rows, without_bfloat16 = ranks.add_up(torch.tensor(own, dtype=torch.float64)).tolist()
         self.rows, self._weight = int(rows), weight
         self._can_check, self._has_bfloat16 = held_out_rows > 0, not without_bfloat16
@@ -72,6 +67,7 @@ class Loop:
         check: NormaliserCheck | None = None,
     ) -> list[Trained]:
         schedule = replace(schedule, early_stopping=schedule.early_stopping and self._can_check)
+        start = {name: value.to(self._train.device) for name, value in start.items()}
         stack = Stack(network, start, members, self._has_bfloat16 if schedule.bfloat16 is None else schedule.bfloat16)
         best = BestCheckpoints(stack.averaged_weights())
         at = self._resume(stage, stack, best, objective)
@@ -130,7 +126,7 @@ class Loop:
         found = self._checkpoints.load(stage) if self._checkpoints else None
         if found is None:
             return _Position()
-        state, at = found[0], _Position(**found[1])
+        state, at = {name: value.to(self._train.device) for name, value in found[0].items()}, _Position(**found[1])
         for name, value in stack.state().items():
             value.copy_(state[f"stack/{name}"])
         best.restore(part_of("best", state), self._held_out.rows)

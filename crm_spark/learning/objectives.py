@@ -21,6 +21,7 @@ from .shard import LoggedBatch
 # Keeps w² inside float32, whatever the propensity.
 MAX_LOG_WEIGHT = 20.0
 MOMENT_MEMORY_STEPS = 20
+MOST_FIGURES = 6  # that `terms` returns for a member
 
 
 class Objective(Protocol):

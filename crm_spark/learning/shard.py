@@ -1,14 +1,18 @@
 """One rank's encoded rows: spilled to a local file once, then streamed in shuffled windows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from crm_spark.policy.batch import Batch, tensor
+
+from .hardware import CPU
 
 BLOCK_BYTES = 1 << 19
 WINDOW_BLOCKS = 64
@@ -29,8 +33,8 @@ class LoggedBatch:
 class Shard:
     """Append batches, `seal`, then read. Memory is one window of blocks, whatever the number of rows."""
 
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self._path, self._schema = path, schema
+    def __init__(self, path: Path, schema: pa.Schema, device: torch.device = CPU) -> None:
+        self._path, self._schema, self.device = path, schema, device
         self._writer = pa.ipc.new_file(str(path), schema)
         self.rows = 0
         self.weight = 0.0
@@ -66,8 +70,18 @@ class Shard:
             size = self.rows * (step + 1) // steps - self.rows * step // steps
             while len(waiting) < size:
                 waiting = _concatenated([waiting, next(source)])
-            yield LoggedBatch.from_arrow(waiting.slice(0, size))
+            batch = LoggedBatch.from_arrow(waiting.slice(0, size))
+            yield batch if self.device == CPU else _sent(batch, self.device)
             waiting = waiting.slice(size)
+
+
+def _sent(value: Any, device: torch.device) -> Any:
+    """A batch, or a part of one. From pinned memory, the copy does not wait for the device's last step to end."""
+    if isinstance(value, Tensor):
+        return (value.pin_memory() if device.type == "cuda" else value).to(device, non_blocking=True)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _sent(part, device) for name, part in vars(value).items()})
+    return value
 
 
 def _concatenated(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

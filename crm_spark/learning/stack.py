@@ -1,4 +1,4 @@
-"""A stack of models that take their gradient steps together, with one all-reduce a step."""
+"""A stack of models that take their gradient steps together."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from crm_spark.policy.batch import Batch, TowerInput
-from crm_spark.policy.network import Network, Weights, is_buffer, is_table
+from crm_spark.policy.network import Network, Perceptron, Weights, is_buffer, is_table
 
 from . import ranks
 from .checkpoints import State, under
-from .objectives import Objective, per_member
+from .dense import DenseLayers
+from .gradients import ByAutograd, ByHand, Differentiation
+from .objectives import MOST_FIGURES, Objective, per_member
 from .recipe import Member
 from .shard import LoggedBatch
 
@@ -25,7 +27,6 @@ TABLE_RATE_FACTOR = 3.0
 
 class Stack:
     def __init__(self, network: Network, start: Weights, members: Sequence[Member], bfloat16: bool = False) -> None:
-        self._network, self._bfloat16 = network, bfloat16
         count = len(members)
         stacked = {name: value.expand(count, *value.shape[1:]).clone() for name, value in start.items()}
         self._tables = {name: value for name, value in stacked.items() if is_table(name)}
@@ -33,19 +34,33 @@ class Stack:
         self._shapes = {name: value.shape for name, value in stacked.items() if not (is_table(name) or is_buffer(name))}
         # One row of dense weights per member makes the norm, the decay and Adam one operation each.
         self._flat = torch.cat([stacked[name].reshape(count, -1) for name in self._shapes], dim=1)
-        self._leaves = {name: view.detach().requires_grad_() for name, view in self._views(self._flat).items()}
         self._average = self._flat.clone()
         self._moments = {
             name: (torch.zeros_like(value), torch.zeros_like(value))
             for name, value in ({"flat": self._flat} | self._tables).items()
         }
         self._adam_steps = torch.zeros(())
-        self._message = torch.empty(0)
+        # The dense gradient is written straight into what the ranks add up, with the objective's means after it.
+        self._message = torch.zeros(self._flat.numel() + count * MOST_FIGURES)
+        self._gradient = self._message[: self._flat.numel()].view_as(self._flat)
+        self._differentiate = self._differentiation(network, bfloat16)
         self._weight_decay = per_member(members, "weight_decay").float()[:, None]
         self._input_noise = per_member(members, "input_noise").float()[:, None, None]
         self._embedding_rate = per_member(members, "embedding_rate", 1.0).float()[:, None, None]
+        self._decays, self._adds_noise = bool(self._weight_decay.any()), bool(self._input_noise.any())
         self._usual_norm = torch.zeros(count)
         self.diverged = torch.zeros(count, dtype=torch.bool)
+
+    def _differentiation(self, network: Network, bfloat16: bool) -> Differentiation:
+        if isinstance(network, Perceptron) and len(self._shapes) > 2 and self._flat.is_cpu and not bfloat16:
+            return ByHand(network.tower, DenseLayers(self._layers(self._flat), self._layers(self._gradient)))
+        return ByAutograd(network, self._views(self._flat), self._views(self._gradient), self._buffers, bfloat16)
+
+    def _layers(self, flat: Tensor) -> list[Tensor]:
+        """Each bias follows its weight, so the two form one matrix."""
+        shapes = [(rows + 1, columns) for _, rows, columns in list(self._shapes.values())[::2]]
+        parts = flat.split([rows * columns for rows, columns in shapes], dim=1)
+        return [part.view(len(flat), *shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def _views(self, flat: Tensor) -> Weights:
         parts = flat.split([shape[1:].numel() for shape in self._shapes.values()], dim=1)
@@ -95,24 +110,17 @@ class Stack:
         """Over all ranks: the gradients, the slots that each table's gradient covers, and the objective's means."""
         inputs, slots = self._training_inputs(batch.inputs)
         used_rows = {name: self._tables[name].index_select(1, used).requires_grad_() for name, used in slots.items()}
-        leaves = self._leaves | used_rows
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
-            outputs = self._network(leaves | self._buffers, inputs, training=True)
-        losses, figures = objective.terms(outputs.float(), batch)
-        total = (losses @ batch.weight).sum() / batch_weight
-        found = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
 
-        shapes = [self._flat.shape, *(rows.shape for rows in used_rows.values()), figures.shape]
-        sizes = [shape.numel() for shape in shapes]
-        if len(self._message) < sum(sizes):
-            self._message = torch.empty(sum(sizes))
-        message = self._message[: sum(sizes)]
-        flat, *tables, means = (part.view(shape) for part, shape in zip(message.split(sizes), shapes, strict=True))
-        for place, value in zip([*self._views(flat).values(), *tables], found, strict=True):
-            place.copy_(value)
-        means.copy_(figures / batch_weight)
-        ranks.add_up(message)
-        return {"flat": flat} | dict(zip(slots, tables, strict=True)), slots, means.clone()
+        def risk(outputs: Tensor) -> tuple[Tensor, Tensor]:
+            losses, figures = objective.terms(outputs.float(), batch)
+            return (losses @ batch.weight).sum() / batch_weight, figures / batch_weight
+
+        found, means = self._differentiate(inputs, used_rows, risk)
+        # Fused Adam ignores strides, so the tables' gradients must be contiguous.
+        of_tables = {name: ranks.add_up(one.contiguous()) for name, one in zip(slots, found, strict=True)}
+        summed = self._message[self._flat.numel() :][: means.numel()].view(means.shape).copy_(means)
+        ranks.add_up(self._message)
+        return {"flat": self._gradient} | of_tables, slots, summed.clone()
 
     def _training_inputs(self, batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
         """The batch with noise added, and with its slots renumbered among those that any rank uses in this step."""
@@ -120,7 +128,7 @@ class Stack:
 
         def prepare(inputs: TowerInput, table: str) -> TowerInput:
             dense, bag = inputs.dense, inputs.bag
-            if self._input_noise.any():
+            if self._adds_noise:
                 dense = torch.addcmul(dense, self._input_noise, torch.randn_like(dense))
             if bag is not None:
                 slots[table] = ranks.union(bag.slots, self._tables[table].shape[1])
@@ -149,7 +157,7 @@ class Stack:
     def _descend(self, values: Tensor, gradient: Tensor, moments: tuple[Tensor, Tensor], rate: float) -> None:
         if not values.numel():
             return
-        if self._weight_decay.any():
+        if self._decays:
             values.flatten(1).mul_((1 - rate * self._weight_decay).clamp(min=0))
         adam(
             [values], [gradient], [moments[0]], [moments[1]], [], [self._adam_steps - 1], fused=True, amsgrad=False,

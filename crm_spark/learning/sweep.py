@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from crm_spark.policy.distributions import build_distribution
-from crm_spark.policy.network import Weights, build_network
+from crm_spark.policy.network import Network, Weights, build_network
 from crm_spark.policy.spec import Spec
 
 from .checkpoints import Checkpoints, pack, part_of, under, unpack
+from .hardware import CPU, computing_on
 from .loop import Loop, Trained
 from .normaliser import NormaliserCheck
 from .objectives import Counterfactual, Supervised
@@ -69,6 +70,24 @@ def train_sweep(
     checkpoints: Checkpoints | None = None,
 ) -> SweepOutcome:
     """`start` replaces the first weights: of the warm start if the recipe has one, and else of the policies."""
+    with computing_on(train.device):
+        return _train_stages(spec, recipe, train, held_out, start, on_progress, checkpoints)
+
+
+def _first_weights(network: Network, seed: int) -> Weights:
+    with CPU:  # so that a seed means the same on every device
+        return network.initial_weights(seed)
+
+
+def _train_stages(
+    spec: Spec,
+    recipe: Recipe,
+    train: Shard,
+    held_out: Shard,
+    start: Weights | None,
+    on_progress: Callable[[float], None],
+    checkpoints: Checkpoints | None,
+) -> SweepOutcome:
     loop, distribution, mean_loss = Loop(train, held_out, checkpoints), build_distribution(spec), 1 - spec.reward_mean
 
     def progress(first: float, last: float) -> Callable[[float], None]:
@@ -78,7 +97,7 @@ def train_sweep(
         members, network = (*recipe.reward_models, *recipe.warm_starts), build_network(spec)
         if not members:
             return [], None
-        first = start if start and recipe.warm_starts else network.initial_weights(recipe.schedule.seed)
+        first = start if start and recipe.warm_starts else _first_weights(network, recipe.schedule.seed)
         objective = Supervised(members, distribution, threshold=mean_loss)
         fitted = loop.fit(stage, network, recipe.schedule, members, objective, first, progress(*shares))
         return fitted[: len(recipe.reward_models)], best_of(fitted[len(recipe.reward_models) :])
@@ -110,7 +129,7 @@ def train_sweep(
         schedule = replace(schedule, epochs=epochs)
     if start or warm:
         schedule = replace(schedule, learning_rate=schedule.learning_rate * WARM_RATE_FACTOR)
-    first = warm.weights if warm else start or network.initial_weights(schedule.seed)
+    first = warm.weights if warm else start or _first_weights(network, schedule.seed)
     check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band)
     policies = loop.fit("policies", network, schedule, members, risk, first, progress(fitted_share, 1), check)
     return SweepOutcome(policies, reward_models, is_linear, loop.resumed_epochs)

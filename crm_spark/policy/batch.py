@@ -34,7 +34,7 @@ class TowerInput:
     def from_arrow(cls, columns: Mapping[str, pa.Array], dtype: torch.dtype) -> "TowerInput":
         bag = None
         if "slots" in columns:
-            lengths = torch.tensor(list_lengths(columns["slots"]))
+            lengths = torch.from_numpy(np.array(list_lengths(columns["slots"])))
             slots, amounts = tensor(columns["slots"].flatten()), tensor(columns["amounts"].flatten(), dtype)
             bag = Bag(slots, amounts, lengths.cumsum(0) - lengths)
         return cls(tensor(columns["dense"], dtype), bag)

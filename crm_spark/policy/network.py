@@ -67,7 +67,7 @@ class Tower:
 
     def __call__(self, weights: Weights, inputs: TowerInput) -> Tensor:
         members = len(weights[f"{self._name}.0.bias"])
-        values, embedded = inputs.dense.expand(members, -1, -1), self._embed(weights, inputs)
+        values, embedded = inputs.dense.expand(members, -1, -1), self.embed(weights, inputs)
         if embedded is not None and not self._linear:
             values = torch.cat([values, embedded], dim=2)
         for layer in range(len(self._widths) - 1):
@@ -76,7 +76,7 @@ class Tower:
             values = torch.baddbmm(weights[f"{prefix}.bias"], values, weights[f"{prefix}.weight"])
         return values + embedded if embedded is not None and self._linear else values
 
-    def _embed(self, weights: Weights, inputs: TowerInput) -> Tensor | None:
+    def embed(self, weights: Weights, inputs: TowerInput) -> Tensor | None:
         if inputs.bag is None:
             return None
         table, bag = weights[f"{self._name}.table"], inputs.bag
@@ -90,13 +90,13 @@ class Perceptron:
     """One output per action or label. It starts as the uniform policy."""
 
     def __init__(self, spec: Spec) -> None:
-        self._tower = Tower("context", spec.inputs, spec.hidden, len(spec.actions.ids) + 1, spec.embedding_size)
+        self.tower = Tower("context", spec.inputs, spec.hidden, len(spec.actions.ids) + 1, spec.embedding_size)
 
     def initial_weights(self, seed: int) -> Weights:
-        return self._tower.initial_weights(torch.Generator().manual_seed(seed), start_at_zero=True)
+        return self.tower.initial_weights(torch.Generator().manual_seed(seed), start_at_zero=True)
 
     def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
-        return self._tower(weights, batch.context)
+        return self.tower(weights, batch.context)
 
 
 class TwoTowers:

@@ -16,10 +16,10 @@ SPEC = Spec(
 )
 
 
-def encoded(rows, seed=0):
+def encoded(rows, seed=0, spec=SPEC):
     log = worlds.shop(rows, seed)
     columns = {"taste": pa.array(list(log["taste"])), "country": pa.array(log["country"])}
-    batch = Encoder(SPEC).encode(columns, rows, pa.array(log["item"]))
+    batch = Encoder(spec).encode(columns, rows, pa.array(log["item"]))
     figures = {"log_propensity": np.log(log["p"]), "loss": 1 - log["click"], "weight": 1 + log["id"] % 2}
     for name, values in figures.items():
         batch = batch.append_column(name, pa.array(values.astype(np.float32)))
