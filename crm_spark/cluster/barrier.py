@@ -16,7 +16,7 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 @contextmanager
-def process_group(workers: int) -> Iterator[None]:
+def process_group(workers: int, on_gpus: bool = False) -> Iterator[None]:
     if workers == 1:
         yield
         return
@@ -39,7 +39,8 @@ def process_group(workers: int) -> Iterator[None]:
     store = dist.TCPStore(  # type: ignore[attr-defined]
         hosts[0], port, workers, rank == 0, RENDEZVOUS_TIMEOUT, master_listen_fd=descriptor, use_libuv=False
     )
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=COLLECTIVE_TIMEOUT)
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=COLLECTIVE_TIMEOUT)
     try:
         yield
     finally:

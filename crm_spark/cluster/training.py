@@ -19,6 +19,7 @@ from pyspark.sql import functions as F
 from crm_spark.errors import CrmSparkError
 from crm_spark.learning import ranks
 from crm_spark.learning.checkpoints import Checkpoints
+from crm_spark.learning.hardware import CPU
 from crm_spark.learning.recipe import Recipe
 from crm_spark.learning.shard import Shard
 from crm_spark.learning.sweep import SweepOutcome, train_sweep
@@ -28,6 +29,7 @@ from crm_spark.policy.storage import PolicyFiles, from_files, to_files
 
 from .arrow import raw_columns, slices
 from .barrier import process_group
+from .gpus import claim_gpu
 from .session import is_local, stop_barrier_timer_at_exit, task_slots
 
 FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight")
@@ -46,6 +48,8 @@ class _Task:
     inputs: Mapping[str, str]
     workers: int
     checkpoints: Checkpoints | None
+    on_gpus: bool = False
+    is_local: bool = False
     threads: int | None = None
     progress_file: Path | None = None
 
@@ -54,8 +58,12 @@ class _Task:
         threads_before = torch.get_num_threads()
         try:
             torch.set_num_threads(self.threads or TaskContext.get().cpus())  # type: ignore[union-attr]
-            with process_group(self.workers), tempfile.TemporaryDirectory(dir=_scratch_folder()) as folder:
-                results = self._train(batches, Path(folder))
+            device = claim_gpu(self.workers, self.is_local) if self.on_gpus else CPU
+            with (
+                process_group(self.workers, self.on_gpus),
+                tempfile.TemporaryDirectory(dir=_scratch_folder()) as folder,
+            ):
+                results = self._train(batches, Path(folder), device)
         except PolicyError as error:
             results = [("refusal", str(error), b"")]
         except Exception:
@@ -65,12 +73,14 @@ class _Task:
         for result in results:
             yield pa.RecordBatch.from_pylist([dict(zip(RESULT_SCHEMA.names, result, strict=True))], RESULT_SCHEMA)
 
-    def _train(self, batches: Iterable[pa.RecordBatch], folder: Path) -> list[tuple[str, str, bytes]]:
+    def _train(
+        self, batches: Iterable[pa.RecordBatch], folder: Path, device: torch.device
+    ) -> list[tuple[str, str, bytes]]:
         policy = from_files(self.template)
         schema = policy.encoder.schema()
         for name in FEEDBACK_COLUMNS:
             schema = schema.append(pa.field(name, pa.float32()))
-        train, held_out = Shard(folder / "train.arrow", schema), Shard(folder / "held_out.arrow", schema)
+        train, held_out = (Shard(folder / name, schema, device) for name in ("train.arrow", "held_out.arrow"))
         for rows in slices(batches, [policy.spec], self.inputs):
             encoded = policy.encoder.encode(raw_columns(rows, self.inputs), len(rows), rows["action"])
             logged = pa.RecordBatch.from_arrays([*encoded.columns, *(rows[n] for n in FEEDBACK_COLUMNS)], schema=schema)
@@ -103,6 +113,7 @@ def train_on_spark(
     workers: int,
     on_progress: Callable[[float], None] = lambda share: None,
     checkpoints: Checkpoints | None = None,
+    on_gpus: bool = False,
 ) -> SweepOutcome:
     """`frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row."""
     feedback = [F.col(name).cast("float") for name in FEEDBACK_COLUMNS]
@@ -114,12 +125,12 @@ def train_on_spark(
     )
     if workers > 1:
         stop_barrier_timer_at_exit(frame.sparkSession)
-    task = _Task(to_files(template), recipe, inputs, workers, checkpoints)
+    task = _Task(to_files(template), recipe, inputs, workers, checkpoints, on_gpus)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as watcher:
         progress_file = Path(folder) / "progress"
         if is_local(frame.sparkSession):
             threads = max(1, min(4, (task_slots(frame.sparkSession) or 1) // workers))
-            task = replace(task, threads=threads, progress_file=progress_file)
+            task = replace(task, is_local=True, threads=threads, progress_file=progress_file)
         finished = threading.Event()
         watcher.submit(_watch, progress_file, finished, on_progress)
         try:
@@ -132,11 +143,15 @@ def train_on_spark(
 
     errors = [row for row in rows if row.kind in ("refusal", "failure")]
     if errors:
-        cause = min(errors, key=lambda row: (row.kind != "refusal", "gloo" in row.details.lower()))
-        if "gloo" in cause.details.lower():
+        cause = min(errors, key=lambda row: (row.kind != "refusal", _is_lost_link(row.details)))
+        if _is_lost_link(cause.details):
             raise LostWorkerError(cause.details)
         raise CrmSparkError(f"Training failed on a worker. {cause.details}")
     return SweepOutcome.from_bytes(b"".join(row.weights for row in sorted(rows, key=lambda row: int(row.details))))
+
+
+def _is_lost_link(details: str) -> bool:
+    return "gloo" in details.lower() or "NCCL" in details
 
 
 def _watch(progress_file: Path, finished: threading.Event, on_progress: Callable[[float], None]) -> None:

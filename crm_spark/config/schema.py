@@ -60,6 +60,7 @@ class Train(Section):
     weight_decay: NonNegativeFloat | None = None
     input_noise: NonNegativeFloat | None = None
     early_stopping: bool = True
+    device: Literal["cpu", "cuda"] = "cpu"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     selection: Literal["pessimistic", "doubly_robust", "snips"] = "pessimistic"
     normaliser_band: tuple[float, float] | None = None

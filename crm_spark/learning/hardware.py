@@ -11,7 +11,7 @@ CPU = torch.device("cpu")
 def has_bfloat16(device: torch.device = CPU) -> bool:
     """Whether it multiplies bfloat16 natively. Emulation is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return any(getattr(torch.cpu, probe, bool)() for probe in probes)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pyspark.sql import functions as F
 
-from crm_spark.cluster.session import barrier_obstacle, check_workers, task_slots
+from crm_spark.cluster.session import barrier_obstacle, check_workers, is_local, task_slots
 from crm_spark.cluster.training import LostWorkerError, train_on_spark
 from crm_spark.config.schema import Module
 from crm_spark.errors import ConfigError
@@ -39,7 +39,8 @@ def worker_count(job: Job, rows: int) -> int:
     if settings.workers is not None:
         check_workers(job.spark, settings.workers, settings.allow_unencrypted)
         return settings.workers
-    if barrier_obstacle(job.spark, settings.allow_unencrypted):
+    # A local session's slots count its cores, and say nothing of its GPUs.
+    if barrier_obstacle(job.spark, settings.allow_unencrypted) or (settings.device == "cuda" and is_local(job.spark)):
         return 1
     return max(1, min(task_slots(job.spark) or 1, MAX_DEFAULT_WORKERS, rows // ROWS_PER_DEFAULT_WORKER))
 
@@ -107,11 +108,11 @@ def fit(
     if key and (finished := job.output.read(f"{prefix}/sweep.safetensors")):
         return replace(SweepOutcome.from_bytes(finished), was_stored=True)
     checkpoints, settings = Checkpoints(job.output, prefix) if key else None, job.config.train
-    inputs, retries = model_inputs(log, [template]), 0
+    inputs, on_gpus, retries = model_inputs(log, [template]), settings.device == "cuda", 0
     while True:
         try:
             outcome = train_on_spark(
-                frame, template, recipe, inputs, workers, lambda done: job.stage(stage, done), checkpoints
+                frame, template, recipe, inputs, workers, lambda done: job.stage(stage, done), checkpoints, on_gpus
             )
             break
         except LostWorkerError:
