@@ -34,13 +34,13 @@ def peer_errors(log: Replay, seed: int) -> dict[str, float]:
         learner.fit(context, action, 1 - loss, propensity)
         chosen[name] = learner.predict(test)[:, :, 0].argmax(1)
     labels = [f"{a + 1}:{cost:g}:{p:.8g}" for a, cost, p in zip(action, loss, propensity, strict=True)]
-    examples = [f"{label} {_vw_features(row)}" for label, row in zip(labels, context, strict=True)]
+    examples = [f"{label} {vw_features(row)}" for label, row in zip(labels, context, strict=True)]
     for name, options in (("VW", ""), ("VW quadratic", "-q xx")):
         chosen[name] = _vw_choices(f"--cb {actions} --cb_type mtr {options}", examples, test)
     return {name: float((found != log.test.labels).mean()) for name, found in chosen.items()}
 
 
-def _vw_features(row: Floats) -> str:
+def vw_features(row: Floats) -> str:
     # Named, since bare integers collide across actions.
     return "|x " + " ".join(f"f{index}:{value:.5g}" for index, value in enumerate(row) if value)
 
@@ -54,4 +54,4 @@ def _vw_choices(options: str, examples: list[str], test: Floats) -> NDArray[np.i
         passes = ["-d", str(data), "-f", str(model), "-c", "--passes", str(VW_PASSES), "--holdout_off", "--quiet"]
         Workspace(arg_list=[*options.split(), *passes]).finish()
         learned = Workspace(arg_list=["-i", str(model), "-t", "--quiet"])
-        return np.array([learned.predict(_vw_features(row)) - 1 for row in test])
+        return np.array([learned.predict(vw_features(row)) - 1 for row in test])

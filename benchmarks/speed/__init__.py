@@ -1,0 +1,1 @@
+"""Our speed and scale, beside the peers and the hardware's limits."""

@@ -1,0 +1,59 @@
+"""Scoring nine policies on Spark, beside one Arrow transfer of the features and the bare forward passes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+
+import pyarrow as pa
+import torch
+from pyspark.sql import functions as F
+
+from benchmarks.pipeline import quiet_session
+from crm_spark import load_config
+from crm_spark.cluster.scoring import Scoring, score
+from crm_spark.cluster.session import sql_settings
+from crm_spark.estimation.plan import Plan
+from crm_spark.logs.roles import read_log
+from crm_spark.policy.batch import Batch, TowerInput, tensor
+from crm_spark.policy.network import build_network
+from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
+from crm_spark.policy.storage import to_files
+from crm_spark.steps.job import SQL_SETTINGS
+from crm_spark.steps.measure import measure, model_inputs
+
+from .logs import write_featured
+from .sweep import SPEC, WIDTHS
+from .timing import Bench, Table, rate
+
+
+def beside_bare_passes(bench: Bench) -> Table:
+    rows, spark, network = bench.rows(1_000_000), quiet_session(), build_network(SPEC)
+    logs = write_featured(bench.folder / "log", rows, WIDTHS[0])
+    *policies, reward_model = (Policy(SPEC, network.initial_weights(seed)) for seed in range(10))
+    stored, width = [policy.weights for policy in policies], WIDTHS[0]
+
+    def bare(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            inputs = Batch(TowerInput(tensor(batch[0].flatten()).view(-1, width)))
+            total = sum(float(network(weights, inputs)[0, 0, 0]) for weights in stored)
+            yield pa.RecordBatch.from_pydict({"total": [total]})
+
+    with ExitStack() as cleanup, sql_settings(spark, SQL_SETTINGS), torch.no_grad():
+        log = read_log(spark, load_config({"name": "speed", "output": str(bench.folder), "logs": logs}), cleanup)
+        scoring = Scoring(dict(enumerate(map(to_files, policies))), model_inputs(log, policies), double_precision=False)
+        named = {str(index): policy for index, policy in enumerate(policies)}
+        greedy = {"greedy": Policy(SPEC, reward_model.weights, GREEDY_SHARPNESS)}
+        plans = dict.fromkeys(named, Plan(switch=100, against_reward_model=True))
+        features = log.frame.select(log.table.alias("x"))
+        work = {
+            "One transfer, and nine forward passes": lambda: features.mapInArrow(bare, "total double").collect(),
+            "Scoring nine policies": lambda: score(log.frame, scoring, []).agg(*map(F.sum, scoring.added)).collect(),
+            "With the reward model and all statistics, as selection runs it": lambda: measure(
+                log, named | greedy, plans, greedy="greedy", reward_models=[*greedy.values()], double_precision=False
+            ),
+        }
+        seconds = bench.seconds(work, warm_up=True)
+    spark.stop()
+    floor = next(iter(seconds.values()))
+    return [["Work", "Rows a second", "Time"]] + [
+        [name, rate(rows, taken), f"{taken / floor:.2f}×"] for name, taken in seconds.items()
+    ]

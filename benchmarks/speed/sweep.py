@@ -1,0 +1,130 @@
+"""Nine λ on a 64-128-128-16 network: on one core beside the peers and the core's limit, and on two workers."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import partial
+from io import StringIO
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.multiprocessing.spawn import spawn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.replay import as_column
+from crm_spark.learning.hardware import has_bfloat16
+from crm_spark.learning.recipe import Member, Recipe, Schedule
+from crm_spark.learning.shard import Shard
+from crm_spark.learning.sweep import train_sweep
+from crm_spark.policy.encoder import Encoder
+from crm_spark.policy.spec import Actions, Feature, Inputs, Spec
+
+from .logs import ACTIONS, Columns, featured_rows
+from .timing import Bench, Table, rate
+
+WIDTHS = (64, 128, 128, ACTIONS)
+SPEC = Spec(
+    inputs=Inputs(features=(Feature(name="x", kind="list", width=64, centres=(0,) * 64, scales=(1,) * 64),)),
+    actions=Actions(kind="fixed", ids=tuple(map(str, range(ACTIONS)))),
+    hidden=WIDTHS[1:-1],
+)
+# Three products a layer, for its outputs and its two gradients; the first layer's inputs need none.
+OPERATIONS_PER_ROW = sum(2 * a * b * (3 if layer else 2) for layer, (a, b) in enumerate(pairwise(WIDTHS)))
+TRANSLATIONS = np.linspace(0.65, 1.05, 9).tolist()
+ROWS, EPOCHS = 100_000, 2
+SQUARE = 1024
+
+
+def stacked(log: Columns, folder: Path, batch_size: int, bfloat16: bool) -> None:
+    rows = Encoder(SPEC).encode({"x": as_column(log["x"])}, len(log["p"]), pa.array(log["action"]))
+    figures = {"log_propensity": np.log(log["p"]), "loss": 1 - log["reward"], "weight": np.ones(len(rows))}
+    for name, values in figures.items():
+        rows = rows.append_column(name, pa.array(values.astype(np.float32)))
+    train, held_out = (Shard(folder / f"{name}-{os.getpid()}", rows.schema) for name in ("train", "held_out"))
+    train.append(rows)
+    train.seal()
+    held_out.seal()
+    members = tuple(Member("banditnet", translation, weight_decay=0.01) for translation in TRANSLATIONS)
+    train_sweep(SPEC, Recipe(Schedule(EPOCHS, batch_size, 1e-3, bfloat16=bfloat16), members), train, held_out)
+
+
+def data_loader_loop(log: Columns, batch_size: int, translation: float) -> None:
+    rows = TensorDataset(*map(torch.from_numpy, (log["x"], log["action"], 1 - log["reward"], log["p"].astype("f"))))
+    network = nn.Sequential(*[part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
+    optimiser = torch.optim.AdamW(network.parameters())
+    for _ in range(EPOCHS):
+        for x, action, loss, p in DataLoader(rows, batch_size, shuffle=True):
+            optimiser.zero_grad()
+            ((loss - translation) * network(x).softmax(1).gather(1, action[:, None])[:, 0] / p).mean().backward()
+            optimiser.step()
+
+
+def obp_learner(log: Columns, batch_size: int, translation: float) -> None:
+    from obp.policy import NNPolicyLearner
+
+    learner = NNPolicyLearner(
+        ACTIONS, dim_context=WIDTHS[0], off_policy_objective="ipw", hidden_layer_size=SPEC.hidden,
+        batch_size=batch_size, max_iter=EPOCHS, n_iter_no_change=10**9,  # or it would leave rows out
+    )  # fmt: skip
+    with redirect_stderr(StringIO()):
+        learner.fit(log["x"], log["action"], log["reward"] - 1 + translation, log["p"])
+
+
+def on_one_core(bench: Bench) -> Table:
+    torch.set_num_threads(1)
+    log, square = featured_rows(bench.rows(ROWS), WIDTHS[0], 0), torch.randn(SQUARE, SQUARE)
+    products, model_rows = 50, EPOCHS * len(log["p"])
+    table = [["Work", "Batch", "Model-rows a second", "Over obp", "Over `DataLoader`", "Of the float32 product rate"]]
+    for batch_size in (512, 2048):
+        # The peers train one λ at a time, so one run gives their rate.
+        work: dict[str, Callable[[], object]] = {
+            "obp's `NNPolicyLearner`": partial(obp_learner, log, batch_size, TRANSLATIONS[4]),
+            "A `DataLoader` loop": partial(data_loader_loop, log, batch_size, TRANSLATIONS[4]),
+            "Our sweep, float32": partial(stacked, log, bench.folder, batch_size, False),
+        }
+        if has_bfloat16():
+            work["Our sweep, bfloat16"] = partial(stacked, log, bench.folder, batch_size, True)
+        seconds = bench.seconds(work | {"": lambda: [square.mm(square).shape for _ in range(products)]}, warm_up=True)
+        limit = products * 2 * SQUARE**3 / seconds.pop("") / OPERATIONS_PER_ROW
+        rates = {name: model_rows * (9 if name.startswith("Our") else 1) / taken for name, taken in seconds.items()}
+        obp, loader, *_ = rates.values()
+        table += [
+            [name, f"{batch_size:,}", rate(one, 1), f"{one / obp:.1f}×", f"{one / loader:.1f}×", f"{one / limit:.0%}"]
+            for name, one in rates.items()
+        ]
+    return table
+
+
+def _as_rank(rank: int, bench: Bench, batch_size: int) -> None:
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    log, store = featured_rows(bench.rows(2 * ROWS), WIDTHS[0], 0), (bench.folder / f"store{batch_size}").as_uri()
+    half, rounds = {name: values[rank::2].copy() for name, values in log.items()}, iter(range(bench.repeats + 1))
+
+    def together() -> None:
+        dist.init_process_group("gloo", init_method=f"{store}-{next(rounds)}", rank=rank, world_size=2)
+        stacked(half, bench.folder, batch_size, has_bfloat16())
+        dist.destroy_process_group()
+
+    def alone() -> None:
+        if rank == 0:
+            stacked(log, bench.folder, batch_size, has_bfloat16())
+
+    seconds = bench.seconds({"one": alone, "two": together}, warm_up=True)
+    if rank == 0:
+        torch.save(seconds, bench.folder / "seconds")
+
+
+def on_two_workers(bench: Bench) -> Table:
+    table = [["Global batch", "One worker", "Two workers", "Speed"]]
+    for batch_size in (512, 4096):
+        spawn(_as_rank, (bench, batch_size), nprocs=2)
+        one, two = torch.load(bench.folder / "seconds").values()
+        table.append([f"{batch_size:,}", f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}×"])
+    return table
