@@ -1,6 +1,6 @@
 """Scoring adds columns: what each policy, and the reward model, make of every logged row."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -101,6 +101,25 @@ def _ids(spec: Spec) -> tuple[str, ...] | None:
     return spec.actions.ids if spec.actions.kind != "multilabel" and spec.actions.ids else None
 
 
+def _read_alike(one: Policy, other: Policy) -> bool:
+    return (one.spec, one.items) == (other.spec, other.items)
+
+
+def _compute_alike(one: Policy, other: Policy) -> bool:
+    return _read_alike(one, other) and all(value.equal(other.weights[name]) for name, value in one.weights.items())
+
+
+def _classes(policies: list[Policy], alike: Callable[[Policy, Policy], bool]) -> tuple[list[Policy], dict[int, int]]:
+    """The first policy of each class, and every policy's class, by its `id`."""
+    firsts: list[Policy] = []
+    found = {}
+    for policy in policies:
+        found[id(policy)] = next((index for index, one in enumerate(firsts) if alike(one, policy)), len(firsts))
+        if found[id(policy)] == len(firsts):
+            firsts.append(policy)
+    return firsts, found
+
+
 class _Scorer:
     def __init__(self, scoring: Scoring) -> None:
         def load(files: PolicyFiles) -> Policy:
@@ -109,14 +128,10 @@ class _Scorer:
         self._scoring = scoring
         self._models = {i: load(one) for i, one in scoring.targets.items() if not isinstance(one, Uniform | Listed)}
         self._reward_models = [load(files) for files in scoring.reward_models]
-        # The members of a sweep read rows alike, so they share one encoding.
-        self._encoders: list[Policy] = []
-        self._encoding: dict[int, int] = {}
-        for policy in [*self._models.values(), *self._reward_models]:
-            alike = (i for i, one in enumerate(self._encoders) if (one.spec, one.items) == (policy.spec, policy.items))
-            self._encoding[id(policy)] = next(alike, len(self._encoders))
-            if self._encoding[id(policy)] == len(self._encoders):
-                self._encoders.append(policy)
+        policies = [*self._models.values(), *self._reward_models]
+        # The members of a sweep read rows alike, and a reward model that also acts needs only one forward pass.
+        self._encoders, self._encoding = _classes(policies, _read_alike)
+        self._network = _classes(policies, _compute_alike)[1]
         self.specs = [policy.spec for policy in self._encoders]
 
     def score(self, rows: pa.RecordBatch) -> dict[str, Tensor]:
@@ -124,29 +139,36 @@ class _Scorer:
         batches = [
             Batch.from_arrow(p.encoder.encode(columns, len(rows), rows["action"]), p.dtype) for p in self._encoders
         ]
+        computed: dict[int, Tensor] = {}
+
+        def forward(policy: Policy) -> tuple[Batch, Tensor]:
+            batch, network = batches[self._encoding[id(policy)]], self._network[id(policy)]
+            if network not in computed:
+                computed[network] = policy.outputs(batch)
+            return batch, computed[network]
+
         scores, spreads = {}, {}
         for index, policy in self._models.items():
-            batch, exploration = batches[self._encoding[id(policy)]], policy.spec.exploration
-            outputs = policy.outputs(batch) * policy.sharpness
-            scores[f"log_probability{index}"] = policy.distribution.log_probability(outputs, batch, exploration)[0]
+            (batch, outputs), exploration = forward(policy), policy.spec.exploration
+            outputs = outputs if policy.sharpness == 1 else outputs * policy.sharpness
             if self._reward_models or scoring.distances:
-                spreads[index] = _Spread(
-                    policy.distribution.probabilities(outputs, batch, exploration), _ids(policy.spec)
-                )
+                probabilities, logged = policy.distribution.with_logged(outputs, batch, exploration)
+                spreads[index] = _Spread(probabilities, _ids(policy.spec))
+            else:
+                logged = policy.distribution.log_probability(outputs, batch, exploration)
+            scores[f"log_probability{index}"] = logged[0]
         for index in scoring.distances:
             assert scoring.champion is not None
             ours, theirs = spreads[index], spreads[scoring.champion]
             scores[f"distance{index}"] = 1 - torch.minimum(ours.probabilities, theirs.over(ours.ids)).sum(2)[0]
 
         for half, model in enumerate(self._reward_models):
-            batch = batches[self._encoding[id(model)]]
-            outputs = model.outputs(batch)
+            batch, outputs = forward(model)
             predicted = {"logged_reward": model.distribution.logged_reward(outputs, batch)[0]}
+            expected_under = model.distribution.reward_under(outputs)
             for index, target in scoring.targets.items():
                 spread = spreads.get(index) or _given_spread(target, rows, model, batch, outputs)
-                predicted[f"expected{index}"] = model.distribution.expected_reward(
-                    outputs, spread.over(_ids(model.spec))
-                )[0]
+                predicted[f"expected{index}"] = expected_under(spread.over(_ids(model.spec)))[0]
             for name, values in predicted.items():
                 scores[name] = torch.where(tensor(rows["half"]) == half, values, scores[name]) if half else values
         return scores

@@ -58,4 +58,5 @@ class SqlNamespace:
 
     @staticmethod
     def log1p(a: Sql) -> Sql:
-        return Sql(f"log1p({a.text})")
+        # Java's is a slow native call, and in a log of clicks most terms are 0.
+        return Sql(f"if({a.text} = 0.0D, 0.0D, log1p({a.text}))")

@@ -48,7 +48,8 @@ class Shard:
 
     def seal(self) -> None:
         self._writer.close()
-        self._reader = pa.ipc.open_file(pa.memory_map(str(self._path)))
+        # Not mapped: spark.executor.pyspark.memory and YARN would both count the whole file as this worker's memory.
+        self._reader = pa.ipc.open_file(pa.OSFile(str(self._path)))
 
     def in_order(self, batch_rows: int) -> Iterator[LoggedBatch]:
         steps = -(-self.rows // batch_rows)

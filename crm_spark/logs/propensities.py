@@ -11,6 +11,7 @@ from crm_spark import limits
 from crm_spark.estimation.audit import CAPS, AuditTotals, UnitSizes
 
 from .roles import Log
+from .values import as_id
 
 
 def row_weight(log: Log) -> Column:
@@ -35,20 +36,24 @@ def audit_totals(log: Log, by: Column | None = None, parts: int = 1) -> dict[str
     """For each of the `parts` values of `by`, or else under the key "". Only the commonest actions are listed."""
     log_count = log_action_count(log)
     # Where the actions on offer vary, the uniform policy's weights take the place of one test for each action.
-    label = F.concat(F.lit("action "), "action") if log_count is None else F.lit("1 / (actions on offer × p)")
+    key, label = F.lit("1 / (actions on offer × p)"), F.col("key")
+    if log_count is None:  # grouped as stored, since spelling out every row's id would take longer than the sums
+        name = log.settings.action.column
+        key, label = log.table.column(name), F.concat(F.lit("action "), as_id(label, log.table.type_of(name)))
     inverse = 1 / F.col("propensity") if log.settings.propensity.scale == "linear" and log_count is None else None
     y = F.exp(-F.col("log_propensity") - F.lit(0.0 if log_count is None else log_count)) if inverse is None else inverse
     weight, size = row_weight(log), F.col("size")
-    terms = {f"t{index}": F.least(y, F.lit(cap)) * weight for index, cap in enumerate(CAPS)}
+    terms = {f"t{index}": F.least(F.col("y"), F.lit(cap)) * size for index, cap in enumerate(CAPS)}
     log = replace(log, frame=log.frame.withColumn("part", F.lit("") if by is None else by))
-    units = log.frame.withColumns(terms | {"size": weight, "label": label, "y": F.least(y, F.lit(CAPS[-1]))})
+    units = log.frame.withColumns({"size": weight, "key": key, "y": F.least(y, F.lit(CAPS[-1]))}).withColumns(terms)
     if log.settings.unit:
         summed = (F.sum(name).alias(name) for name in (*terms, "size"))
-        units = units.groupBy("part", "label", "unit").agg(*summed, F.max("y").alias("y"))
-    sums = F.array(*(F.array(F.sum(t), F.sum(t * t), F.sum(t * size)) for t in map(F.col, terms)))
+        units = units.groupBy("part", "key", "unit").agg(*summed, F.max("y").alias("y"))
+    sums = [F.array(F.sum(t), F.sum(t * t), F.sum(t * size if log.is_clustered else t)) for t in map(F.col, terms)]
     found = (
-        units.groupBy("part", "label")
-        .agg(F.sum(size).alias("size"), F.max("y").alias("y"), sums.alias("sums"))
+        units.groupBy(*(["key"] if by is None else ["part", "key"]))
+        .agg(F.sum(size).alias("size"), F.max("y").alias("y"), F.array(*sums).alias("sums"))
+        .withColumns({"label": label} | ({"part": F.lit("")} if by is None else {}))
         .orderBy(F.desc("size"), "label")
         .limit((limits.FIXED_ACTIONS + 1) * parts)
         .collect()

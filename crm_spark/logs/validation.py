@@ -61,7 +61,7 @@ def validate_log(
 ) -> Profile:
     checks, widths = input_checks(log, list(features))
     measures = {
-        "least_propensity": F.min("log_propensity"),
+        "least_propensity": F.min("propensity"),
         "nearly_certain": F.count_if(F.col("propensity") >= NEARLY_CERTAIN),
         "least_feedback": F.min("outcome0"),
         "most_feedback": F.max("outcome0"),
@@ -139,7 +139,7 @@ def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
 def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Finding]:
     findings = []
     explore = "Make the logger explore: choose at random on some rows, and log that probability."
-    if seen["least_propensity"] == 0:
+    if seen["least_propensity"] == 1:
         message = "Every propensity is 1: the logger is deterministic, so nothing can be learned about other actions."
         findings.append(
             Finding(check="deterministic_logger", severity="error", count=rows, message=message, remedy=explore)

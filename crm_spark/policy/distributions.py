@@ -5,6 +5,7 @@ Outputs are members × rows × (actions + 1); per-row results are members × row
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -30,6 +31,10 @@ class Distribution(ABC):
     def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
         """Of the logged action."""
 
+    def with_logged(self, outputs: Tensor, batch: Batch, exploration: float) -> tuple[Tensor, Tensor]:
+        """`probabilities` and `log_probability`, sharing what work they can."""
+        return self.probabilities(outputs, batch, exploration), self.log_probability(outputs, batch, exploration)
+
     @abstractmethod
     def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """One action a row, and its probability."""
@@ -39,8 +44,11 @@ class Distribution(ABC):
         """A reward model's prediction for the logged action."""
 
     @abstractmethod
+    def reward_under(self, outputs: Tensor) -> Callable[[Tensor], Tensor]:
+        """From any policy's probabilities to a reward model's prediction for it."""
+
     def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
-        """A reward model's prediction for a policy with these probabilities."""
+        return self.reward_under(outputs)(probabilities)
 
     @abstractmethod
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor: ...
@@ -58,10 +66,15 @@ class OneOfMany(Distribution):
 
     def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
         if exploration:
-            logged = self._at_logged(self.probabilities(outputs, batch, exploration), batch).log()
-        else:
-            logged = self._at_logged(self._scores(outputs, batch).log_softmax(2), batch)
+            return self.with_logged(outputs, batch, exploration)[1]
+        logged = self._at_logged(self._scores(outputs, batch).log_softmax(2), batch)
         return logged.masked_fill(batch.logged < 0, IMPOSSIBLE)
+
+    def with_logged(self, outputs: Tensor, batch: Batch, exploration: float) -> tuple[Tensor, Tensor]:
+        if not exploration:  # without a floor, a probability may underflow where its logarithm does not
+            return super().with_logged(outputs, batch, exploration)
+        probabilities = self.probabilities(outputs, batch, exploration)
+        return probabilities, self._at_logged(probabilities, batch).log().masked_fill(batch.logged < 0, IMPOSSIBLE)
 
     def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         chosen = torch.multinomial(probabilities, 1, generator=generator)
@@ -70,10 +83,11 @@ class OneOfMany(Distribution):
     def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self._logged_logit(outputs, batch).sigmoid()
 
-    def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
-        known = (self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid() * probabilities).sum(2)
+    def reward_under(self, outputs: Tensor) -> Callable[[Tensor], Tensor]:
         # Actions that this model never saw are predicted by the shared level alone, as in `logged_reward`.
-        return known + self._logit(outputs[..., -1]).sigmoid() * (1 - probabilities.sum(2))
+        level = self._logit(outputs[..., -1:]).sigmoid()
+        advantages = self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid() - level
+        return lambda probabilities: level.squeeze(2) + (advantages * probabilities).sum(2)
 
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:
         logit = self._logged_logit(outputs, batch)
@@ -116,10 +130,10 @@ class IndependentLabels(Distribution):
     def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self.expected_reward(outputs, batch.logged)
 
-    def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
+    def reward_under(self, outputs: Tensor) -> Callable[[Tensor], Tensor]:
         effects, level = outputs[..., :-1], outputs[..., -1]
-        labels = effects.shape[2]
-        return self._mean + self._spread * (level + (effects * (2 * probabilities - 1)).sum(2) / math.sqrt(labels))
+        root = math.sqrt(effects.shape[2])
+        return lambda marginals: self._mean + self._spread * (level + (effects * (2 * marginals - 1)).sum(2) / root)
 
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:
         return ((self.logged_reward(outputs, batch) - reward) / self._spread).square()

@@ -133,7 +133,8 @@ def _numbers(feature: Feature, column: pa.Array) -> NDArray[np.float64]:
 
 
 def _standardise(feature: Feature, values: NDArray[np.float64], out: NDArray[np.float32]) -> None:
-    standard = (values - np.asarray(feature.centres)) / np.asarray(feature.scales)
+    standard = values - np.asarray(feature.centres)
+    standard /= np.asarray(feature.scales)
     if not np.isfinite(standard).all():
         if np.isinf(values).any():
             raise PolicyError(f"Feature {feature.name!r} holds an infinite value. Send null where it is unknown.")
@@ -141,7 +142,9 @@ def _standardise(feature: Feature, values: NDArray[np.float64], out: NDArray[np.
         standard[missing] = 0
         if feature.flags_missing:
             out[:, -1] = missing.any(axis=1)
-    out[:, : feature.width] = standard if feature.limit is None else standard.clip(-feature.limit, feature.limit)
+    if feature.limit is not None:
+        standard.clip(-feature.limit, feature.limit, out=standard)
+    out[:, : feature.width] = standard
 
 
 def _entries(feature: Feature, column: pa.Array) -> Bag:

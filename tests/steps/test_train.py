@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from pyspark.ml.linalg import Vectors
 from pytest import approx
 
@@ -196,6 +197,24 @@ def test_one_ranks_error_reaches_the_user_and_leaves_nothing_in_mlflow(spark, co
         train(config, spark)
     assert not client.search_runs([client.get_experiment_by_name(config.name).experiment_id])
     assert not client.search_model_versions(f"name = '{config.name}'")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_workers_without_a_gpu_refuse_together(spark, configure):
+    config = configure(worlds.shop(300), {"train": {"workers": 2, "device": "cuda"}}, id="id", features=FEATURES)
+    with pytest.raises(CrmSparkError, match="sees no GPU on a worker"):
+        train(config, spark)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_trains_the_policy_that_the_cpu_does(spark, configure, load_pyfunc):
+    log, served = worlds.shop(1500), []
+    for device in ("cpu", "cuda"):
+        # Each device draws its own noise.
+        settings = {"train": {"device": device, "precision": "float32", "input_noise": 0, "early_stopping": False}}
+        model = load_pyfunc(train(configure(log, BANDITNET, settings, id="id", features=FEATURES), spark).model_uri)
+        served.append(probabilities(model, taste=log["taste"], country=log["country"]))
+    assert np.abs(served[0] - served[1]).mean() < 0.01
 
 
 def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark, configure):
