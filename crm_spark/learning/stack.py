@@ -25,9 +25,17 @@ SPIKE_LIMIT = 4.0
 TABLE_RATE_FACTOR = 3.0
 
 
+def _place(name: str) -> tuple[list[str], bool, str]:
+    """Layer by layer, with each weight just before its bias."""
+    *layer, part = name.split(".")
+    return [word.zfill(9) if word.isdigit() else word for word in layer], part != "weight", name
+
+
 class Stack:
     def __init__(self, network: Network, start: Weights, members: Sequence[Member], bfloat16: bool = False) -> None:
         count = len(members)
+        # Stored weights load in any order, but all ranks and every resumed attempt must lay them out alike.
+        start = {name: start[name] for name in sorted(start, key=_place)}
         stacked = {name: value.expand(count, *value.shape[1:]).clone() for name, value in start.items()}
         self._tables = {name: value for name, value in stacked.items() if is_table(name)}
         self._buffers = {name: value for name, value in stacked.items() if is_buffer(name)}

@@ -14,7 +14,7 @@ from tests.learning.logs import COUNTRY, SPEC, TASTE, encoded
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])
-@pytest.mark.parametrize("hidden", [(16,), (5, 33, 7)])
+@pytest.mark.parametrize("hidden", [(16,), (5, 33, 7), (6,) * 11])
 @pytest.mark.parametrize("features", [(TASTE,), (COUNTRY,), (TASTE, COUNTRY)])
 def test_steps_by_hand_equal_autograds_as_the_batch_shrinks_and_grows(features, hidden, noise):
     spec = SPEC.model_copy(update={"inputs": Inputs(features=features), "hidden": hidden})

@@ -28,6 +28,8 @@ def take_steps(part):
     network = build_network(SPEC)
     torch.manual_seed(0)
     start = {name: value + torch.randn_like(value) / 4 for name, value in network.initial_weights(0).items()}
+    if dist.is_initialized() and dist.get_rank():  # each rank loads a stored model's weights in an order of its own
+        start = dict(reversed(start.items()))
     stack, objective = Stack(network, start, MEMBERS), Counterfactual(MEMBERS, build_distribution(SPEC), 256, 0.6)
     found = {}
     for step, share in enumerate(SHARES):

@@ -116,6 +116,18 @@ def test_the_linear_rival_wins_only_where_hidden_layers_do_not_help(tmp_path):
     assert not is_linear(lambda taste: taste[:, 0] * taste[:, 1] > 0, epochs=20)
 
 
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_the_order_in_which_stored_weights_load_changes_nothing(shards, bfloat16):
+    recipe = Recipe(Schedule(1, 512, 0.01, bfloat16=bfloat16), (Member("banditnet", 0.8),))
+    start = train_sweep(SPEC, recipe, *shards).policies[0].weights
+    expected = train_sweep(SPEC, recipe, *shards, start).policies[0].weights
+    for seed in range(3):
+        shuffled = {str(name): start[name] for name in np.random.default_rng(seed).permutation(list(start))}
+        found = train_sweep(SPEC, recipe, *shards, shuffled).policies[0].weights
+        assert list(found) == list(expected)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dies_at", [0.07, 0.35, 0.8])
 def test_an_interrupted_sweep_resumes_to_exactly_the_same_outcome(shards, tmp_path, dies_at):
     settings = Train(objectives=["banditnet", "norm_poem"], epochs=3, batch_size=512, variance_penalties=[1])

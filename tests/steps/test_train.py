@@ -199,6 +199,23 @@ def test_one_ranks_error_reaches_the_user_and_leaves_nothing_in_mlflow(spark, co
     assert not client.search_model_versions(f"name = '{config.name}'")
 
 
+def test_two_workers_improve_on_a_stored_policy(spark, configure, load_pyfunc):
+    log, settings = worlds.shop(1500), {"precision": "float32", "epochs": 1, "learning_rate": 0.001, "batch_size": 256}
+    config = configure(log, BANDITNET, {"train": settings | {"warm_start": False}}, id="id", features=FEATURES)
+    first = train(config, spark)
+    more = {"start_from": first.model_uri, "workers": 2, "epochs": 20, "learning_rate": 0.01}
+    second = train(load_config(config, {"train": more}), spark)
+    before, after = (
+        (
+            probabilities(load_pyfunc(one.model_uri), taste=log["taste"], country=log["country"])
+            * worlds.click_rates(log)
+        )
+        for one in (first, second)
+    )
+    assert before.sum(1).mean() < 0.5
+    assert after.sum(1).mean() > 0.7
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_workers_without_a_gpu_refuse_together(spark, configure):
     config = configure(worlds.shop(300), {"train": {"workers": 2, "device": "cuda"}}, id="id", features=FEATURES)
