@@ -67,6 +67,8 @@ class _Task:
         except PolicyError as error:
             results = [("refusal", str(error), b"")]
         except Exception:
+            if self.on_gpus and self.workers > 1:
+                raise  # NCCL may not notice that a rank has left, so Spark must end the others
             results = [("failure", traceback.format_exc(), b"")]
         finally:
             torch.set_num_threads(threads_before)
@@ -88,6 +90,7 @@ class _Task:
             held_out.append(logged.filter(rows["held_out"]))
         train.seal()
         held_out.seal()
+        ranks.add_up(torch.zeros(1))  # on the CPU, since NCCL cannot wait this long for the slowest shard
 
         start = policy.weights or None
         outcome = train_sweep(policy.spec, self.recipe, train, held_out, start, self._report, self.checkpoints)

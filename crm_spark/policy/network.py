@@ -136,11 +136,11 @@ class ModuleNetwork:
         try:
             namespace = sys.modules.setdefault(name, types.ModuleType(name))
             exec(compile(self._user.source, name, "exec"), vars(namespace))
-            with torch.random.fork_rng(devices=[]):
+            with torch.device("cpu"), torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
                 build = getattr(namespace, self._user.class_name)
                 module: torch.nn.Module = build(self._inputs, self._outputs, **self._user.arguments)
-            shape = tuple(module.eval()(torch.zeros(2, self._inputs)).shape)
+            shape = tuple(module.eval()(torch.zeros(2, self._inputs, device="cpu")).shape)
         except Exception as error:
             call = f"{self._user.class_name}({self._inputs}, {self._outputs}, **arguments)"
             raise PolicyError(f"policy.module: building and calling {call} failed: {error!r}") from error

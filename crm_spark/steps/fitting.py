@@ -27,6 +27,7 @@ from .measure import model_inputs
 from .reruns import digest
 
 CHECKPOINTS = "checkpoints"
+GPU_SHARE = "spark.task.resource.gpu.amount"
 ROWS_PER_DEFAULT_WORKER = 10_000
 MAX_DEFAULT_WORKERS = 8
 # Early stopping reads at most about this many rows of the select fold at each check.
@@ -36,6 +37,9 @@ PERCENTILE_ROWS = 20_000
 
 def worker_count(job: Job, rows: int) -> int:
     settings = job.config.train
+    share = float(job.spark.conf.get(GPU_SHARE, None) or 1) if settings.device == "cuda" else 1
+    if share < 1 and settings.workers != 1:
+        raise ConfigError(f"{GPU_SHARE} is {share:g}, but workers cannot share a GPU. Set it, or train.workers, to 1.")
     if settings.workers is not None:
         check_workers(job.spark, settings.workers, settings.allow_unencrypted)
         return settings.workers
