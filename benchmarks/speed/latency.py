@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 
+import mlflow
 import numpy as np
 import pandas as pd
 import torch
 
 from benchmarks.peers import vw_features
 from benchmarks.replay import as_column
-from crm_spark.policy import serving
 
 from .logs import ACTIONS, featured_rows, write_featured
 from .race import WIDTH, registered_policy
@@ -25,12 +25,14 @@ def one_decision(bench: Bench) -> Table:
     logs, output = write_featured(bench.folder / "log", 4000, WIDTH), bench.folder / "out"
     bench.command("train", {"logs": logs, "policy": {"hidden": [256, 256]}, "train": {"epochs": 1}}, output)
     policy = registered_policy(output, logs).in_double_precision()
+    mlflow.set_tracking_uri(f"sqlite:///{output}/mlflow.db")
+    model = mlflow.pyfunc.load_model("models:/speed/1")
     vw = Workspace(arg_list=f"--cb_explore {ACTIONS} --epsilon 0.01 -q xx -t --quiet".split())
     row = featured_rows(1, WIDTH, 0)["x"]
     columns, frame, line = {"x": as_column(row)}, pd.DataFrame({"x": list(row)}), vw_features(row[0])
     calls: dict[str, Callable[[], object]] = {
         "`Policy.decide`, on Arrow arrays": lambda: policy.decide(columns, 1),
-        "The model's `predict`, on a pandas frame": lambda: serving.predict(policy, frame),
+        "MLflow's `predict`, on a pandas frame": lambda: model.predict(frame),
         "VW's `predict`, with `-q xx`": lambda: vw.predict(line),
     }
     table = [["Call", "p50", "p99"]]

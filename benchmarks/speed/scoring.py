@@ -28,7 +28,10 @@ from .timing import Bench, Table, rate
 def beside_bare_passes(bench: Bench) -> Table:
     rows, spark, network = bench.rows(1_000_000), quiet_session(), build_network(SPEC)
     logs = write_featured(bench.folder / "log", rows, WIDTHS[0])
-    *policies, reward_model = (Policy(SPEC, network.initial_weights(seed)) for seed in range(10))
+    torch.manual_seed(0)
+    spec, shapes = SPEC.model_copy(update={"exploration": 0.01}), network.initial_weights(0)
+    drawn = ({name: torch.randn_like(value) / 10 for name, value in shapes.items()} for _ in range(10))
+    *policies, reward_model = (Policy(spec, weights) for weights in drawn)
     stored, width = [policy.weights for policy in policies], WIDTHS[0]
 
     def bare(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -41,19 +44,19 @@ def beside_bare_passes(bench: Bench) -> Table:
         log = read_log(spark, load_config({"name": "speed", "output": str(bench.folder), "logs": logs}), cleanup)
         scoring = Scoring(dict(enumerate(map(to_files, policies))), model_inputs(log, policies), double_precision=False)
         named = {str(index): policy for index, policy in enumerate(policies)}
-        greedy = {"greedy": Policy(SPEC, reward_model.weights, GREEDY_SHARPNESS)}
+        greedy = {"greedy": Policy(spec, reward_model.weights, GREEDY_SHARPNESS)}
         plans = dict.fromkeys(named, Plan(switch=100, against_reward_model=True))
         features = log.frame.select(log.table.alias("x"))
         work = {
             "One transfer, and nine forward passes": lambda: features.mapInArrow(bare, "total double").collect(),
             "Scoring nine policies": lambda: score(log.frame, scoring, []).agg(*map(F.sum, scoring.added)).collect(),
-            "With the reward model and all statistics, as selection runs it": lambda: measure(
+            "With a reward model and selection's statistics too": lambda: measure(
                 log, named | greedy, plans, greedy="greedy", reward_models=[*greedy.values()], double_precision=False
             ),
         }
         seconds = bench.seconds(work, warm_up=True)
     spark.stop()
     floor = next(iter(seconds.values()))
-    return [["Work", "Rows a second", "Time"]] + [
+    return [["Work", "Rows a second", "Time, as a ratio"]] + [
         [name, rate(rows, taken), f"{taken / floor:.2f}×"] for name, taken in seconds.items()
     ]

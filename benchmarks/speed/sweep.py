@@ -54,12 +54,13 @@ def stacked(log: Columns, folder: Path, batch_size: int, bfloat16: bool) -> None
     train_sweep(SPEC, Recipe(Schedule(EPOCHS, batch_size, 1e-3, bfloat16=bfloat16), members), train, held_out)
 
 
-def data_loader_loop(log: Columns, batch_size: int, translation: float) -> None:
+def plain_loop(log: Columns, batch_size: int, translation: float, by_slices: bool = False) -> None:
     rows = TensorDataset(*map(torch.from_numpy, (log["x"], log["action"], 1 - log["reward"], log["p"].astype("f"))))
     network = nn.Sequential(*[part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
     optimiser = torch.optim.AdamW(network.parameters())
     for _ in range(EPOCHS):
-        for x, action, loss, p in DataLoader(rows, batch_size, shuffle=True):
+        sliced = (rows[chosen] for chosen in torch.randperm(len(rows)).split(batch_size))
+        for x, action, loss, p in sliced if by_slices else DataLoader(rows, batch_size, shuffle=True):
             optimiser.zero_grad()
             ((loss - translation) * network(x).softmax(1).gather(1, action[:, None])[:, 0] / p).mean().backward()
             optimiser.step()
@@ -85,7 +86,8 @@ def on_one_core(bench: Bench) -> Table:
         # The peers train one λ at a time, so one run gives their rate.
         work: dict[str, Callable[[], object]] = {
             "obp's `NNPolicyLearner`": partial(obp_learner, log, batch_size, TRANSLATIONS[4]),
-            "A `DataLoader` loop": partial(data_loader_loop, log, batch_size, TRANSLATIONS[4]),
+            "A `DataLoader` loop": partial(plain_loop, log, batch_size, TRANSLATIONS[4]),
+            "The same loop, slicing tensors": partial(plain_loop, log, batch_size, TRANSLATIONS[4], by_slices=True),
             "Our sweep, float32": partial(stacked, log, bench.folder, batch_size, False),
         }
         if has_bfloat16():
