@@ -203,7 +203,7 @@ def test_two_workers_improve_on_a_stored_policy(spark, configure, load_pyfunc):
     log, settings = worlds.shop(1500), {"precision": "float32", "epochs": 1, "learning_rate": 0.001, "batch_size": 256}
     config = configure(log, BANDITNET, {"train": settings | {"warm_start": False}}, id="id", features=FEATURES)
     first = train(config, spark)
-    more = {"start_from": first.model_uri, "workers": 2, "epochs": 20, "learning_rate": 0.01}
+    more = {"start_from": first.model_uri, "workers": 2, "epochs": 20, "learning_rate": 0.05}
     second = train(load_config(config, {"train": more}), spark)
     before, after = (
         (
