@@ -11,9 +11,12 @@ from pyspark.sql import functions as F
 from crm_spark.errors import CrmSparkError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell, SegmentValue, Statistics
-from crm_spark.estimation.terms import Rows, row_terms, unit_totals
+from crm_spark.estimation.terms import WEIGHT_EDGES, Rows, histogram_basis, histogram_terms, row_terms, unit_totals
 
-from .sql import Sql, SqlNamespace
+from .sql import Sql, SqlNamespace, as_text
+
+# Grouping rows by their weight's bin leaves 4 sums a row of the histogram's 24, but each policy multiplies the groups.
+MOST_BINNED_POLICIES = 3
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,19 @@ class _Named:
         self._prefix = prefix
         self._names: dict[str, str] = {}
 
-    def add(self, terms: Mapping[str, Sql]) -> dict[str, str]:
-        return {
-            key: self._names.setdefault(term.text, f"{self._prefix}{len(self._names)}") for key, term in terms.items()
-        }
+    def add(self, terms: Mapping[str, Sql | float]) -> dict[str, str]:
+        names = self._names
+        return {key: names.setdefault(as_text(term), f"{self._prefix}{len(names)}") for key, term in terms.items()}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._names.values())
 
     def defined(self, function: str = "") -> list[str]:
         return [f"{function}({text}) AS {name}" for text, name in self._names.items()]
 
     def folded(self, function: str) -> list[str]:
-        return [f"{function}({name}) AS {name}" for name in self._names.values()]
+        return [f"{function}({name}) AS {name}" for name in self.names]
 
 
 def _as_sql(subject: Subject, inputs: dict[str, Column]) -> Rows:
@@ -77,14 +83,22 @@ def aggregate(
 
     No unit may span two groups. Each mapping in `segments` is one way to divide the rows, by the columns in it.
     """
-    moments, sums, maxima, totals = (_Named(prefix) for prefix in "msxt")
+    moments, sums, maxima, totals, bins, of_bins = (_Named(prefix) for prefix in "msxtbh")
+    can_bin = unit is None and not segments and len(subjects) <= MOST_BINNED_POLICIES
     inputs: dict[str, Column] = {}
     layout = {}
     for name, subject in subjects.items():
-        terms = row_terms(SqlNamespace, subject.plan, _as_sql(subject, inputs))
+        rows, is_binned = _as_sql(subject, inputs), can_bin and subject.plan.histogram
+        plan = subject.plan.model_copy(update={"histogram": False}) if is_binned else subject.plan
+        terms = row_terms(SqlNamespace, plan, rows)
         of_unit = {term: Sql(column) for term, column in moments.add(terms.moments).items()}
-        summed = totals.add(unit_totals(SqlNamespace, subject.plan, of_unit)) | sums.add(terms.sums)
-        layout[name] = summed, maxima.add(terms.maxima)
+        summed = totals.add(unit_totals(SqlNamespace, plan, of_unit)) | sums.add(terms.sums)
+        largest = maxima.add(terms.maxima)
+        if is_binned:
+            w, basis = Sql(largest["w"]), {key: Sql(column) for key, column in sums.add(histogram_basis(rows)).items()}
+            bins.add({name: _bin_of(w)})
+            summed |= of_bins.add(histogram_terms(SqlNamespace, w, basis))
+        layout[name] = summed, largest
 
     by = {} if group is None else {"label": group.cast("string")}
     key_names = [{name: f"k{scope}_{index}" for index, name in enumerate(keys)} for scope, keys in enumerate(segments)]
@@ -103,11 +117,13 @@ def aggregate(
     if unit is not None:
         units = _grouped(units, list(labels), ["count(1) AS rows", *moments.folded("sum"), *row_terms_folded])
 
-    units = units.selectExpr(
-        "*", "if(scope < 0, spark_partition_id(), null) AS part" if segments else "spark_partition_id() AS part"
-    )
+    part = "if(scope < 0, spark_partition_id(), null)" if segments else "spark_partition_id()"
+    units = units.selectExpr("*", f"{part} AS part", *bins.defined())
     counts = ["count(1) AS units", *([] if unit is None else ["sum(rows) AS rows"])]
-    found = _grouped(units, [*by, "part"], [*counts, *totals.defined("sum"), *row_terms_folded])
+    found = _grouped(units, [*by, "part", *bins.names], [*counts, *totals.defined("sum"), *row_terms_folded])
+    if bins.names:
+        over_bins = ["sum(units) AS units", *totals.folded("sum"), *row_terms_folded, *of_bins.defined("sum")]
+        found = _grouped(found, [*by, "part"], over_bins)
 
     cells = []
     for row in (row.asDict() for row in found.collect()):
@@ -121,6 +137,11 @@ def aggregate(
             statistics = Statistics.from_totals(row.get("rows", row["units"]), row["units"], figures, peaks)
             cells.append(Cell(name, row.get("label"), row["part"], segment, statistics))
     return cells
+
+
+def _bin_of(w: Sql) -> Sql:
+    cases = " ".join(f"WHEN {(w <= edge).text} THEN {index}" for index, edge in enumerate(WEIGHT_EDGES))
+    return Sql(f"CASE {cases} ELSE {len(WEIGHT_EDGES)} END")
 
 
 def _grouped(frame: DataFrame, by: list[str], aggregates: list[str]) -> DataFrame:

@@ -7,7 +7,7 @@ column names ever enter this text.
 from dataclasses import dataclass
 
 
-def _text(value: "Sql | float") -> str:
+def as_text(value: "Sql | float") -> str:
     return value.text if isinstance(value, Sql) else f"({float(value)!r}D)"
 
 
@@ -16,7 +16,7 @@ class Sql:
     text: str
 
     def _with(self, operator: str, other: "Sql | float") -> "Sql":
-        return Sql(f"({self.text} {operator} {_text(other)})")
+        return Sql(f"({self.text} {operator} {as_text(other)})")
 
     def __add__(self, other: "Sql | float") -> "Sql":
         return self._with("+", other)
@@ -25,7 +25,7 @@ class Sql:
         return self._with("-", other)
 
     def __rsub__(self, other: float) -> "Sql":
-        return Sql(_text(other)) - self
+        return Sql(as_text(other)) - self
 
     def __mul__(self, other: "Sql | float") -> "Sql":
         return self._with("*", other)
@@ -46,15 +46,15 @@ class Sql:
 class SqlNamespace:
     @staticmethod
     def minimum(a: Sql, b: Sql | float) -> Sql:
-        return Sql(f"least({a.text}, {_text(b)})")
+        return Sql(f"least({a.text}, {as_text(b)})")
 
     @staticmethod
     def maximum(a: Sql, b: Sql | float) -> Sql:
-        return Sql(f"greatest({a.text}, {_text(b)})")
+        return Sql(f"greatest({a.text}, {as_text(b)})")
 
     @staticmethod
     def where(condition: Sql, a: Sql | float, b: Sql | float) -> Sql:
-        return Sql(f"if({condition.text}, {_text(a)}, {_text(b)})")
+        return Sql(f"if({condition.text}, {as_text(a)}, {as_text(b)})")
 
     @staticmethod
     def log1p(a: Sql) -> Sql:

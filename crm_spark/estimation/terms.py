@@ -99,15 +99,30 @@ def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
         assert rows.expected_reward is not None
         predicted_gain = rows.expected_reward - rows.greedy_expected_reward
         moments["robust_gain"] = predicted_gain + (w - rows.greedy_ratio) * (reward - rows.logged_reward)
-    for edge in WEIGHT_EDGES if plan.histogram else ():
-        cut = xp.minimum(w, edge)
-        sums |= {f"above:{edge}": xp.where(w > edge, 1.0, 0.0), f"cut_w:{edge}": cut, f"cut_wr:{edge}": cut * reward}
 
     if rows.weight is not None:
         moments = {name: term * rows.weight for name, term in moments.items()} | {"size": rows.weight}
         sums = {name: term * rows.weight for name, term in sums.items()}
         sums["row_w_squared"] = moments["w"] * moments["w"]
+    if plan.histogram:
+        sums |= histogram_terms(xp, w, histogram_basis(rows))
     return RowTerms(moments, sums, {"w": w})
+
+
+def histogram_basis(rows: Rows) -> dict[str, Array]:
+    """Between two edges, every term of the histogram is a multiple of one of these."""
+    size, w, reward = 1.0 if rows.weight is None else rows.weight, rows.ratio, rows.rewards[0]
+    return {"size": size, "w": w * size, "r": reward * size, "wr": w * reward * size}
+
+
+def histogram_terms(xp: Namespace, w: Array, basis: dict[str, Array]) -> dict[str, Array]:
+    """For one row; or for rows that lie between the same two edges as `w`, given the sums of their `basis`."""
+    terms = {}
+    for edge in WEIGHT_EDGES:
+        terms[f"above:{edge}"] = xp.where(w > edge, basis["size"], 0.0)
+        terms[f"cut_w:{edge}"] = xp.where(w > edge, basis["size"] * edge, basis["w"])
+        terms[f"cut_wr:{edge}"] = xp.where(w > edge, basis["r"] * edge, basis["wr"])
+    return terms
 
 
 def pair_name(a: str, b: str) -> str:

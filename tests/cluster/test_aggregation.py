@@ -9,7 +9,7 @@ from crm_spark.cluster.session import check_workers, sql_settings
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Plan, comparisons_for
 from crm_spark.estimation.statistics import merge_cells
-from crm_spark.estimation.terms import Rows
+from crm_spark.estimation.terms import WEIGHT_EDGES, Rows
 from tests import worlds
 
 
@@ -54,6 +54,25 @@ def test_spark_equals_one_pass_in_memory_for_any_partitioning(spark, tmp_path, p
     assert [segment.key for segment in segments] == [{"side": 0}, {"side": 1}]
     for segment in segments:
         assert_same(segment.statistics, expected(log["side"] == segment.key["side"]))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_histograms_summed_by_bin_equal_the_definition(spark, tmp_path, weighted):
+    rng = np.random.default_rng(0)
+    log = {name: rng.permutation([0, *WEIGHT_EDGES, *rng.lognormal(0, 4, 191)]) for name in ("one", "other")}
+    log |= {"r": rng.random(200), "weight": rng.uniform(1, 4, 200) if weighted else np.ones(200)}
+    frame = spark.read.parquet(str(worlds.write(tmp_path / "log.parquet", log))).repartition(3)
+    plan, weight = Plan(histogram=True, unit_cap=4 if weighted else None), log["weight"]
+    subjects = {name: Subject(plan, Rows(F.col(name), (F.col("r"),), F.col("weight"))) for name in ("one", "other")}
+    cells = aggregate(frame, subjects)
+
+    assert len(cells) == 2 * 3
+    for name in subjects:
+        total, w = merge_cells(cell for cell in cells if cell.policy == name)[0], log[name]
+        assert_same(total, statistics_of(plan, Rows(w, (log["r"],), weight if weighted else None)))
+        for edge in WEIGHT_EDGES:
+            found = [total.sums[f"{term}:{edge}"] for term in ("above", "cut_w", "cut_wr")]
+            assert found == approx(np.array([w > edge, np.minimum(w, edge), np.minimum(w, edge) * log["r"]]) @ weight)
 
 
 def test_more_workers_than_slots_are_refused_at_once(spark):
