@@ -18,7 +18,7 @@ from torch.multiprocessing.spawn import spawn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.replay import as_column
-from crm_spark.learning.hardware import has_bfloat16
+from crm_spark.learning.hardware import has_bfloat16, own_core
 from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.shard import Shard
 from crm_spark.learning.sweep import train_sweep
@@ -109,6 +109,7 @@ def _as_rank(rank: int, bench: Bench, batch_size: int) -> None:
     log, store = featured_rows(bench.rows(2 * ROWS), WIDTHS[0], 0), (bench.folder / f"store{batch_size}").as_uri()
     half, rounds = {name: values[rank::2].copy() for name, values in log.items()}, iter(range(bench.repeats + 1))
 
+    @own_core(rank, 2)
     def together() -> None:
         dist.init_process_group("gloo", init_method=f"{store}-{next(rounds)}", rank=rank, world_size=2)
         stacked(half, bench.folder, batch_size, has_bfloat16())

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from pyspark.sql import functions as F
 from crm_spark.errors import CrmSparkError
 from crm_spark.learning import ranks
 from crm_spark.learning.checkpoints import Checkpoints
-from crm_spark.learning.hardware import CPU
+from crm_spark.learning.hardware import CPU, own_core
 from crm_spark.learning.recipe import Recipe
 from crm_spark.learning.shard import Shard
 from crm_spark.learning.sweep import SweepOutcome, train_sweep
@@ -57,9 +58,12 @@ class _Task:
         # Raised, one rank's error would reach the driver as another's "connection closed". So errors return as rows.
         threads_before = torch.get_num_threads()
         try:
-            torch.set_num_threads(self.threads or TaskContext.get().cpus())  # type: ignore[union-attr]
+            context = TaskContext.get()
+            assert context is not None
+            torch.set_num_threads(self.threads or context.cpus())
             device = claim_gpu(self.workers, self.is_local) if self.on_gpus else CPU
             with (
+                own_core(context.partitionId(), self.workers) if self.is_local and device == CPU else nullcontext(),
                 process_group(self.workers, self.on_gpus),
                 tempfile.TemporaryDirectory(dir=_scratch_folder()) as folder,
             ):

@@ -1,7 +1,9 @@
 """What training needs to know of, and to set on, the device that it runs on."""
 
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
@@ -26,3 +28,24 @@ def computing_on(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.set_flush_denormal(False)
+
+
+@contextmanager
+def own_core(rank: int, workers: int) -> Iterator[None]:
+    """For ranks that share one machine. Where they fill it, keep this one, and the threads it starts, on one core.
+
+    Otherwise gloo's threads wake on a core where another rank computes, and every step waits a scheduler tick for them.
+    """
+    if sys.platform != "linux" or not 1 < workers == len(cores := os.sched_getaffinity(0)):
+        yield
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # a sandbox may refuse, which only costs speed
+        os.sched_setaffinity(0, {sorted(cores)[rank]})
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setaffinity(0, cores)
+            os.sched_setscheduler(0, policy, priority)
