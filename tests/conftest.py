@@ -16,6 +16,8 @@ def spark(tmp_path_factory):
 
     warehouse = str(tmp_path_factory.mktemp("warehouse"))
     options = {"spark.master": "local[2]", "spark.sql.shuffle.partitions": "2", "spark.sql.warehouse.dir": warehouse}
+    # No query here runs long enough to repay Java's optimising compiler, which would keep one core busy.
+    options["spark.driver.extraJavaOptions"] = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m"
     session = start_session("tests", options)
     yield session
     session.stop()
