@@ -91,11 +91,12 @@ def aggregate(
         rows, is_binned = _as_sql(subject, inputs), can_bin and subject.plan.histogram
         plan = subject.plan.model_copy(update={"histogram": False}) if is_binned else subject.plan
         terms = row_terms(SqlNamespace, plan, rows)
-        of_unit = {term: Sql(column) for term, column in moments.add(terms.moments).items()}
+        of_unit = _columns(moments.add(terms.moments))
         summed = totals.add(unit_totals(SqlNamespace, plan, of_unit)) | sums.add(terms.sums)
         largest = maxima.add(terms.maxima)
         if is_binned:
-            w, basis = Sql(largest["w"]), {key: Sql(column) for key, column in sums.add(histogram_basis(rows)).items()}
+            # Each row is a unit, so these share the sums that the means already take.
+            w, basis = Sql(largest["w"]), _columns(totals.add(_columns(moments.add(histogram_basis(rows)))))
             bins.add({name: _bin_of(w)})
             summed |= of_bins.add(histogram_terms(SqlNamespace, w, basis))
         layout[name] = summed, largest
@@ -137,6 +138,10 @@ def aggregate(
             statistics = Statistics.from_totals(row.get("rows", row["units"]), row["units"], figures, peaks)
             cells.append(Cell(name, row.get("label"), row["part"], segment, statistics))
     return cells
+
+
+def _columns(names: Mapping[str, str]) -> dict[str, Sql]:
+    return {term: Sql(name) for term, name in names.items()}
 
 
 def _bin_of(w: Sql) -> Sql:

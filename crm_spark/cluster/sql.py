@@ -22,13 +22,13 @@ class Sql:
         return self._with("+", other)
 
     def __sub__(self, other: "Sql | float") -> "Sql":
-        return self._with("-", other)
+        return self if other == 0 else self._with("-", other)
 
     def __rsub__(self, other: float) -> "Sql":
         return Sql(as_text(other)) - self
 
     def __mul__(self, other: "Sql | float") -> "Sql":
-        return self._with("*", other)
+        return self if other == 1 else self._with("*", other)
 
     def __truediv__(self, other: "Sql | float") -> "Sql":
         return self._with("/", other)

@@ -7,7 +7,7 @@ from functools import partial
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
-from pyspark.sql.types import DataType
+from pyspark.sql.types import DataType, IntegralType
 
 from crm_spark.findings import Severity
 
@@ -119,7 +119,9 @@ def _outcome_checks(log: Log) -> Iterator[RowCheck]:
 def _action_checks(log: Log) -> Iterator[RowCheck]:
     settings, action = log.settings.action, F.col("action")
     raw = log.table.column(settings.column)
-    yield RowCheck("action_missing", action.isNull(), raw, f"have no action in {settings.column!r}", "Mend the logger.")
+    # A whole number is always an id, and Spark would spell out each one only to find that it is there.
+    missing = (raw if isinstance(log.table.type_of(settings.column), IntegralType) else action).isNull()
+    yield RowCheck("action_missing", missing, raw, f"have no action in {settings.column!r}", "Mend the logger.")
     if settings.kind == "multilabel":
         others = F.array_except(action, F.array(F.lit(0.0), F.lit(1.0)))
         bad = action.isNotNull() & ((F.size(others) > 0) | (F.size(action) == 0))
