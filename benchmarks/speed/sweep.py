@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import redirect_stderr
 from functools import partial
 from io import StringIO
-from itertools import pairwise
+from itertools import count, pairwise
+from multiprocessing import get_context
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 import numpy as np
@@ -103,11 +105,11 @@ def on_one_core(bench: Bench) -> Table:
     return table
 
 
-def _as_rank(rank: int, bench: Bench, batch_size: int) -> None:
+def _as_rank(rank: int, bench: Bench, batch_size: int, both: Barrier) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     log, store = featured_rows(bench.rows(2 * ROWS), WIDTHS[0], 0), (bench.folder / f"store{batch_size}").as_uri()
-    half, rounds = {name: values[rank::2].copy() for name, values in log.items()}, iter(range(bench.repeats + 1))
+    half, rounds = {name: values[rank::2].copy() for name, values in log.items()}, count()
 
     @own_core(rank, 2)
     def together() -> None:
@@ -115,19 +117,26 @@ def _as_rank(rank: int, bench: Bench, batch_size: int) -> None:
         stacked(half, bench.folder, batch_size, has_bfloat16())
         dist.destroy_process_group()
 
+    @own_core(rank, 2)
+    def unconnected() -> None:
+        stacked(half, bench.folder, batch_size // 2, has_bfloat16())
+        both.wait()
+
     def alone() -> None:
         if rank == 0:
             stacked(log, bench.folder, batch_size, has_bfloat16())
+        both.wait()
 
-    seconds = bench.seconds({"one": alone, "two": together}, warm_up=True)
+    seconds = bench.seconds({"one": alone, "two": together, "unconnected": unconnected}, warm_up=True)
     if rank == 0:
         torch.save(seconds, bench.folder / "seconds")
 
 
 def on_two_workers(bench: Bench) -> Table:
-    table = [["Global batch", "One worker", "Two workers", "Speed"]]
+    table = [["Global batch", "One worker", "Two workers", "Speed", "Speed with no all-reduce"]]
     for batch_size in (512, 4096):
-        spawn(_as_rank, (bench, batch_size), nprocs=2)
-        one, two = torch.load(bench.folder / "seconds").values()
-        table.append([f"{batch_size:,}", f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}×"])
+        spawn(_as_rank, (bench, batch_size, get_context("spawn").Barrier(2)), nprocs=2)
+        one, two, unconnected = torch.load(bench.folder / "seconds").values()
+        speeds = (f"{one / taken:.2f}×" for taken in (two, unconnected))
+        table.append([f"{batch_size:,}", f"{one:.1f} s", f"{two:.1f} s", *speeds])
     return table
