@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: install demo test test-cluster test-installs test-lowest check peers
+.PHONY: install demo test test-slow test-cluster test-installs test-lowest check peers
 
 install: .venv/installed
 
@@ -20,7 +20,10 @@ demo: install
 	$(BIN)/crm-spark demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 test-cluster: install
 	$(BIN)/pytest tests/deployment

@@ -35,6 +35,7 @@ def saved(config):
     return path
 
 
+@pytest.mark.slow
 def test_the_demo_estimates_the_true_improvement_and_the_examples_run_on_its_log(command):
     shown = command("demo")
     assert shown.exit_code == 0, shown.stderr
@@ -62,6 +63,7 @@ def test_the_open_bandit_example_reads_that_data_sets_layout(command):
     assert "position = 3" in shown.stdout
 
 
+@pytest.mark.slow
 def test_init_finds_the_roles_of_the_open_bandit_training_example(command):
     rng = np.random.default_rng(0)
     log = {"timestamp": pd.date_range("2019-11-24", periods=600, freq="min", tz="UTC"), "item_id": np.arange(600) % 34}
@@ -77,6 +79,7 @@ def test_init_finds_the_roles_of_the_open_bandit_training_example(command):
     assert command("validate", "-c", ROOT / "conf/open_bandit_train.yaml", *paths).exit_code == 0
 
 
+@pytest.mark.slow
 def test_the_resnet20_example_trains(spark, configure, monkeypatch):
     monkeypatch.chdir(ROOT)
     rng, ids = np.random.default_rng(0), np.arange(40)
@@ -124,6 +127,7 @@ def test_missing_java_gets_one_line(configure):
     assert (done.returncode, done.stderr.splitlines()[-1].startswith("Error: Spark needs Java 17")) == (1, True)
 
 
+@pytest.mark.slow
 def test_spark_submit_runs_the_job(configure, tmp_path):
     settings = {"train": {"workers": 2, "objectives": ["banditnet"], "translations": [0.7]}}
     config = configure(worlds.shop(3000), settings, id="id", features=["taste", "country"])

@@ -64,6 +64,7 @@ def vw_config(configure, tmp_path):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.slow
 def test_a_log_that_spans_partitions_trains_passes_and_serves(spark, vw_config, load_pyfunc, kind):
     config = vw_config(kind, "\ufeff" + "".join(FORMATS[kind](*event) for event in EVENTS))
     with sql_settings(spark, {"spark.sql.files.maxPartitionBytes": str(Path(config.logs.path[0]).stat().st_size // 3)}):

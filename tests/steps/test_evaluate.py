@@ -97,6 +97,7 @@ def test_a_policys_probabilities_are_checked(spark, configure):
         evaluate(configure(LOG, asking({"flat": {"uniform": 2}})), spark)
 
 
+@pytest.mark.slow
 def test_a_fitted_reward_model_makes_the_estimate_tighter(spark, configure):
     rates = worlds.click_rates(LOG)
     log = LOG | {"all": np.where(rates > 0.5, 0.8, 0.1)}

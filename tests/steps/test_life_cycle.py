@@ -26,6 +26,8 @@ from crm_spark import (
 )
 from tests import worlds
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"train": {"objectives": ["reward_model"]}, "policy": {"exploration": 0.4}, "online": {"share": 0.3}}
 
 

@@ -23,6 +23,7 @@ def probabilities(model, **columns):
     )
 
 
+@pytest.mark.slow
 def test_rewards_or_costs_in_any_partitioning_give_the_same_policy(spark, configure, load_pyfunc):
     log = worlds.shop(1500)
     log["cost"] = 10 - 10 * log["click"]
@@ -38,6 +39,7 @@ def test_rewards_or_costs_in_any_partitioning_give_the_same_policy(spark, config
     assert (first * worlds.click_rates(log)).sum(1).mean() > 0.6
 
 
+@pytest.mark.slow
 def test_many_identical_rows_with_no_true_lift_are_not_promoted(spark, configure):
     rng = np.random.default_rng(0)
     log = {
@@ -53,6 +55,7 @@ def test_many_identical_rows_with_no_true_lift_are_not_promoted(spark, configure
     assert result.next_step.rows_needed.more_rows > 0
 
 
+@pytest.mark.slow
 def test_translation_zero_from_a_cold_start_is_discarded(spark, configure, client):
     settings = {"train": {"objectives": ["banditnet"], "translations": [0.0], "warm_start": False, "epochs": 60}}
     rng = np.random.default_rng(0)
@@ -67,6 +70,7 @@ def test_translation_zero_from_a_cold_start_is_discarded(spark, configure, clien
     assert not client.search_model_versions(f"name = '{config.name}'")
 
 
+@pytest.mark.slow
 def test_the_reward_model_wins_on_rare_clicks_from_a_skewed_logger(spark, configure, load_pyfunc):
     rng = np.random.default_rng(0)
     rows, taste = 30_000, rng.normal(size=(32_000, 10))
@@ -92,6 +96,7 @@ def test_three_rows_in_eight_partitions_fail_with_the_cause(spark, configure):
         run(config, spark.read.parquet(*config.logs.path).repartition(8))
 
 
+@pytest.mark.slow
 def test_multilabel_actions_on_wide_sparse_vectors(spark, configure, load_pyfunc):
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 2, (2500, 3))
@@ -111,6 +116,7 @@ def test_multilabel_actions_on_wide_sparse_vectors(spark, configure, load_pyfunc
     assert np.abs(probabilities(load_pyfunc(result.model_uri), words=words[:200]) - labels[:200]).sum(1).mean() < 0.2
 
 
+@pytest.mark.slow
 def test_candidates_with_their_own_features_and_an_item_table(spark, configure, load_pyfunc, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "VOCABULARY_LIMIT", 100)  # so that these few users are hashed
     rng = np.random.default_rng(0)
@@ -147,6 +153,7 @@ def test_candidates_with_their_own_features_and_an_item_table(spark, configure, 
     assert probabilities(model, mood=[1], user=[9999], shown=[new])[0, 1] > 0.8
 
 
+@pytest.mark.slow
 def test_an_item_table_alone_offers_every_item(spark, configure, load_pyfunc, tmp_path):
     log = worlds.shop(2000)
     items = worlds.write(tmp_path / "items.parquet", {"sku": worlds.ITEMS, "price": [1.0, None, 3.0]})
@@ -165,6 +172,7 @@ class Net(nn.Sequential):
 """
 
 
+@pytest.mark.slow
 def test_a_users_module_with_eligibility_and_missing_values(spark, configure, load_pyfunc, tmp_path):
     (tmp_path / "net.py").write_text(MODULE)
     log, rng = worlds.shop(3000), np.random.default_rng(1)
@@ -234,6 +242,7 @@ def test_a_gpu_trains_the_policy_that_the_cpu_does(spark, configure, load_pyfunc
     assert np.abs(served[0] - served[1]).mean() < 0.01
 
 
+@pytest.mark.slow
 def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark, configure):
     log = worlds.shop(3000)
     config = configure(log, BANDITNET, features=FEATURES)
@@ -255,6 +264,7 @@ def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark,
     assert "in_sample" not in [rule.check for rule in evaluated.policies["mine"].findings]
 
 
+@pytest.mark.slow
 def test_a_csv_that_pandas_wrote_is_served_from_the_same_frame(spark, configure, load_pyfunc, tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "PERCENTILE_ROWS", 100)  # a sample of a log with few distinct rows
     rng = np.random.default_rng(0)
