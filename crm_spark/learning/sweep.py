@@ -120,7 +120,7 @@ def _train_stages(
         assert reward_model is not None
         return network(reward_model.weights, batch.inputs)
 
-    members = [_regularised_like(reward_model, member) for member in recipe.policies]
+    members = [_regularised_like(reward_model, member, recipe.max_embedding_rate) for member in recipe.policies]
     risk = Counterfactual(
         members, distribution, loop.rows, mean_loss, spec.exploration, baseline if reward_model else None
     )
@@ -129,14 +129,23 @@ def _train_stages(
         schedule = replace(schedule, epochs=epochs)
     if start or warm:
         schedule = replace(schedule, learning_rate=schedule.learning_rate * WARM_RATE_FACTOR)
-    first = warm.weights if warm else start or _first_weights(network, schedule.seed)
+    first = _warm_weights(members, warm, reward_model) if warm else start or _first_weights(network, schedule.seed)
     check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band)
     policies = loop.fit("policies", network, schedule, members, risk, first, progress(fitted_share, 1), check)
     return SweepOutcome(policies, reward_models, is_linear, loop.resumed_epochs)
 
 
-def _regularised_like(reward_model: Trained | None, member: Member) -> Member:
+def _regularised_like(reward_model: Trained | None, member: Member, max_embedding_rate: float) -> Member:
     if reward_model is None:
         return member
     unset = [name for name in ("weight_decay", "input_noise", "embedding_rate") if getattr(member, name) is None]
-    return replace(member, **{name: getattr(reward_model.member, name) for name in unset})
+    member = replace(member, **{name: getattr(reward_model.member, name) for name in unset})
+    return replace(member, embedding_rate=member.embedding_rate and min(member.embedding_rate, max_embedding_rate))
+
+
+def _warm_weights(members: Sequence[Member], warm: Trained, reward_model: Trained | None) -> Weights:
+    """`doubly_robust` starts from its baseline. That model knows the train fold too well for BanditNet's S check."""
+    starts = [(reward_model or warm) if member.objective == "doubly_robust" else warm for member in members]
+    if all(start is warm for start in starts):
+        return warm.weights
+    return {name: torch.cat([start.weights[name] for start in starts]) for name in warm.weights}

@@ -15,23 +15,27 @@ import pandas as pd
 
 import crm_spark
 from crm_spark.cluster.session import start_session
-from crm_spark.config.schema import Train
 from crm_spark.folder import Folder
 from crm_spark.learning.checkpoints import Checkpoints
-from crm_spark.learning.defaults import TrainFold, recipe_for
+from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.sweep import train_sweep
 from tests import worlds
 from tests.learning.logs import SPEC, encoded, shard
 
 CONTEXTS = pd.DataFrame({"taste": [[1.0, 0.5], [-1.0, 0.0], [0.2, 2.0]], "country": ["DE", "UK", "FR"]})
+# Spelled out, because a checkpoint belongs to one recipe and the defaults may change.
+RECIPE = Recipe(
+    Schedule(epochs=6, batch_size=256, learning_rate=0.008 * 0.5**0.5, bfloat16=False),
+    policies=(Member("banditnet", 0.7),),
+    reward_models=tuple(Member("reward_model", weight_decay=0.1, embedding_rate=rate) for rate in (1.0, 0.2, 0.03)),
+    warm_starts=(Member("warm_start", weight_decay=0.1, embedding_rate=0.2),),
+)
 
 
 def sweep(scratch, checkpoints, on_progress=lambda share: None):
-    settings = Train(objectives=["banditnet"], translations=[0.7], epochs=6, batch_size=256, precision="float32")
-    recipe = recipe_for(settings, SPEC, TrainFold(1000, 2 / 3, 0.47, 1.0, 2.5), seed=0)
     shards = shard(scratch / "train", encoded(1000)), shard(scratch / "held_out", encoded(300, seed=1))
     kept = Checkpoints(Folder(str(checkpoints)), "sweep", overhead=float("inf"))
-    return train_sweep(SPEC, recipe, *shards, on_progress=on_progress, checkpoints=kept)
+    return train_sweep(SPEC, RECIPE, *shards, on_progress=on_progress, checkpoints=kept)
 
 
 def interrupt(share):
