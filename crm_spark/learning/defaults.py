@@ -20,7 +20,7 @@ TRANSLATION_STEPS = (-0.6, -0.25, 0.1, 0.5, 0.85)
 # Where feedback is scarce, embeddings at the full rate fit each id's noise long before the dense layers have learned.
 REGULARISERS = ((0.1, 0.0, 1.0), (0.1, 0.15, 0.2), (0.3, 0.35, 0.03))
 NOISELESS_REGULARISERS = ((0.1, 0.0, 1.0), (0.1, 0.0, 0.2), (0.1, 0.0, 0.03))
-# Faster embeddings undo a network's warm start. A linear model is exempt: its table is all that it has to learn with.
+# For `doubly_robust`, whose start faster embeddings undo. A linear model is exempt: its table is all that it learns.
 WARM_EMBEDDING_RATE = 0.2
 # POEM's c, where κ = c · |mean(δ − 1)| / stderr(δ).
 PENALTY_SHARES = (0.003, 0.01, 0.03)
@@ -90,12 +90,6 @@ def reward_models_for(settings: Train, spec: Spec, is_rival: bool = False) -> tu
     return tuple(dict.fromkeys(members))
 
 
-def warm_starts_for(reward_models: tuple[Member, ...]) -> tuple[Member, ...]:
-    """Where embeddings carry the signal, slow ones leave a rare action so unlikely that no policy recovers it."""
-    middle = replace(reward_models[len(reward_models) // 2], objective="warm_start")
-    return (middle,) if middle.embedding_rate is None else (middle, replace(middle, embedding_rate=1.0))
-
-
 def policies_for(settings: Train, fold: TrainFold) -> tuple[Member, ...]:
     clip = settings.clip or max(math.e, fold.propensity_ratio)
     largest_useful = (1 - fold.mean_loss) / max(fold.loss_spread / math.sqrt(fold.rows), 1e-12)
@@ -137,7 +131,8 @@ def recipe_for(
         )
         if is_rival and settings.epochs is None:
             schedule = replace(schedule, epochs=max(EPOCHS[0], math.ceil(schedule.epochs * LINEAR_RIVAL_EPOCH_SHARE)))
-        warm_starts = warm_starts_for(reward_models) if policies and settings.warm_start and not is_warm else ()
+        warm_start = replace(reward_models[len(reward_models) // 2], objective="warm_start")
+        warm_starts = (warm_start,) if policies and settings.warm_start and not is_warm else ()
         rate = WARM_EMBEDDING_RATE if warm_starts and spec.hidden else 1.0
         return Recipe(schedule, policies, reward_models, warm_starts, settings.normaliser_band, max_embedding_rate=rate)
 

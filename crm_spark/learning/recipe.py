@@ -41,4 +41,4 @@ class Recipe:
     normaliser_band: tuple[float, float] | None = None
     # The same for a network without hidden layers. If its reward model predicts better, its policies are trained.
     linear_rival: "Recipe | None" = None
-    max_embedding_rate: float = 1.0  # of the policies
+    max_embedding_rate: float = 1.0  # of `doubly_robust`

@@ -140,7 +140,9 @@ def _regularised_like(reward_model: Trained | None, member: Member, max_embeddin
         return member
     unset = [name for name in ("weight_decay", "input_noise", "embedding_rate") if getattr(member, name) is None]
     member = replace(member, **{name: getattr(reward_model.member, name) for name in unset})
-    return replace(member, embedding_rate=member.embedding_rate and min(member.embedding_rate, max_embedding_rate))
+    if member.objective == "doubly_robust" and member.embedding_rate:
+        return replace(member, embedding_rate=min(member.embedding_rate, max_embedding_rate))
+    return member
 
 
 def _warm_weights(members: Sequence[Member], warm: Trained, reward_model: Trained | None) -> Weights:

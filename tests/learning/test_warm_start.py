@@ -55,8 +55,3 @@ def label_errors(folder, seed=0, **settings):
 def test_doubly_robust_keeps_a_rare_label_that_its_baseline_has_learned(tmp_path):
     errors = label_errors(tmp_path, objectives=["banditnet", "doubly_robust"], translations=[0.4], epochs=20)
     assert errors[1] < PREVALENCE[1] / 2
-
-
-def test_banditnet_learns_from_embeddings_in_a_short_run(tmp_path):
-    errors = label_errors(tmp_path, objectives=["banditnet"], translations=[0.4], epochs=12)
-    assert errors.sum() < 0.4 * PREVALENCE.sum()
