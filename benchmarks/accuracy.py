@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Plan
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.summary import summarise
-from crm_spark.estimation.terms import Rows
 from crm_spark.report.text import estimates_of
 
 from .replay import Labelled, logger_probabilities, replay

@@ -15,9 +15,10 @@ from crm_spark.estimation.betting import place_bets
 from crm_spark.estimation.estimators import Estimators
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Form, Outcome, Plan, champion_forms, comparisons_for
-from crm_spark.estimation.rules import Evidence, apply_rules, normaliser_tolerance, settle_guardrail_bounds, verdict_of
+from crm_spark.estimation.rows import Rows
+from crm_spark.estimation.rules import Evidence, apply_rules, settle_guardrail_bounds, verdict_of
+from crm_spark.estimation.rules.data import normaliser_tolerance
 from crm_spark.estimation.statistics import Statistics
-from crm_spark.estimation.terms import Rows
 
 from .tables import publish
 

@@ -8,12 +8,13 @@ import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from pyspark.sql import SparkSession
 
-from crm_spark.config.schema import Objective, Train
+from crm_spark.config.schema import Train
+from crm_spark.objectives import OBJECTIVES
 
 from .peers import peer_errors
 from .pipeline import Sweep, quiet_session
@@ -21,7 +22,7 @@ from .replay import as_column, replay
 from .tables import publish
 
 # One sweep trains every objective. Its members do not affect each other, so the default choice is read from it too.
-EVERY_OBJECTIVE = {"train": {"objectives": list(get_args(Objective))}}
+EVERY_OBJECTIVE = {"train": {"objectives": list(OBJECTIVES)}}
 TABLES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "multiclass": (("letter", "pendigits", "optdigits", "covertype_50k"), EVERY_OBJECTIVE),
     "multilabel": (("scene", "yeast", "tmc2007_500", "rcv1_4topics"), EVERY_OBJECTIVE | {"policy": {"exploration": 0}}),

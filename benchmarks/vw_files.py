@@ -11,7 +11,7 @@ import numpy as np
 
 from crm_spark import load_config
 from crm_spark.logs.table import LINE
-from crm_spark.steps.job import open_job
+from crm_spark.stages.job import open_job
 
 from .pipeline import quiet_session
 from .tables import publish

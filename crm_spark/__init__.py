@@ -1,52 +1,44 @@
 """Learn and gate decision policies from logged bandit feedback.
 
-Each step takes a config (a YAML path, a mapping or a `Config`) and optionally a SparkSession or a DataFrame.
+Each command is a function that takes a config (a YAML path, a mapping or a `Config`), and optionally a SparkSession or
+a DataFrame.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from crm_spark.moved import MovedModules
+
 if TYPE_CHECKING:
+    from crm_spark.commands.evaluate import evaluate
+    from crm_spark.commands.gate import gate
+    from crm_spark.commands.init import init
+    from crm_spark.commands.promote import promote
+    from crm_spark.commands.readout import readout
+    from crm_spark.commands.recompute import recompute
+    from crm_spark.commands.rollback import rollback
+    from crm_spark.commands.run import run
+    from crm_spark.commands.score import score
+    from crm_spark.commands.train import train
+    from crm_spark.commands.validate import validate
     from crm_spark.config import Config, load_config
     from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
-    from crm_spark.steps.evaluation import evaluate
-    from crm_spark.steps.gating import gate
-    from crm_spark.steps.online import OnlineTest
-    from crm_spark.steps.pipeline import run
-    from crm_spark.steps.promotion import promote, rollback
-    from crm_spark.steps.reading_out import readout
-    from crm_spark.steps.review import recompute
-    from crm_spark.steps.scoring import score
-    from crm_spark.steps.starting import init
-    from crm_spark.steps.training import train
-    from crm_spark.steps.validation import validate
+    from crm_spark.online_test import OnlineTest
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "evaluate", "gate", "init",
     "load_config", "promote", "readout", "recompute", "rollback", "run", "score", "train", "validate",
 ]  # fmt: skip
 
-# Imported on first use, since Spark, torch and MLflow each take a second or more.
-_HOMES = {
-    "config": ("Config", "load_config"),
-    "errors": ("ConfigError", "CrmSparkError", "InvalidDataError"),
-    "steps.evaluation": ("evaluate",),
-    "steps.gating": ("gate",),
-    "steps.online": ("OnlineTest",),
-    "steps.reading_out": ("readout",),
-    "steps.promotion": ("promote", "rollback"),
-    "steps.scoring": ("score",),
-    "steps.pipeline": ("run",),
-    "steps.review": ("recompute",),
-    "steps.starting": ("init",),
-    "steps.training": ("train",),
-    "steps.validation": ("validate",),
-}
+_HOMES = {"Config": "config", "load_config": "config", "OnlineTest": "online_test"}
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Imported on first use, since Spark, torch and MLflow each take a second or more."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "errors" if name.endswith("Error") else _HOMES.get(name, f"commands.{name}")
+    return getattr(import_module(f"{__name__}.{home}"), name)

@@ -21,7 +21,7 @@ from crm_spark.report.progress import progress_display
 
 if TYPE_CHECKING:
     from crm_spark.findings import Record
-    from crm_spark.steps.job import Progress
+    from crm_spark.stages.job import Progress
 
 VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5, "go": 0, "stop": 4, "wait": 5}
 
@@ -83,67 +83,34 @@ def init(
     print(printable("\n".join([*notices, f"Check each GUESS in {write or 'the config'}."])), file=sys.stderr)
 
 
-@app.command()
-def validate(
-    config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
-) -> None:
-    """Check the log, and report every flaw in it."""
-    _step("validate", config, _window(overrides, since, until), as_json)
+def _reading_command(name: str, summary: str, has_verdict: bool = False, section: str = "logs") -> None:
+    """A command that reads the log in `section`."""
+
+    def with_verdict(
+        config: Configs,
+        overrides: Overrides = None,
+        since: Since = None,
+        until: Until = None,
+        as_json: Json = False,
+        exit_code: ExitCode = False,
+    ) -> None:
+        ends = [f"{section}.{key}={json.dumps(end)}" for key, end in (("since", since), ("until", until)) if end]
+        _step(name, config, [*(overrides or ()), *ends], as_json, exit_code)
+
+    def plain(
+        config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
+    ) -> None:
+        with_verdict(config, overrides, since, until, as_json)
+
+    app.command(name, help=summary)(with_verdict if has_verdict else plain)
 
 
-@app.command()
-def evaluate(
-    config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
-) -> None:
-    """Estimate what other policies would have earned on the log."""
-    _step("evaluate", config, _window(overrides, since, until), as_json)
-
-
-@app.command()
-def train(
-    config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
-) -> None:
-    """Train the sweep, log it to MLflow and register the winner."""
-    _step("train", config, _window(overrides, since, until), as_json)
-
-
-@app.command()
-def gate(
-    config: Configs,
-    overrides: Overrides = None,
-    since: Since = None,
-    until: Until = None,
-    as_json: Json = False,
-    exit_code: ExitCode = False,
-) -> None:
-    """Judge the trained model on the gate fold. A pass makes it the challenger."""
-    _step("gate", config, _window(overrides, since, until), as_json, exit_code)
-
-
-@app.command()
-def run(
-    config: Configs,
-    overrides: Overrides = None,
-    since: Since = None,
-    until: Until = None,
-    as_json: Json = False,
-    exit_code: ExitCode = False,
-) -> None:
-    """Validate, train and gate."""
-    _step("run", config, _window(overrides, since, until), as_json, exit_code)
-
-
-@app.command()
-def readout(
-    config: Configs,
-    overrides: Overrides = None,
-    since: Since = None,
-    until: Until = None,
-    as_json: Json = False,
-    exit_code: ExitCode = False,
-) -> None:
-    """Read the challenger's online test so far: go, stop or wait."""
-    _step("readout", config, _window(overrides, since, until, "online.logs"), as_json, exit_code)
+_reading_command("validate", "Check the log, and report every flaw in it.")
+_reading_command("evaluate", "Estimate what other policies would have earned on the log.")
+_reading_command("train", "Train the sweep, log it to MLflow and register the winner.")
+_reading_command("gate", "Judge the trained model on the gate fold. A pass makes it the challenger.", True)
+_reading_command("run", "Validate, train and gate.", True)
+_reading_command("readout", "Read the challenger's online test so far: go, stop or wait.", True, "online.logs")
 
 
 @app.command()
@@ -159,7 +126,7 @@ def promote(
     exit_code: ExitCode = False,
 ) -> None:
     """Make the challenger the champion."""
-    _step("promote", config, overrides, as_json, exit_code, {"version": version, "force": force, "reason": reason})
+    _step("promote", config, overrides, as_json, exit_code, version=version, force=force, reason=reason)
 
 
 @app.command()
@@ -172,7 +139,7 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Restore the previous champion."""
-    _step("rollback", config, overrides, as_json, arguments={"version": version, "force": force, "reason": reason})
+    _step("rollback", config, overrides, as_json, version=version, force=force, reason=reason)
 
 
 @app.command()
@@ -199,7 +166,7 @@ def demo(
 
     def work(progress: "Progress") -> "Record":
         progress("Replaying the digits as a log", None)
-        from crm_spark.steps.demo import demo
+        from crm_spark.commands.demo import demo
 
         return demo(output, seed, progress)
 
@@ -211,26 +178,12 @@ def demo(
         show_truth(Console(), result, result.true_logger_reward, result.true_policy_reward)
         mlflow = Path(sys.executable).with_name("mlflow")
         print(f"The config is {result.config}. To browse the runs, open http://127.0.0.1:5000 after:")
-        print(
-            "  "
-            + shlex.join(
-                [str(mlflow) if mlflow.exists() else "mlflow", "ui", "--backend-store-uri", result.tracking_uri]
-            )
-        )
-
-
-def _window(overrides: list[str] | None, since: str | None, until: str | None, section: str = "logs") -> list[str]:
-    ends = {"since": since, "until": until}
-    return [*(overrides or ()), *(f"{section}.{key}={json.dumps(end)}" for key, end in ends.items() if end is not None)]
+        program = str(mlflow) if mlflow.exists() else "mlflow"
+        print("  " + shlex.join([program, "ui", "--backend-store-uri", result.tracking_uri]))
 
 
 def _step(
-    name: str,
-    paths: list[Path],
-    overrides: list[str] | None,
-    as_json: bool,
-    exit_code: bool = False,
-    arguments: dict[str, Any] | None = None,
+    name: str, paths: list[Path], overrides: list[str] | None, as_json: bool, exit_code: bool = False, **arguments: Any
 ) -> None:
     def work(progress: "Progress") -> Any:
         config = crm_spark.load_config(*paths, overrides=overrides or ())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, invalid
 
 
 class CrmSparkError(Exception):
@@ -22,4 +22,4 @@ class InvalidDataError(CrmSparkError):
 
     @classmethod
     def of(cls, check: str, message: str, remedy: str) -> "InvalidDataError":
-        return cls([Finding(check=check, severity="error", message=message, remedy=remedy)])
+        return cls([invalid(check, message, remedy)])

@@ -73,6 +73,7 @@ class SplitRule(Record):
 
 class SweepRun(Record):
     run_id: str | None = None
+    learner: str = "network"
     objective: str
     translation: float | None = None
     variance_penalty: float | None = None

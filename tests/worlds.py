@@ -42,3 +42,15 @@ def shop(rows, seed=0):
         "click": click,
         "p_new": np.array([0.2, 0.3, 0.5])[action],
     }
+
+
+def of_kind(kind, rows):
+    """The shop's log with actions of this kind, and its keys under `logs.action`."""
+    log, rng = shop(rows), np.random.default_rng(1)
+    shown = [[{"id": item, "price": float(rng.integers(5))} for item in rng.permutation(ITEMS)] for _ in range(rows)]
+    columns, keys = {
+        "fixed": ({"open": [list(ITEMS)] * rows}, {"eligible": "open"}),
+        "multilabel": ({"item": rng.integers(0, 2, (rows, 2)), "p": np.full(rows, 0.25)}, {}),
+        "candidates": ({"shown": shown}, {"candidates": "shown"}),
+    }[kind]
+    return log | columns, {"kind": kind} | keys

@@ -9,16 +9,17 @@ from pyspark.sql import functions as F
 
 from benchmarks.pipeline import quiet_session
 from crm_spark import load_config
-from crm_spark.cluster.scoring import Scoring, score
+from crm_spark.cluster.probabilities import Scoring, score
 from crm_spark.cluster.session import sql_settings
+from crm_spark.config.stages import Reading
 from crm_spark.estimation.plan import Plan
-from crm_spark.logs.roles import read_log
+from crm_spark.logs.reading import read_log
 from crm_spark.policy.batch import Batch, TowerInput, tensor
 from crm_spark.policy.network import build_network
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.policy.storage import to_files
-from crm_spark.steps.job import SQL_SETTINGS
-from crm_spark.steps.measure import measure, model_inputs
+from crm_spark.stages.job import SQL_SETTINGS
+from crm_spark.stages.measure import measure, model_inputs
 
 from .logs import write_featured
 from .sweep import SPEC, WIDTHS
@@ -41,7 +42,9 @@ def beside_bare_passes(bench: Bench) -> Table:
             yield pa.RecordBatch.from_pydict({"total": [total]})
 
     with ExitStack() as cleanup, sql_settings(spark, SQL_SETTINGS), torch.no_grad():
-        log = read_log(spark, load_config({"name": "speed", "output": str(bench.folder), "logs": logs}), cleanup)
+        log = read_log(
+            spark, load_config({"name": "speed", "output": str(bench.folder), "logs": logs}).narrowed(Reading), cleanup
+        )
         scoring = Scoring(dict(enumerate(map(to_files, policies))), model_inputs(log, policies), double_precision=False)
         named = {str(index): policy for index, policy in enumerate(policies)}
         greedy = {"greedy": Policy(spec, reward_model.weights, GREEDY_SHARPNESS)}

@@ -10,8 +10,9 @@ from pyspark.sql import functions as F
 
 from crm_spark.errors import CrmSparkError
 from crm_spark.estimation.plan import Plan
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.statistics import Cell, SegmentValue, Statistics
-from crm_spark.estimation.terms import WEIGHT_EDGES, Rows, histogram_basis, histogram_terms, row_terms, unit_totals
+from crm_spark.estimation.terms import WEIGHT_EDGES, histogram_basis, histogram_terms, row_terms, unit_totals
 
 from .sql import Sql, SqlNamespace, as_text
 
@@ -57,19 +58,11 @@ def _as_sql(subject: Subject, inputs: dict[str, Column]) -> Rows:
         inputs[name] = column
         return Sql(name)
 
-    plan, rows = subject.plan, subject.rows
-    forms = {form for comparison in plan.comparisons for form in comparison.forms}
-    return Rows(
-        ratio=named(rows.ratio),
-        rewards=tuple(map(named, rows.rewards)),
-        weight=None if plan.unit_cap is None else Sql("1.0D") if rows.weight is None else named(rows.weight),
-        champion_ratio=named(rows.champion_ratio) if forms - {"logger"} else None,
-        distance=named(rows.distance) if "distance" in forms else None,
-        expected_reward=None if plan.switch is None else named(rows.expected_reward),
-        logged_reward=None if plan.switch is None else named(rows.logged_reward),
-        greedy_ratio=named(rows.greedy_ratio) if plan.against_reward_model else None,
-        greedy_expected_reward=named(rows.greedy_expected_reward) if plan.against_reward_model else None,
-    )
+    rows: dict[str, Any] = {
+        name: named(column) for name, column in vars(subject.rows).items() if name != "rewards" and column is not None
+    }
+    weight = None if subject.plan.unit_cap is None else rows.get("weight", Sql("1.0D"))
+    return Rows(rewards=tuple(map(named, subject.rows.rewards)), **rows | {"weight": weight})
 
 
 def aggregate(

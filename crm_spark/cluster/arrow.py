@@ -1,11 +1,13 @@
 """Arrow on both sides of `mapInArrow`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from crm_spark.policy.spec import Spec
+if TYPE_CHECKING:
+    from crm_spark.policy.policy import Policy
 
 # Rows are encoded and scored in slices of about this many numbers, however wide the features or candidates are.
 SLICE_NUMBERS = 1 << 22
@@ -16,20 +18,16 @@ def raw_columns(batch: pa.RecordBatch, inputs: Mapping[str, str]) -> dict[str, p
     return {name: batch[column] for name, column in inputs.items()}
 
 
-def slices(batches: Iterable[pa.RecordBatch], specs: list[Spec], inputs: Mapping[str, str]) -> Iterator[pa.RecordBatch]:
+def slices(
+    batches: Iterable[pa.RecordBatch], policies: list["Policy"], inputs: Mapping[str, str]
+) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        rows = max(1, SLICE_NUMBERS // max(_numbers_per_row(spec, batch, inputs) for spec in specs))
-        for start in range(0, len(batch), rows):
-            yield batch.slice(start, rows)
-
-
-def _numbers_per_row(spec: Spec, batch: pa.RecordBatch, inputs: Mapping[str, str]) -> int:
-    actions, per_action = len(spec.actions.ids), 1
-    if spec.actions.kind == "candidates":
-        per_action = spec.actions.item_inputs.dense_width + 2 * spec.embedding_size
-        if spec.actions.offered_column:
-            actions = max(batch[inputs[spec.actions.offered_column]].value_lengths().to_pylist(), default=1)
-    return spec.inputs.dense_width + sum(spec.hidden) + actions * per_action
+        columns = raw_columns(batch, inputs)
+        widths = (
+            p.spec.inputs.dense_width + sum(p.spec.hidden) + p.encoder.space.numbers_per_row(columns) for p in policies
+        )
+        rows = max(1, SLICE_NUMBERS // max(widths))
+        yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 def collect_table(frame: DataFrame) -> pa.Table:

@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -21,9 +21,11 @@ from crm_spark.errors import CrmSparkError
 from crm_spark.learning import ranks
 from crm_spark.learning.checkpoints import Checkpoints
 from crm_spark.learning.hardware import CPU, own_core
-from crm_spark.learning.recipe import Recipe
+from crm_spark.learning.learners import Learner
 from crm_spark.learning.shard import Shard
-from crm_spark.learning.sweep import SweepOutcome, train_sweep
+from crm_spark.learning.sweep import SweepOutcome
+from crm_spark.objectives import OBJECTIVES
+from crm_spark.objectives.base import Objective
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError
 from crm_spark.policy.storage import PolicyFiles, from_files, to_files
@@ -45,7 +47,8 @@ class LostWorkerError(RuntimeError):
 @dataclass(frozen=True)
 class _Task:
     template: PolicyFiles  # its weights, if it has any, are where the policies start
-    recipe: Recipe
+    learners: Sequence[Learner]
+    objectives: Mapping[str, Objective]  # the driver's table, to which a program may have added
     inputs: Mapping[str, str]
     workers: int
     checkpoints: Checkpoints | None
@@ -82,12 +85,13 @@ class _Task:
     def _train(
         self, batches: Iterable[pa.RecordBatch], folder: Path, device: torch.device
     ) -> list[tuple[str, str, bytes]]:
+        OBJECTIVES.update(self.objectives)
         policy = from_files(self.template)
         schema = policy.encoder.schema()
         for name in FEEDBACK_COLUMNS:
             schema = schema.append(pa.field(name, pa.float32()))
         train, held_out = (Shard(folder / name, schema, device) for name in ("train.arrow", "held_out.arrow"))
-        for rows in slices(batches, [policy.spec], self.inputs):
+        for rows in slices(batches, [policy], self.inputs):
             encoded = policy.encoder.encode(raw_columns(rows, self.inputs), len(rows), rows["action"])
             logged = pa.RecordBatch.from_arrays([*encoded.columns, *(rows[n] for n in FEEDBACK_COLUMNS)], schema=schema)
             train.append(logged.filter(pc.invert(rows["held_out"])))
@@ -96,11 +100,13 @@ class _Task:
         held_out.seal()
         ranks.add_up(torch.zeros(1))  # on the CPU, since NCCL cannot wait this long for the slowest shard
 
-        start = policy.weights or None
-        outcome = train_sweep(policy.spec, self.recipe, train, held_out, start, self._report, self.checkpoints)
-        content = outcome.to_bytes() if ranks.rank() == 0 else b""
-        pieces = range(0, len(content), PIECE_BYTES)
-        return [("outcome", str(first), content[first : first + PIECE_BYTES]) for first in pieces]
+        outcomes = [learner.fit(policy, train, held_out, self._report, self.checkpoints) for learner in self.learners]
+        contents = [outcome.to_bytes() for outcome in outcomes if ranks.rank() == 0]
+        return [
+            (str(learner), str(first), content[first : first + PIECE_BYTES])
+            for learner, content in enumerate(contents)
+            for first in range(0, len(content), PIECE_BYTES)
+        ]
 
     def _report(self, share: float) -> None:
         if self.progress_file is not None and ranks.rank() == 0:
@@ -115,13 +121,13 @@ def _scratch_folder() -> str | None:
 def train_on_spark(
     frame: DataFrame,
     template: Policy,
-    recipe: Recipe,
+    learners: Sequence[Learner],
     inputs: Mapping[str, str],
     workers: int,
     on_progress: Callable[[float], None] = lambda share: None,
     checkpoints: Checkpoints | None = None,
     on_gpus: bool = False,
-) -> SweepOutcome:
+) -> list[SweepOutcome]:
     """`frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row."""
     feedback = [F.col(name).cast("float") for name in FEEDBACK_COLUMNS]
     # Sorting by a hash shuffles a time-ordered log, and makes the result independent of the source's partitioning.
@@ -132,7 +138,7 @@ def train_on_spark(
     )
     if workers > 1:
         stop_barrier_timer_at_exit(frame.sparkSession)
-    task = _Task(to_files(template), recipe, inputs, workers, checkpoints, on_gpus)
+    task = _Task(to_files(template), learners, OBJECTIVES, inputs, workers, checkpoints, on_gpus)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as watcher:
         progress_file = Path(folder) / "progress"
         if is_local(frame.sparkSession):
@@ -154,7 +160,9 @@ def train_on_spark(
         if _is_lost_link(cause.details):
             raise LostWorkerError(cause.details)
         raise CrmSparkError(f"Training failed on a worker. {cause.details}")
-    return SweepOutcome.from_bytes(b"".join(row.weights for row in sorted(rows, key=lambda row: int(row.details))))
+    rows.sort(key=lambda row: int(row.details))
+    contents = (b"".join(row.weights for row in rows if row.kind == str(learner)) for learner in range(len(learners)))
+    return list(map(SweepOutcome.from_bytes, contents))
 
 
 def _is_lost_link(details: str) -> bool:

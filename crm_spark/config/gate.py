@@ -7,9 +7,14 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from .logs import Feedback
 from .section import OneOrMore, Section, Share, Text
 
+NORMALISER_TOLERANCE, NORMALISER_STDERRS = 0.026, 3.0
 
-class Guardrail(Feedback):
+
+class Measure(Feedback):
     kind: Literal["loss", "reward"]
+
+
+class Guardrail(Measure):
     margin: NonNegativeFloat
     bound: Literal["auto", "finite_sample", "asymptotic"] = "auto"
 
@@ -24,8 +29,8 @@ class Gate(Section):
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
     min_lift: float = 0.0
     min_ess: NonNegativeFloat = 100.0
-    normaliser_tolerance: NonNegativeFloat = 0.026
-    normaliser_stderrs: NonNegativeFloat = 3.0
+    normaliser_tolerance: NonNegativeFloat = NORMALISER_TOLERANCE
+    normaliser_stderrs: NonNegativeFloat = NORMALISER_STDERRS
     max_unit_weight: PositiveFloat | None = None
     guardrails: tuple[Guardrail, ...] = ()
     protected: tuple[Protected, ...] = ()

@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from crm_spark.credentials import redacted
 from crm_spark.errors import ConfigError
 
 from .schema import Config
@@ -27,6 +28,11 @@ def load_config(*sources: ConfigSource, overrides: Sequence[str] = ()) -> Config
     except ValidationError as error:
         problems = "\n".join(f"  {_explain(problem)}" for problem in error.errors())
         raise ConfigError(f"The config is not valid:\n{problems}") from None
+
+
+def as_logged(config: Config) -> str:
+    """As YAML, without credentials."""
+    return yaml.safe_dump(redacted(config.model_dump(mode="json")), sort_keys=False)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

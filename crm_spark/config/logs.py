@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from .section import Moment, OneOrMore, Section, Share, Text
+from crm_spark.policy.kinds import KINDS
+
+from .section import Moment, OneOrMore, Section, Share, Text, one_of
 
 Names = Annotated[tuple[Text, ...], OneOrMore]
 
@@ -48,7 +50,7 @@ class Items(Source):
 class Action(Section):
     shorthand = "column"
     column: Text
-    kind: Literal["fixed", "multilabel", "candidates"] = "fixed"
+    kind: Annotated[str, one_of(KINDS)] = "fixed"
     eligible: Text | None = None
     candidates: Text | None = None
     id_field: Text = "id"
@@ -58,12 +60,12 @@ class Action(Section):
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> "Action":
-        if self.eligible and self.kind != "fixed":
-            raise ValueError("`eligible` goes with `kind: fixed`")
-        if self.kind != "candidates" and (self.candidates or self.items or self.features):
-            raise ValueError("`candidates`, `features` and `items` go with `kind: candidates`")
-        if self.kind == "candidates" and not (self.candidates or self.items):
-            raise ValueError("`kind: candidates` needs `candidates`, the column that lists them, or an `items` table")
+        own = KINDS[self.kind]
+        for name, other in KINDS.items():
+            if stray := [key for key in other.keys if getattr(self, key) and key not in own.keys]:
+                raise ValueError(f"`{stray[0]}` goes with `kind: {name}`")
+        if own.needs_one_of and not any(getattr(self, key) for key in own.needs_one_of):
+            raise ValueError(f"`kind: {self.kind}` needs `{'` or `'.join(own.needs_one_of)}`")
         return self
 
     @property
@@ -122,13 +124,9 @@ class Quarantine(Section):
     path: Text | None = None
 
 
-class Logs(Source):
-    where: Text | None = None
-    since: Moment | None = None
-    until: Moment | None = None
-    maturity: Maturity | None = None
-    feedback_table: FeedbackTable | None = None
-    quarantine: Quarantine | None = None
+class Roles(Section):
+    """What the columns mean."""
+
     id: Text | None = None
     unit: Text | None = None
     time: Text | None = None
@@ -141,6 +139,40 @@ class Logs(Source):
     propensity: Propensity
     reward: Feedback | None = None
     loss: Feedback | None = None
+
+    @model_validator(mode="after")
+    def _roles_are_distinct(self) -> "Roles":
+        self._require_one_of("reward", "loss")
+        columns = {"feedback": self.feedback, "action": self.action, "propensity": self.propensity}
+        roles = {getattr(one, "column", "").strip().casefold(): role for role, one in columns.items()}
+        if len(roles) < 3:
+            raise ValueError("the action, the propensity and the feedback must be three different columns")
+        for name in (*self.features, self.id, self.unit):
+            if role := roles.get((name or "").strip().casefold()):
+                raise ValueError(
+                    f"{name!r} is the {role}, which is not known before the decision, so it cannot also be a "
+                    "feature, the id or the unit"
+                )
+        if len(set(self.features)) < len(self.features):
+            raise ValueError("`features` names a column twice")
+        return self
+
+    @property
+    def feedback(self) -> Feedback:
+        feedback = self.reward or self.loss
+        assert feedback is not None
+        return feedback
+
+
+class Logs(Roles, Source):
+    """The roles, and which rows to read."""
+
+    where: Text | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+    maturity: Maturity | None = None
+    feedback_table: FeedbackTable | None = None
+    quarantine: Quarantine | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -164,29 +196,9 @@ class Logs(Source):
             raise ValueError("`since` must be before `until`, which is itself left out")
         if self.feedback_table and not self.id:
             raise ValueError("`feedback_table` is joined by `id`, so set that too")
-        if self.propensity.distribution and self.action.kind == "multilabel":
-            raise ValueError("`propensity.distribution` is over single actions, not label sets")
-        return self
-
-    @model_validator(mode="after")
-    def _roles_are_distinct(self) -> "Logs":
-        self._require_one_of("reward", "loss")
-        columns = {"feedback": self.feedback, "action": self.action, "propensity": self.propensity}
-        roles = {getattr(one, "column", "").strip().casefold(): role for role, one in columns.items()}
-        if len(roles) < 3:
-            raise ValueError("the action, the propensity and the feedback must be three different columns")
-        for name in (*self.features, self.id, self.unit):
-            if role := roles.get((name or "").strip().casefold()):
-                raise ValueError(
-                    f"{name!r} is the {role}, which is not known before the decision, so it cannot also be a "
-                    "feature, the id or the unit"
-                )
-        if len(set(self.features)) < len(self.features):
-            raise ValueError("`features` names a column twice")
         return self
 
     @property
-    def feedback(self) -> Feedback:
-        feedback = self.reward or self.loss
-        assert feedback is not None
-        return feedback
+    def roles(self) -> Roles:
+        items = self.action.items and Items(id=self.action.items.id, features=self.action.items.features)
+        return self.narrowed(Roles, action=self.action.model_copy(update={"items": items}))

@@ -1,16 +1,29 @@
 """The whole config, and the sections on splitting, training and evaluation."""
 
 from datetime import date, datetime
-from typing import Annotated, Any, Literal
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    model_validator,
+)
 
-from .gate import Gate
+from crm_spark.objectives import OBJECTIVES
+from crm_spark.policy.kinds import KINDS
+
+from .gate import Gate, Measure
 from .logs import Logs, Names
-from .section import OneOrMore, Section, Share, Text
+from .section import OneOrMore, Section, Share, Text, one_of
 from .serving import Online, Score
 
-Objective = Literal["banditnet", "reward_model", "ips", "poem", "norm_poem", "doubly_robust", "log_smoothing"]
+Objective = Literal[tuple(OBJECTIVES)]  # type: ignore[valid-type]  # release 0.1.0's list of their names
+DEFAULT_OBJECTIVES = ("banditnet", "doubly_robust", "reward_model")
 Grid = Annotated[tuple[NonNegativeFloat, ...], OneOrMore, Field(min_length=1)]
 
 
@@ -40,13 +53,20 @@ class PolicySettings(Section):
     hash_buckets: Annotated[int, Field(ge=2, le=1 << 24)] = 1 << 18
     standardise: bool = True
     module: Module | None = None
+    try_linear: bool | None = None
+
+    @field_serializer("try_linear")
+    def settled_try_linear(self, given: bool | None) -> bool:
+        """By default, only if `hidden` is unset. A dumped config names `hidden`, so it must say this too."""
+        return "hidden" not in self.model_fields_set if given is None else given
 
 
-class Train(Section):
-    objectives: Annotated[tuple[Objective, ...], OneOrMore, Field(min_length=1)] = (
-        "banditnet",
-        "doubly_robust",
-        "reward_model",
+class Learning(Section):
+    """The keys of `train` that shape its result."""
+
+    learners: Annotated[Names, Field(min_length=1)] = ("network",)
+    objectives: Annotated[tuple[Annotated[str, one_of(OBJECTIVES)], ...], OneOrMore, Field(min_length=1)] = (
+        DEFAULT_OBJECTIVES
     )
     translations: Annotated[tuple[float, ...], OneOrMore, Field(min_length=1)] | None = None
     variance_penalties: Grid | None = None
@@ -66,19 +86,30 @@ class Train(Section):
     normaliser_band: tuple[float, float] | None = None
     min_ess: NonNegativeFloat = 100.0
     workers: PositiveInt | None = None
-    retries: Annotated[int, Field(ge=0, le=20)] = 2
     keep_runs: bool = False
-    allow_unencrypted: bool = False
 
     @model_validator(mode="after")
-    def _band_holds_one(self) -> "Train":
+    def _band_holds_one(self) -> "Learning":
         if self.normaliser_band and not self.normaliser_band[0] <= 1 <= self.normaliser_band[1]:
             raise ValueError("`normaliser_band` must be [low, high] with 1 between them")
         return self
 
 
+class Attempts(Section):
+    """The keys of `train` that only decide whether it finishes."""
+
+    retries: Annotated[int, Field(ge=0, le=20)] = 2
+    allow_unencrypted: bool = False
+
+
+class Train(Attempts, Learning):
+    pass
+
+
 class Target(Section):
-    """A policy to evaluate."""
+    """A policy to evaluate. Each of `ways` has a source of weights, in `stages.targets`."""
+
+    ways: ClassVar[tuple[str, ...]] = ("uniform", "column", "distribution", "model")
 
     uniform: Annotated[int, Field(gt=0, strict=True)] | Literal[True] | None = None
     column: Text | None = None
@@ -90,7 +121,7 @@ class Target(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Target":
-        self._require_one_of("uniform", "column", "distribution", "model")
+        self._require_one_of(*self.ways)
         if self.scale == "log" and not self.column:
             raise ValueError("`scale` goes with `column`")
         if self.actions and not self.distribution:
@@ -115,14 +146,19 @@ class Partitions(Section):
     last: int | date | datetime | str | None = None
 
 
-class Evaluate(Section):
+class Diagnostics(Section):
+    """The keys of `evaluate` that the gate's report reads too."""
+
+    clip: PositiveFloat = 100.0
+    switch: PositiveFloat | None = None
+    smoothing: PositiveFloat | None = None
+
+
+class Evaluate(Diagnostics):
     policies: Annotated[dict[Text, Target], Field(max_length=64)] = {}
     segments: Annotated[tuple[Names, ...], OneOrMore] = ()
     champion: Text | None = None
     reward_model: RewardModel | None = None
-    clip: PositiveFloat = 100.0
-    switch: PositiveFloat | None = None
-    smoothing: PositiveFloat | None = None
     fold: Literal["all", "train", "select", "gate"] = "all"
     partitions: Partitions | None = None
 
@@ -160,9 +196,18 @@ class Config(Section):
             raise ValueError("`name` names a registered model, so it cannot hold '/', ':' or '@'")
         if self.split.by == "time" and not self.logs.time:
             raise ValueError("`split.by: time` needs `logs.time`")
-        if self.policy.module and self.logs.action.kind == "candidates":
-            raise ValueError("`policy.module` scores a fixed set of actions or labels, not candidates")
+        for key in KINDS[self.logs.action.kind].refuses:
+            if attrgetter(key)(self):
+                raise ValueError(f"`{key}` does not go with `kind: {self.logs.action.kind}`")
         for guardrail in self.gate.guardrails:
             if guardrail.column.casefold() in map(str.casefold, self.logs.features):
                 raise ValueError(f"the guardrail {guardrail.column!r} is an outcome, so it cannot also be a feature")
         return self
+
+    @property
+    def guardrails(self) -> tuple[Measure, ...]:
+        return tuple(one.narrowed(Measure) for one in self.gate.guardrails)
+
+    @property
+    def segments(self) -> tuple[tuple[str, ...], ...]:
+        return tuple(dict.fromkeys([*self.evaluate.segments, *((one.column,) for one in self.gate.protected)]))

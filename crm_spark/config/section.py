@@ -1,7 +1,8 @@
 """What every section of the config shares."""
 
+from collections.abc import Mapping
 from datetime import datetime, timezone
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -14,6 +15,20 @@ Moment = Annotated[
     BeforeValidator(lambda value: datetime.fromisoformat(str(value).replace("Z", "+00:00"))),
     AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)),
 ]
+
+
+Part = TypeVar("Part", bound="Section")
+
+
+def one_of(table: Mapping[str, object]) -> AfterValidator:
+    """A name in a seam's table, as it stands when a config is read."""
+
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"choose among {', '.join(table)}, not {name!r}")
+        return name
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):
@@ -30,6 +45,10 @@ class Section(BaseModel):
         if value is None:
             return {}
         return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
+
+    def narrowed(self, part: type[Part], **replaced: Any) -> Part:
+        """Only the keys that `part` has."""
+        return part.model_construct(**{name: getattr(self, name, None) for name in part.model_fields} | replaced)
 
     def _require_one_of(self, *keys: str, or_none: bool = False) -> None:
         given = [key for key in keys if getattr(self, key) is not None]

@@ -29,7 +29,7 @@ class RowsNeeded(Record):
     power: float
 
 
-class OnlineTest(Record):
+class OnlineTestSize(Record):
     rows_per_arm: int
     units_per_arm: int
     lift: float
@@ -37,10 +37,13 @@ class OnlineTest(Record):
     rows_per_arm_at_lower_bound: int | None
 
 
+OnlineTest = OnlineTestSize  # its name in release 0.1.0
+
+
 class Advice(Record):
     message: str
     rows_needed: RowsNeeded | None = None
-    online_test: OnlineTest | None = None
+    online_test: OnlineTestSize | None = None
 
 
 def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: int) -> Advice:
@@ -159,7 +162,7 @@ def _online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
         return max(30, math.ceil(z**2 * variances / effect**2))  # fewer would not suit a normal test
 
     rows_per_unit = statistics.weight / statistics.units
-    test = OnlineTest(
+    test = OnlineTestSize(
         rows_per_arm=math.ceil(units(lift) * rows_per_unit),
         units_per_arm=units(lift),
         lift=lift,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crm_spark.findings import Finding, Record
+from crm_spark.findings import Finding, Record, warning
 
 from .betting import log_mean_exp, log_wealth_from_moments
 
@@ -79,27 +79,25 @@ def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
     findings = []
     if too_high := flagged(excess):
         findings.append(
-            Finding(
-                check="propensity_audit",
-                severity="warning",
-                count=len(too_high),
-                message="Actions were taken more often than their propensities allow: 1{action} / p should average 1.",
-                examples=too_high[:5],
-                remedy="Log the probability with which the action was really drawn, after any filter or override. "
+            warning(
+                "propensity_audit",
+                "Actions were taken more often than their propensities allow: 1{action} / p should average 1.",
+                "Log the probability with which the action was really drawn, after any filter or override. "
                 "If rows were down-sampled, set logs.weight; if one draw covers many rows, set logs.unit. "
                 "The gate promotes nothing on this log.",
+                len(too_high),
+                too_high[:5],
             )
         )
     if too_low := flagged(shortfall):
         findings.append(
-            Finding(
-                check="propensity_shortfall",
-                severity="warning",
-                count=len(too_low),
-                message="Actions were taken less often than their propensities imply: 1{action} / p should average 1.",
-                examples=too_low[:5],
-                remedy="Either the propensities come from another model than the one that acted, or these actions "
+            warning(
+                "propensity_shortfall",
+                "Actions were taken less often than their propensities imply: 1{action} / p should average 1.",
+                "Either the propensities come from another model than the one that acted, or these actions "
                 "were impossible, or nearly so, on some rows. List each row's actions in logs.action.eligible.",
+                len(too_low),
+                too_low[:5],
             )
         )
     return findings + _thin_support(totals)
@@ -113,12 +111,11 @@ def _thin_support(totals: AuditTotals) -> list[Finding]:
     if not thin:
         return []
     return [
-        Finding(
-            check="thin_support",
-            severity="warning",
-            count=len(thin),
-            message=f"The log says little about {len(thin):,} of its {len(groups):,} actions.",
-            examples=tuple(f"{label[:80]} has an effective {rows:.3g} rows" for rows, label in thin[:5]),
-            remedy="A policy that favours them cannot be judged well. Give every action a least probability.",
+        warning(
+            "thin_support",
+            f"The log says little about {len(thin):,} of its {len(groups):,} actions.",
+            "A policy that favours them cannot be judged well. Give every action a least probability.",
+            len(thin),
+            tuple(f"{label[:80]} has an effective {rows:.3g} rows" for rows, label in thin[:5]),
         )
     ]

@@ -1,5 +1,9 @@
 """A gate's decision, stored with the evidence from which it can be recomputed."""
 
+from typing import Any
+
+from pydantic import model_validator
+
 from crm_spark.findings import Record
 
 from .advice import Advice, advise
@@ -7,7 +11,7 @@ from .rules import Evidence, Rule, Verdict, apply_rules, verdict_of
 from .statistics import SegmentValue
 from .summary import PolicySummary, summarise
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class SegmentSummary(Record):
@@ -42,6 +46,12 @@ class Decision(Record):
     lineage: Lineage
     evidence: Evidence
     judgement: Judgement
+
+    @model_validator(mode="before")
+    @classmethod
+    def _version_1_had_the_first_rule_set(cls, stored: Any) -> Any:
+        is_old = isinstance(stored, dict) and stored.get("format_version") == 1
+        return stored | {"evidence": {"rule_set": 1} | dict(stored.get("evidence", {}))} if is_old else stored
 
     def recompute(self) -> Judgement:
         return judge(self.evidence, sum(self.lineage.folds.values()))

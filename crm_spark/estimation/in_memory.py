@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .plan import Plan
+from .rows import Rows
 from .statistics import Statistics
-from .terms import Rows, row_terms, unit_totals
+from .terms import row_terms, unit_totals
 
 
 def statistics_of(plan: Plan, rows: Rows, unit: NDArray[np.generic] | None = None) -> Statistics:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from crm_spark.findings import Record
 
-from .terms import pair_name
-
 SegmentValue = bool | int | float | str | None
+
+
+def pair_name(a: str, b: str) -> str:
+    return "*".join(sorted((a, b)))
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Everything that is reported about one policy on one set of rows."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from crm_spark.findings import Finding, Record
+from crm_spark.findings import Finding, Record, warning
 
 from .betting import lift_lower_bound
 from .estimators import Estimate, Estimators
@@ -45,7 +45,9 @@ class ClipPoint(Record):
     snips: float | None
 
 
-class PolicySummary(Record):
+class PolicySummary(Record, extra="allow"):
+    """One policy on some rows: a key for each estimator, the lift, and diagnostics of the weights."""
+
     rows: int = 0
     units: int = 0
     logged: Estimate = Estimate()
@@ -90,24 +92,14 @@ def summarise(plan: Plan, statistics: Statistics, confidence: float = 0.95, is_s
             beta_ips=estimators.beta_lift(comparison),
         )
 
-    has_model, ips = plan.switch is not None, estimators.ips()
+    estimates: dict[str, Any] = estimators.estimates()
     histogram = _histogram(statistics) if plan.histogram else ()
     tail = [bin.weight_share for bin in histogram if bin.above >= TAIL_EDGE and bin.weight_share is not None]
     return PolicySummary(
         rows=statistics.rows,
         units=statistics.units,
-        logged=estimators.logged(),
-        ips=ips,
-        snips=estimators.snips(),
-        beta_ips=estimators.beta_ips(),
-        clipped_ips=None if plan.clip is None else estimators.clipped_ips(),
+        **estimates,
         crm_penalty=None if plan.clip is None else estimators.crm_penalty(),
-        log_smoothing=None if plan.smoothing is None else estimators.log_smoothing(),
-        direct=estimators.direct() if has_model else None,
-        doubly_robust=estimators.doubly_robust() if has_model else None,
-        self_normalised_dr=estimators.self_normalised_dr() if has_model else None,
-        switch_dr=estimators.switch_dr() if has_model else None,
-        normaliser=estimators.normaliser(),
         ess=estimators.ess(),
         unit_ess=estimators.unit_ess(),
         max_weight=statistics.maxima["w"],
@@ -116,7 +108,6 @@ def summarise(plan: Plan, statistics: Statistics, confidence: float = 0.95, is_s
         capped_share=None if plan.unit_cap is None else statistics.sums["over_cap"] / statistics.weight,
         lift=lift(plan.comparison("logger")) or Lift(),
         champion_lift=lift(plan.comparison("champion")),
-        lift_over_reward_model=estimators.lift_over_reward_model() if plan.against_reward_model else None,
         guardrails=tuple(
             GuardrailLift(
                 column=outcome.name,
@@ -129,7 +120,7 @@ def summarise(plan: Plan, statistics: Statistics, confidence: float = 0.95, is_s
         ),
         weight_histogram=histogram,
         clip_sensitivity=_clip_sensitivity(plan, statistics) if plan.histogram else (),
-        warnings=_outside_range(plan, ips),
+        warnings=_outside_range(plan, estimates["ips"]),
     )
 
 
@@ -168,10 +159,9 @@ def _outside_range(plan: Plan, ips: Estimate) -> tuple[Finding, ...]:
     if ips.value is None or outcome.low - slack <= ips.value <= outcome.high + slack:
         return ()
     return (
-        Finding(
-            check="ips_outside_range",
-            severity="warning",
-            message=f"IPS is {ips.value:.4g}, outside the feedback's range [{outcome.low:g}, {outcome.high:g}].",
-            remedy="The weights do not average 1 on these rows. Read SNIPS and the ESS instead.",
+        warning(
+            "ips_outside_range",
+            f"IPS is {ips.value:.4g}, outside the feedback's range [{outcome.low:g}, {outcome.high:g}].",
+            "The weights do not average 1 on these rows. Read SNIPS and the ESS instead.",
         ),
     )

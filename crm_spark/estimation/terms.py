@@ -5,11 +5,12 @@ independent, each row is a unit.
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
 
+from .estimators import estimators_for
+from .estimators.base import WEIGHT, lift_terms
 from .plan import Comparison, Form, Plan
-
-Array = Any
+from .rows import Array, Namespace, Rows
+from .statistics import pair_name
 
 # Large bets have their log-wealth summed exactly. For small ones a bound from two moments is nearly as tight.
 EXACT_BETS = (0.75, 0.25, 0.08)
@@ -17,31 +18,6 @@ SMALL_BETS = (0.025, 0.008, 0.0025, 0.0007, 0.00015)
 WEIGHT_EDGES = (0.1, 0.5, 2.0, 5.0, 10.0, 30.0, 100.0, 1000.0)
 # Only so that squares stay finite. Lowering a candidate's weight can only lower its bound.
 MAX_WEIGHT = 1e100
-
-
-class Namespace(Protocol):
-    def minimum(self, a: Array, b: Array, /) -> Array: ...
-
-    def maximum(self, a: Array, b: Array, /) -> Array: ...
-
-    def where(self, condition: Array, a: Array, b: Array, /) -> Array: ...
-
-    def log1p(self, a: Array, /) -> Array: ...
-
-
-@dataclass(frozen=True)
-class Rows:
-    """What the estimators know of each row. Rewards, observed or predicted, are on [0, 1]."""
-
-    ratio: Array  # the importance weight w = π(a | x) / p
-    rewards: tuple[Array, ...]  # one for each of the plan's outcomes
-    weight: Array | None = None  # 1 / the probability that the row was kept
-    champion_ratio: Array | None = None
-    distance: Array | None = None  # total variation between the policy and the champion at x
-    expected_reward: Array | None = None  # the reward model's q(x, π)
-    logged_reward: Array | None = None  # its q(x, a)
-    greedy_ratio: Array | None = None  # w of the policy that acts on the reward model
-    greedy_expected_reward: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -69,36 +45,19 @@ def bounded_gain(xp: Namespace, form: Form, rows: Rows, reward: Array, floor: fl
 
 
 def bounded_name(comparison: Comparison, form: Form) -> str:
-    return f"gain:{comparison.key}" if form == "logger" else f"{form}:{comparison.key}"
+    return lift_terms(comparison)[0] if form == "logger" else f"{form}:{comparison.key}"
 
 
 def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
-    w, reward = rows.ratio, rows.rewards[0]
-    centred = reward - plan.pivot
-    moments = {"w": w, "r": centred, "wr": w * centred}
+    w, terms = rows.ratio, {term: None for one in estimators_for(plan).values() for term in one.terms}
+    moments: dict[str, Array] = {term: term.of_rows(xp, plan, rows) for term in terms}
     sums = {f"reward:{index}": rows.rewards[index] for index in range(1, len(plan.outcomes))}
     for comparison in plan.comparisons:
         outcome = rows.rewards[comparison.outcome]
-        shift = w - (1 if comparison.reference == "logger" else rows.champion_ratio)
-        moments[f"gain:{comparison.key}"] = shift * outcome
+        moments |= {term: term.of_rows(xp, plan, rows) for term in lift_terms(comparison)}
         if comparison.reference == "champion":
-            moments["shift"] = shift
             for form in comparison.forms:
                 moments[bounded_name(comparison, form)] = bounded_gain(xp, form, rows, outcome, plan.propensity_floor)
-    if plan.clip is not None:
-        clipped = xp.minimum(w, plan.clip)
-        moments |= {"clipped_w": clipped, "clipped_wr": clipped * centred}
-    if plan.smoothing is not None:
-        moments["smoothed"] = xp.log1p(w * reward * plan.smoothing) / plan.smoothing - plan.pivot
-    if plan.switch is not None:
-        assert rows.expected_reward is not None
-        residual = w * (reward - rows.logged_reward)
-        moments["direct"] = rows.expected_reward - plan.pivot
-        moments |= {"residual": residual, "switched": xp.where(w <= plan.switch, residual, 0.0)}
-    if plan.against_reward_model:
-        assert rows.expected_reward is not None
-        predicted_gain = rows.expected_reward - rows.greedy_expected_reward
-        moments["robust_gain"] = predicted_gain + (w - rows.greedy_ratio) * (reward - rows.logged_reward)
 
     if rows.weight is not None:
         moments = {name: term * rows.weight for name, term in moments.items()} | {"size": rows.weight}
@@ -125,24 +84,12 @@ def histogram_terms(xp: Namespace, w: Array, basis: dict[str, Array]) -> dict[st
     return terms
 
 
-def pair_name(a: str, b: str) -> str:
-    return "*".join(sorted((a, b)))
-
-
 def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
     """The co-moments that some estimator needs: those within each of these groups."""
-    groups = [["w", "wr"], ["r"]]
+    groups: list[list[str]] = [list(estimator.terms) for estimator in estimators_for(plan).values()]
     for comparison in plan.comparisons:
-        control = "w" if comparison.reference == "logger" else "shift"
-        groups += [[f"gain:{comparison.key}", control], ["w", control]]
-    if plan.clip is not None:
-        groups.append(["clipped_w", "clipped_wr"])
-    if plan.smoothing is not None:
-        groups.append(["smoothed"])
-    if plan.switch is not None:
-        groups += [["direct", "residual", "w"], ["direct", "switched"]]
-    if plan.against_reward_model:
-        groups.append(["robust_gain"])
+        gain, control = lift_terms(comparison)
+        groups += [[gain, control], [WEIGHT, control]]
     if plan.unit_cap is not None:
         groups = [[*group, "size"] for group in groups]
     return sorted({(a, b) for group in groups for a in group for b in group if a <= b})

@@ -1,29 +1,27 @@
 """From the config and a few figures of the train fold to a recipe."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from crm_spark import limits
-from crm_spark.config.schema import Train
+from crm_spark.config.schema import Learning
 from crm_spark.errors import ConfigError
-from crm_spark.policy.network import build_network
+from crm_spark.objectives import OBJECTIVES, REWARD_MODEL
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.network import Perceptron, build_network
 from crm_spark.policy.spec import Spec
 
-from .recipe import Member, Recipe, Schedule
+from .recipe import WARM_START, Member, Recipe, Schedule
 from .sweep import without_hidden_layers
 
-# Translations, as steps from the mean loss. A step is the losses' spread, or their room below the worst if less.
-TRANSLATION_STEPS = (-0.6, -0.25, 0.1, 0.5, 0.85)
 # (weight decay, input noise, embedding rate): a reward model is fitted with each, and the held-out rows choose.
 # Where feedback is scarce, embeddings at the full rate fit each id's noise long before the dense layers have learned.
 REGULARISERS = ((0.1, 0.0, 1.0), (0.1, 0.15, 0.2), (0.3, 0.35, 0.03))
 NOISELESS_REGULARISERS = ((0.1, 0.0, 1.0), (0.1, 0.0, 0.2), (0.1, 0.0, 0.03))
-# For `doubly_robust`, whose start faster embeddings undo. A linear model is exempt: its table is all that it learns.
+# Faster embeddings undo a start from the reward model. A linear model is exempt: its table is all that it learns.
 WARM_EMBEDDING_RATE = 0.2
-# POEM's c, where κ = c · |mean(δ − 1)| / stderr(δ).
-PENALTY_SHARES = (0.003, 0.01, 0.03)
 ROWS_TO_SEE = 3_000_000
 EPOCHS = (2, 100)
 SMALLEST_BATCH, BATCH, LARGEST_BATCH = 32, 512, 4096
@@ -34,28 +32,11 @@ LINEAR_LEARNING_RATE, LINEAR_DECAY_FACTOR = 0.06, 0.01
 LINEAR_RIVAL_EPOCH_SHARE = 1 / 3
 
 
-@dataclass(frozen=True)
-class TrainFold:
-    rows: int
-    mean_loss: float
-    loss_spread: float
-    worst_loss: float
-    propensity_ratio: float  # the 90th percentile over the 10th
-
-
-def default_translations(fold: TrainFold) -> tuple[float, ...]:
-    step = min(fold.loss_spread, fold.worst_loss - fold.mean_loss) or 0.1
-    # Below the lowest loss, every logged action is punished and the policy only learns to avoid the log.
-    down = min(step, fold.mean_loss) or step
-    digits = 2 - math.floor(math.log10(min(step, down)))
-    return tuple(round(fold.mean_loss + t * (step if t > 0 else down), digits) for t in TRANSLATION_STEPS)
-
-
 def _is_linear(spec: Spec) -> bool:
-    return not spec.hidden and spec.module is None and spec.actions.kind != "candidates"
+    return not spec.hidden and spec.module is None and isinstance(build_network(spec), Perceptron)
 
 
-def schedule_for(settings: Train, spec: Spec, rows: int, seed: int) -> Schedule:
+def schedule_for(settings: Learning, spec: Spec, rows: int, seed: int) -> Schedule:
     # About 20 steps an epoch on small logs, and a few thousand on large ones.
     wanted = min(BATCH, rows / 20) if rows < 1000 * BATCH else rows / 1000
     batch = 1 << round(math.log2(min(max(wanted, SMALLEST_BATCH), LARGEST_BATCH)))
@@ -72,7 +53,7 @@ def schedule_for(settings: Train, spec: Spec, rows: int, seed: int) -> Schedule:
     )
 
 
-def reward_models_for(settings: Train, spec: Spec, is_rival: bool = False) -> tuple[Member, ...]:
+def reward_models_for(settings: Learning, spec: Spec, is_rival: bool = False) -> tuple[Member, ...]:
     """Noise is in units of the standardised inputs, so it is tried only on those."""
     features = (*spec.inputs.features, *spec.actions.item_inputs.features)
     can_add_noise = spec.module is None and all(f.limit is not None for f in features if f.kind in ("number", "list"))
@@ -80,7 +61,7 @@ def reward_models_for(settings: Train, spec: Spec, is_rival: bool = False) -> tu
     has_tables = bool(spec.inputs.slots or spec.actions.item_inputs.slots)
     members = (
         Member(
-            "reward_model",
+            REWARD_MODEL,
             weight_decay=decay * factor if settings.weight_decay is None else settings.weight_decay,
             input_noise=noise if settings.input_noise is None else settings.input_noise,
             embedding_rate=embedding_rate if has_tables else None,
@@ -90,26 +71,10 @@ def reward_models_for(settings: Train, spec: Spec, is_rival: bool = False) -> tu
     return tuple(dict.fromkeys(members))
 
 
-def policies_for(settings: Train, fold: TrainFold) -> tuple[Member, ...]:
-    clip = settings.clip or max(math.e, fold.propensity_ratio)
-    largest_useful = (1 - fold.mean_loss) / max(fold.loss_spread / math.sqrt(fold.rows), 1e-12)
-    penalties = settings.variance_penalties or tuple(float(f"{c * largest_useful:.3g}") for c in PENALTY_SHARES)
-    grids = {
-        "banditnet": [
-            Member("banditnet", translation, penalty or None, settings.clip)
-            for translation in settings.translations or default_translations(fold)
-            for penalty in settings.variance_penalties or (0.0,)
-        ],
-        "ips": [Member("ips", clip=clip)],
-        "poem": [Member("poem", variance_penalty=penalty, clip=clip) for penalty in penalties],
-        "norm_poem": [Member("norm_poem", variance_penalty=penalty, clip=clip) for penalty in penalties],
-        "doubly_robust": [Member("doubly_robust", clip=settings.clip or float(f"{math.sqrt(fold.rows):.3g}"))],
-        "log_smoothing": [Member("log_smoothing", smoothing=settings.smoothing or 1 / math.sqrt(fold.rows))],
-        "reward_model": [],
-    }
-    members = (member for objective in settings.objectives for member in grids[objective])
+def policies_for(settings: Learning, fold: TrainFold) -> tuple[Member, ...]:
     fixed = {"weight_decay": settings.weight_decay, "input_noise": settings.input_noise}
-    return tuple(dict.fromkeys(replace(member, **fixed) for member in members))  # type: ignore[arg-type]
+    runs = ((name, run) for name in settings.objectives for run in OBJECTIVES[name].grid(settings, fold))
+    return tuple(dict.fromkeys(Member(name, **fixed | run) for name, run in runs))
 
 
 def _weights_in(spec: Spec) -> int:
@@ -118,7 +83,7 @@ def _weights_in(spec: Spec) -> int:
 
 
 def recipe_for(
-    settings: Train, spec: Spec, fold: TrainFold, seed: int, is_warm: bool = False, try_linear: bool = False
+    settings: Learning, spec: Spec, fold: TrainFold, seed: int, is_warm: bool = False, try_linear: bool = False
 ) -> Recipe:
     policies = policies_for(settings, fold)
     if len(policies) > limits.SWEEP_RUNS:
@@ -131,7 +96,7 @@ def recipe_for(
         )
         if is_rival and settings.epochs is None:
             schedule = replace(schedule, epochs=max(EPOCHS[0], math.ceil(schedule.epochs * LINEAR_RIVAL_EPOCH_SHARE)))
-        warm_start = replace(reward_models[len(reward_models) // 2], objective="warm_start")
+        warm_start = replace(reward_models[len(reward_models) // 2], objective=WARM_START)
         warm_starts = (warm_start,) if policies and settings.warm_start and not is_warm else ()
         rate = WARM_EMBEDDING_RATE if warm_starts and spec.hidden else 1.0
         return Recipe(schedule, policies, reward_models, warm_starts, settings.normaliser_band, max_embedding_rate=rate)

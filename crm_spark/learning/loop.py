@@ -13,8 +13,8 @@ from crm_spark.policy.network import Network, Weights
 from . import ranks
 from .checkpoints import Checkpoints, part_of, under
 from .hardware import has_bfloat16
+from .losses import Loss
 from .normaliser import NormaliserCheck
-from .objectives import Objective
 from .recipe import Member, Schedule
 from .shard import Shard
 from .stack import Stack
@@ -61,7 +61,7 @@ class Loop:
         network: Network,
         schedule: Schedule,
         members: Sequence[Member],
-        objective: Objective,
+        objective: Loss,
         start: Weights,
         on_progress: Callable[[float], None],
         check: NormaliserCheck | None = None,
@@ -117,12 +117,12 @@ class Loop:
             for index, member in enumerate(members)
         ]
 
-    def _save(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Objective, at: _Position) -> None:
+    def _save(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Loss, at: _Position) -> None:
         if self._checkpoints is not None and (at.is_finished or self._checkpoints.is_due()):
             state = under("stack", stack.state()) | under("best", best.state()) | under("objective", objective.state())
             self._checkpoints.save(stage, state, asdict(at))
 
-    def _resume(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Objective) -> _Position:
+    def _resume(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Loss) -> _Position:
         found = self._checkpoints.load(stage) if self._checkpoints else None
         if found is None:
             return _Position()
@@ -135,7 +135,7 @@ class Loop:
         return at
 
     @torch.no_grad()
-    def _held_out_scores(self, network: Network, objective: Objective, weights: Weights) -> Tensor:
+    def _held_out_scores(self, network: Network, objective: Loss, weights: Weights) -> Tensor:
         scores = [
             objective.held_out_scores(network(weights, batch.inputs), batch) * batch.weight
             for batch in self._held_out.in_order(HELD_OUT_BATCH_ROWS)

@@ -6,13 +6,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from crm_spark.estimation.selection import NORMALISER_STDERRS, NORMALISER_TOLERANCE
+from crm_spark.estimation.support import normaliser_band
 from crm_spark.policy.distributions import build_distribution
 from crm_spark.policy.network import Network, Weights
 from crm_spark.policy.spec import Spec
 
 from . import ranks
-from .objectives import MAX_LOG_WEIGHT
+from .losses import MAX_LOG_WEIGHT
 from .recipe import Member
 from .shard import Shard
 
@@ -27,11 +27,11 @@ class NormaliserCheck:
     ) -> None:
         self._spec, self._network, self._train, self._band = spec, network, train, band
         self._distribution = build_distribution(spec)
-        self._checked = torch.tensor([member.objective == "banditnet" for member in members])
+        self._checked = torch.tensor([member.traits.held_to_band for member in members])
 
     @torch.no_grad()
     def __call__(self, weights: Weights) -> Tensor:
-        """Which members are admissible: BanditNet's whose training S is in the band, and all the others."""
+        """Which members are admissible: those whose training S is in the band, and those that are not held to it."""
         admissible = ~self._checked
         if admissible.all():
             return admissible
@@ -42,8 +42,9 @@ class NormaliserCheck:
             logged = self._distribution.log_probability(outputs, batch.inputs, self._spec.exploration)
             excess = ((logged - batch.log_propensity).clamp(max=MAX_LOG_WEIGHT).exp() - 1).double() * batch.weight
             sums += torch.stack([batch.weight.expand_as(excess), excess, excess.square()]).sum(2)
-        weight, total, squares = ranks.add_up(sums)
-        tolerance = (NORMALISER_STDERRS * squares.sqrt() / weight).clamp(min=NORMALISER_TOLERANCE)
-        below, above = (tolerance, tolerance) if self._band is None else (1 - self._band[0], self._band[1] - 1)
-        admissible[self._checked] = (total / weight >= -SAFE_SHARE * below) & (total / weight <= SAFE_SHARE * above)
+        for member, (weight, total, squares) in zip(
+            self._checked.nonzero(), ranks.add_up(sums).T.tolist(), strict=True
+        ):
+            low, high = normaliser_band(squares**0.5 / weight, self._band)
+            admissible[member] = SAFE_SHARE * (low - 1) <= total / weight <= SAFE_SHARE * (high - 1)
         return admissible

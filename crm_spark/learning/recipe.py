@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
+from crm_spark.objectives import OBJECTIVES
+from crm_spark.objectives.base import Objective
+
+WARM_START = "warm_start"
+
 
 @dataclass(frozen=True)
 class Member:
-    """One model of a stack. `objective` is one of the config's, or "warm_start"."""
+    """One model of a stack. `objective` is one of the config's, or WARM_START."""
 
     objective: str
     translation: float | None = None
@@ -16,6 +21,10 @@ class Member:
     weight_decay: float | None = None
     input_noise: float | None = None
     embedding_rate: float | None = None  # the share of the full learning rate at which embedding tables move
+
+    @property
+    def traits(self) -> Objective:
+        return OBJECTIVES[self.objective]
 
 
 @dataclass(frozen=True)
@@ -41,4 +50,4 @@ class Recipe:
     normaliser_band: tuple[float, float] | None = None
     # The same for a network without hidden layers. If its reward model predicts better, its policies are trained.
     linear_rival: "Recipe | None" = None
-    max_embedding_rate: float = 1.0  # of `doubly_robust`
+    max_embedding_rate: float = 1.0  # of the policies that start from the reward model

@@ -14,7 +14,7 @@ from . import ranks
 from .checkpoints import State, under
 from .dense import DenseLayers
 from .gradients import ByAutograd, ByHand, Differentiation
-from .objectives import MOST_FIGURES, Objective, per_member
+from .losses import MOST_FIGURES, Loss, per_member
 from .recipe import Member
 from .shard import LoggedBatch
 
@@ -96,7 +96,7 @@ class Stack:
             state |= under(name, {"first": first, "second": second})
         return state
 
-    def step(self, objective: Objective, batch: LoggedBatch, batch_weight: float, learning_rate: float) -> Tensor:
+    def step(self, objective: Loss, batch: LoggedBatch, batch_weight: float, learning_rate: float) -> Tensor:
         """One step on the mean loss of a global batch of total weight `batch_weight`. Returns the members' losses."""
         gradients, slots, means = self.gradients(objective, batch, batch_weight)
         self._restrain(list(gradients.values()), means)
@@ -113,7 +113,7 @@ class Stack:
         return objective.observe(means)
 
     def gradients(
-        self, objective: Objective, batch: LoggedBatch, batch_weight: float
+        self, objective: Loss, batch: LoggedBatch, batch_weight: float
     ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
         """Over all ranks: the gradients, the slots that each table's gradient covers, and the objective's means."""
         inputs, slots = self._training_inputs(batch.inputs)

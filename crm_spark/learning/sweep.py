@@ -14,8 +14,8 @@ from crm_spark.policy.spec import Spec
 from .checkpoints import Checkpoints, pack, part_of, under, unpack
 from .hardware import CPU, computing_on
 from .loop import Loop, Trained
+from .losses import Counterfactual, Supervised
 from .normaliser import NormaliserCheck
-from .objectives import Counterfactual, Supervised
 from .recipe import Member, Recipe
 from .shard import LoggedBatch, Shard
 
@@ -140,14 +140,13 @@ def _regularised_like(reward_model: Trained | None, member: Member, max_embeddin
         return member
     unset = [name for name in ("weight_decay", "input_noise", "embedding_rate") if getattr(member, name) is None]
     member = replace(member, **{name: getattr(reward_model.member, name) for name in unset})
-    if member.objective == "doubly_robust" and member.embedding_rate:
+    if member.traits.starts_from_reward_model and member.embedding_rate:
         return replace(member, embedding_rate=min(member.embedding_rate, max_embedding_rate))
     return member
 
 
 def _warm_weights(members: Sequence[Member], warm: Trained, reward_model: Trained | None) -> Weights:
-    """`doubly_robust` starts from its baseline. That model knows the train fold too well for BanditNet's S check."""
-    starts = [(reward_model or warm) if member.objective == "doubly_robust" else warm for member in members]
+    starts = [(reward_model or warm) if member.traits.starts_from_reward_model else warm for member in members]
     if all(start is warm for start in starts):
         return warm.weights
     return {name: torch.cat([start.weights[name] for start in starts]) for name in warm.weights}

@@ -1,30 +1,24 @@
-"""Fitting the encoder, and finding the action space, on the train fold."""
+"""Fitting the encoder's vocabularies and scales, on the train fold."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import reduce
 
-import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from crm_spark import limits
-from crm_spark.cluster.arrow import collect_table
 from crm_spark.config.schema import PolicySettings
-from crm_spark.policy.spec import Actions, Feature, IdType, Inputs
+from crm_spark.policy.spec import Feature, Inputs
 
-from .checks import width_of
-from .files import file_position
-from .items import item_frame
+from .checks.features import width_of
+from .checks.validation import row_hash
 from .roles import Log
+from .sources.files import file_position
 from .table import POSITION
-from .validation import row_hash
-from .values import INTEGER, as_id, shape_of
+from .values import as_id, shape_of
 
 SAMPLE_ROWS = 200_000
 VOCABULARY_LIMIT = 50_000
@@ -57,7 +51,7 @@ def sample_of(log: Log, rows: int, wanted: int) -> DataFrame:
     return log.frame if rows <= wanted or sample.isEmpty() else sample
 
 
-def _raw(log: Log, name: str, column: Column, kind: T.DataType) -> Raw:
+def raw_feature(log: Log, name: str, column: Column, kind: T.DataType) -> Raw:
     shape = shape_of(kind)
     return Raw(name, column, kind, shape == "text" or (shape == "number" and log.is_categorical(name)))
 
@@ -65,71 +59,13 @@ def _raw(log: Log, name: str, column: Column, kind: T.DataType) -> Raw:
 def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
     table = train.table
     raws = [
-        _raw(train, table.spelling(name), table.column(name), table.type_of(name)) for name in train.settings.features
+        raw_feature(train, table.spelling(name), table.column(name), table.type_of(name))
+        for name in train.settings.features
     ]
-    return _checked(_fit(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings))
+    return checked_inputs(fit_features(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings))
 
 
-def fit_actions(train: Log, rows: int, settings: PolicySettings) -> tuple[Actions, pa.Table | None]:
-    """The action space, and the item table if the policy needs one."""
-    action = train.settings.action
-    if action.kind == "multilabel":
-        labels = train.frame.select(F.size("action")).limit(1).collect()[0][0]
-        limits.refuse_above(limits.LABELS, labels, "labels", "Train on fewer.")
-        return Actions(kind="multilabel", ids=tuple(map(str, range(labels))), id_type="int64"), None
-    kind, offered = train.table.type_of(action.column), action.offered and train.table.spelling(action.offered)
-    if action.kind == "fixed":
-        found = [
-            row.action for row in train.frame.select("action").distinct().limit(limits.FIXED_ACTIONS + 1).collect()
-        ]
-        limits.refuse_above(
-            limits.FIXED_ACTIONS, len(found), "actions", "Use `kind: candidates` for a large catalogue."
-        )
-        id_type = _id_type(kind, found)
-        ids = tuple(sorted(found, key=Decimal) if id_type in ("int64", "double") else sorted(found))
-        fixed = Actions(kind="fixed", ids=ids, id_type=id_type, offered_column=offered, id_field=action.id_field)
-        return fixed, None
-
-    features, items = [], None
-    identity = [Raw(action.id_field, F.col("id"), T.StringType(), is_category=True)] if action.learn_ids else []
-    if action.candidates:
-        features += _fit(train.frame.select(F.explode("offered").alias("id")), train.frame, identity, settings)
-        listed = F.explode(train.table.column(action.candidates)).alias("entry")
-        raws = [_raw(train, name, F.col("entry")[name], kind) for name, kind in train.candidate_fields.items()]
-        sample = sample_of(train, rows, SAMPLE_ROWS // 10).select(listed)
-        features += _fit(train.frame.select(listed), sample, raws, settings)
-    if train.items is not None and action.items is not None:
-        frame, names = item_frame(train), [name for name in action.items.features if name not in train.candidate_fields]
-        raws = [_raw(train, name, train.items.column(name), train.items.type_of(name)) for name in names]
-        features += _fit(frame, frame, raws if action.candidates else [*identity, *raws], settings)
-        collected = collect_table(frame.select("id", *map(train.items.alias, names)))
-        items = collected.sort_by("id").rename_columns([action.id_field, *names]).combine_chunks()
-    candidates = Actions(
-        kind="candidates",
-        ids=() if action.candidates or items is None else tuple(items[action.id_field].to_pylist()),
-        id_type=_id_type(kind),
-        offered_column=offered,
-        id_field=action.id_field,
-        item_inputs=_checked(features),
-    )
-    return candidates, items
-
-
-def _id_type(kind: T.DataType, seen: Sequence[str] = ()) -> IdType:
-    if isinstance(kind, T.IntegralType) or (
-        isinstance(kind, T.FractionalType) and seen and all(re.match(INTEGER, one) for one in seen)
-    ):
-        return "int64"
-    return (
-        "double"
-        if isinstance(kind, T.DoubleType | T.FloatType)
-        else "bool"
-        if isinstance(kind, T.BooleanType)
-        else "string"
-    )
-
-
-def _checked(features: list[Feature]) -> Inputs:
+def checked_inputs(features: list[Feature]) -> Inputs:
     inputs = Inputs(features=tuple(features))
     limits.refuse_above(
         limits.DENSE_INPUTS, inputs.dense_width, "dense inputs", "Use sparse vectors, or fewer features."
@@ -137,7 +73,7 @@ def _checked(features: list[Feature]) -> Inputs:
     return inputs
 
 
-def _fit(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings: PolicySettings) -> list[Feature]:
+def fit_features(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings: PolicySettings) -> list[Feature]:
     """Vocabularies come from every row, so that no rare value is lost; scales need only a sample."""
     features = _fit_categories(frame, [raw for raw in raws if raw.is_category], settings)
     features |= {raw.name: _fit_named(frame, raw, settings) for raw in raws if shape_of(raw.kind) == "named"}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from .files import file_position
+from .checks.scan import RowCheck
 from .roles import Log
-from .scan import RowCheck
+from .sources.files import file_position
 from .split import in_fold
 from .table import POSITION
 
@@ -16,7 +16,7 @@ GATE_SKETCH_ROWS = 64
 
 
 def _content(log: Log, columns: Sequence[str] = ()) -> Column:
-    keys = [role for role in ("id", "unit", "time") if getattr(log.settings, role)]
+    keys = log.roles_among("id", "unit", "time")
     return F.xxhash64(*keys, "action", "log_propensity", "outcome0", *map(log.table.alias, columns))
 
 

@@ -1,6 +1,5 @@
 """Train, select and gate folds. A row's fold depends on what identifies it, never on its outcome."""
 
-import math
 from dataclasses import dataclass, replace
 
 from pyspark.sql import Column, Window
@@ -10,9 +9,9 @@ from crm_spark.config.schema import Split
 from crm_spark.errors import ConfigError
 from crm_spark.results import FOLDS, SplitRule
 
-from .files import file_position
-from .propensities import unit_weights
+from .checks.propensities import unit_weights
 from .roles import Log
+from .sources.files import file_position
 from .table import POSITION, normalised
 
 BUCKETS = 1 << 30
@@ -40,7 +39,7 @@ def key_name(log: Log) -> str:
 def key_share(log: Log, salt: str) -> Column:
     """A number in [0, 1) for each unit (else each row), the same under any partitioning."""
     key_name(log)
-    key = [F.col(role) for role in ("unit", "id") if getattr(log.settings, role)][:1] or file_position()
+    key = list(map(F.col, log.roles_among("unit", "id")))[:1] or file_position()
     return F.pmod(F.xxhash64(F.lit(salt), *key), F.lit(BUCKETS)) / BUCKETS
 
 
@@ -103,9 +102,3 @@ def in_fold(log: Log, *folds: str) -> Log:
 def fold_sizes(log: Log) -> dict[str, FoldSize]:
     found = unit_weights(log, "fold").groupBy("fold").agg(F.sum("rows"), F.count("size"), F.max("size")).collect()
     return dict.fromkeys(FOLDS, FoldSize()) | {fold: FoldSize(*size) for fold, *size in found}
-
-
-def stable_cap(largest_unit: float) -> float:
-    """To nine figures, so that the order in which a unit's weights are added cannot change the cap."""
-    scale = 10.0 ** (8 - math.floor(math.log10(largest_unit)))
-    return round(largest_unit * scale) / scale

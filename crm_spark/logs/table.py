@@ -1,7 +1,7 @@
 """A source's rows under generated column names, so that the user's names never become SQL."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import Column, DataFrame
@@ -9,7 +9,9 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType
 
 from crm_spark.errors import InvalidDataError
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, invalid
+
+from .values import as_id, shape_of
 
 # Columns that a reader may add: where a row came from, and the text of a row that it could not parse.
 FILE, POSITION, LINE, MALFORMED = "crm_file", "crm_position", "crm_line", "crm_malformed"
@@ -27,6 +29,11 @@ def with_columns(frame: DataFrame, columns: dict[str, Column]) -> DataFrame:
 
 def normalised(name: str) -> str:
     return name.strip().casefold()
+
+
+def wrong_type(name: str, kind: DataType, wanted: str) -> Finding:
+    message = f"Column {name!r} has the type {kind.simpleString()[:100]}, but it must be {wanted}."
+    return invalid("column_type", message, "Convert it, or name another.", 1)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,25 @@ class Table:
     def type_of(self, name: str) -> DataType:
         return self.frame.schema[self.alias(name)].dataType
 
+    def ids(self, name: str) -> Column:
+        return as_id(self.column(name), self.type_of(name))
+
+    def entry_type(self, name: str) -> DataType | None:
+        """Of a list's entries."""
+        return getattr(self.type_of(name), "elementType", None)
+
+    def expect(self, names: Iterable[str | None], shapes: Collection[str], wanted: str) -> list[Finding]:
+        kinds = {name: self.type_of(name) for name in names if name}
+        return [wrong_type(name, kind, wanted) for name, kind in kinds.items() if shape_of(kind) not in shapes]
+
+    def usable(self, name: str | None, key: str, shapes: Collection[str], wanted: str) -> str:
+        """The name, once the column is known to be there and of the right type."""
+        assert name is not None
+        self.require({name: key})
+        if findings := self.expect([name], shapes, wanted):
+            raise InvalidDataError(findings)
+        return name
+
     def require(self, named_by: Mapping[str, str]) -> None:
         """Report every absent column at once. `named_by` maps each column to the config key that names it."""
         findings = [self._absent(name, key) for name, key in named_by.items() if self.find(name) is None]
@@ -74,10 +100,9 @@ class Table:
             return difflib.SequenceMatcher(None, wanted, known).ratio() + known.startswith(wanted)
 
         closest = ", ".join(repr(known[:60]) for known in sorted(self.aliases, key=likeness, reverse=True)[:3])
-        return Finding(
-            check="missing_column",
-            severity="error",
-            count=1,
-            message=f"The table has no column {name!r}, which {key} names. The closest are {closest}.",
-            remedy="Correct the name.",
+        return invalid(
+            "missing_column",
+            f"The table has no column {name!r}, which {key} names. The closest are {closest}.",
+            "Correct the name.",
+            1,
         )

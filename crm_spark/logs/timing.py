@@ -11,11 +11,11 @@ from pyspark.sql import functions as F
 
 from crm_spark.config.logs import Logs
 from crm_spark.errors import InvalidDataError
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, info, invalid
 
-from .scan import EXAMPLES, MALFORMED_ROW, RowCheck, scan
-from .table import MALFORMED, Table
-from .values import LATEST_SECOND, as_id, as_number, as_seconds
+from .checks.scan import EXAMPLES, RowCheck, malformed_checks, scan
+from .table import Table
+from .values import LATEST_SECOND, as_number, as_seconds
 
 
 def with_feedback(table: Table, feedback: Table, settings: Logs, outcomes: Sequence[str]) -> Table:
@@ -33,17 +33,15 @@ def with_feedback(table: Table, feedback: Table, settings: Logs, outcomes: Seque
         # NaN, since a null would pass for "no event", and a sum would skip it.
         return F.coalesce(as_number(feedback.column(name), feedback.type_of(name), feedback.decimal), F.lit(math.nan))
 
-    events = feedback.frame.withColumn("id", as_id(feedback.column(key), feedback.type_of(key)))
+    events = feedback.frame.withColumn("id", feedback.ids(key))
     checks = [RowCheck("feedback_id_missing", F.col("id").isNull(), F.col("id"), "of feedback have no id", "Fill it.")]
-    if MALFORMED in events.columns:
-        text = F.col(MALFORMED)
-        checks.append(RowCheck(MALFORMED_ROW, text.isNotNull(), text, "of feedback cannot be parsed", "Mend them."))
+    checks += malformed_checks(events, "of feedback ")
     notes = [*feedback.notes, *scan(events, checks, [], {}).findings]
     fold = F.max if combine == "max" else F.sum
     by_id = events.groupBy("id").agg(
         F.count(F.lit(1)).alias("events"), *(fold(value(n)).alias(a) for n, a in names.items())
     )
-    log = table.frame.withColumn("id", as_id(table.column(settings.id), table.type_of(settings.id)))
+    log = table.frame.withColumn("id", table.ids(settings.id))
 
     matched = by_id.join(log.select("id", F.lit(True).alias("known")).distinct(), "id", "left")
     is_stray, is_repeated = F.col("known").isNull(), F.col("events") > 1
@@ -55,7 +53,7 @@ def with_feedback(table: Table, feedback: Table, settings: Logs, outcomes: Seque
     if repeated and not combine:
         message = f"{repeated:,} ids have several rows of feedback."
         remedy = "Set logs.feedback_table.combine to sum or max."
-        finding = Finding(check="feedback_repeated", severity="error", count=repeated, message=message, remedy=remedy)
+        finding = invalid("feedback_repeated", message, remedy, repeated)
         notes.append(finding.model_copy(update={"examples": examples(is_repeated)}))
     if stray:
         notes.append(
@@ -94,8 +92,6 @@ def in_time(table: Table, settings: Logs) -> Table:
             when = datetime.fromtimestamp(max(as_of, 0), timezone.utc).isoformat(timespec="seconds")
             message = f"{young:,} rows were younger than {maturity.window} at {when}, and were left out."
             remedy = "If feedback was collected until later than that, set logs.maturity.as_of."
-            table = table.noting(
-                Finding(check="immature_rows", severity="info", count=young, message=message, remedy=remedy)
-            )
+            table = table.noting(info("immature_rows", message, remedy, young))
         wanted &= is_mature
     return replace(table, frame=table.frame.where(wanted | is_unusable))

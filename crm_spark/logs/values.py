@@ -7,10 +7,15 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 Shape = Literal["number", "text", "list", "vector", "named", "time"]
+FEATURE_SHAPES = ("number", "text", "list", "vector", "named")
+FEATURE_WANTED = "a number, text, a list or map of numbers, or a vector"
 
 INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 BOOLEAN = r"(?i)^(true|false)$"
 INFINITY = float("inf")
+# Admits probabilities that were computed in single precision.
+ROUNDING = 1e-6
+SUM_TOLERANCE = 1e-3
 # In the year 5138, so a larger number is in a finer unit.
 LATEST_SECOND = 1e11
 

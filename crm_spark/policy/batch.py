@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from .features import list_lengths
+from .features import fields_of, list_lengths
 
 
 def tensor(values: pa.Array, dtype: torch.dtype | None = None) -> Tensor:
@@ -52,9 +52,10 @@ class Batch:
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         items = offered = None
         if "items" in columns:
-            entries, lengths = columns["items"].flatten(), list_lengths(columns["items"])
-            names = [field.name for field in entries.type]
-            items = TowerInput.from_arrow(dict(zip(names, entries.flatten(), strict=True)), dtype)
+            lengths, items = (
+                list_lengths(columns["items"]),
+                TowerInput.from_arrow(fields_of(columns["items"].flatten()), dtype),
+            )
             offered = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
         elif "eligible" in columns:
             offered = tensor(columns["eligible"], torch.bool)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .batch import Batch
+from .kinds import space_of
 from .spec import Spec
 
 # Finite, so that a row with nothing on offer gives zeros and not NaN.
@@ -34,6 +35,11 @@ class Distribution(ABC):
     def with_logged(self, outputs: Tensor, batch: Batch, exploration: float) -> tuple[Tensor, Tensor]:
         """`probabilities` and `log_probability`, sharing what work they can."""
         return self.probabilities(outputs, batch, exploration), self.log_probability(outputs, batch, exploration)
+
+    def uniform(self, outputs: Tensor, batch: Batch, probability: Tensor) -> Tensor:
+        """The `probabilities` of the policy that gives this one to each of a row's actions."""
+        offered = torch.ones_like(outputs[0, :, :-1]) if batch.offered is None else batch.offered
+        return offered * probability[None, :, None]
 
     @abstractmethod
     def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -111,33 +117,5 @@ class OneOfMany(Distribution):
         return values.gather(2, batch.logged.clamp(min=0).expand(len(values), -1)[..., None]).squeeze(2)
 
 
-class IndependentLabels(Distribution):
-    """One Bernoulli per label. Its reward model assumes that the labels' effects on the reward add up."""
-
-    def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
-        return outputs[..., :-1].sigmoid() * (1 - exploration) + exploration / 2
-
-    def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
-        agreement = outputs[..., :-1] * (2 * batch.logged - 1)
-        if exploration:
-            return (agreement.sigmoid() * (1 - exploration) + exploration / 2).log().sum(2)
-        return functional.logsigmoid(agreement).sum(2)
-
-    def sample(self, probabilities: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        chosen = torch.bernoulli(probabilities, generator=generator).bool()
-        return chosen.long(), torch.where(chosen, probabilities, 1 - probabilities).prod(1)
-
-    def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return self.expected_reward(outputs, batch.logged)
-
-    def reward_under(self, outputs: Tensor) -> Callable[[Tensor], Tensor]:
-        effects, level = outputs[..., :-1], outputs[..., -1]
-        root = math.sqrt(effects.shape[2])
-        return lambda marginals: self._mean + self._spread * (level + (effects * (2 * marginals - 1)).sum(2) / root)
-
-    def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:
-        return ((self.logged_reward(outputs, batch) - reward) / self._spread).square()
-
-
 def build_distribution(spec: Spec) -> Distribution:
-    return IndependentLabels(spec) if spec.actions.kind == "multilabel" else OneOfMany(spec)
+    return space_of(spec.actions).distribution(spec)

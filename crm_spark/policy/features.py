@@ -25,6 +25,10 @@ def as_rows(matrix: NDArray[np.generic]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
 
 
+def fields_of(structs: pa.Array) -> dict[str, pa.Array]:
+    return {field.name: values for field, values in zip(structs.type, structs.flatten(), strict=True)}
+
+
 def as_ids(values: pa.Array) -> pa.Array:
     """One spelling for an id. pandas turns whole numbers into floats as soon as one is missing."""
     if pa.types.is_decimal(values.type):

@@ -17,12 +17,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from .batch import Batch, TowerInput
+from .kinds import space_of
 from .spec import Inputs, PolicyError, Spec, UserModule
 
 Weights = dict[str, Tensor]
-
-# The item tower runs once for every candidate, so it is kept small.
-ITEM_HIDDEN_LIMIT = 32
 
 
 def is_table(name: str) -> bool:
@@ -41,9 +39,7 @@ class Network(Protocol):
 
 
 def build_network(spec: Spec) -> Network:
-    if spec.module is not None:
-        return ModuleNetwork(spec, spec.module)
-    return TwoTowers(spec) if spec.actions.kind == "candidates" else Perceptron(spec)
+    return space_of(spec.actions).network(spec) if spec.module is None else ModuleNetwork(spec, spec.module)
 
 
 class Tower:
@@ -97,31 +93,6 @@ class Perceptron:
 
     def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
         return self.tower(weights, batch.context)
-
-
-class TwoTowers:
-    """A candidate's score is its own merit plus its vector's product with the context's, whatever its position."""
-
-    def __init__(self, spec: Spec) -> None:
-        size = self._size = spec.embedding_size
-        item_hidden = tuple(min(width, ITEM_HIDDEN_LIMIT) for width in spec.hidden[:1])
-        self._context = Tower("context", spec.inputs, spec.hidden, size + 1, size)
-        self._item = Tower("item", spec.actions.item_inputs, item_hidden, size + 1, size)
-
-    def initial_weights(self, seed: int) -> Weights:
-        generator = torch.Generator().manual_seed(seed)
-        context = self._context.initial_weights(generator, start_at_zero=False)
-        return context | self._item.initial_weights(generator, start_at_zero=True)
-
-    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
-        assert batch.items is not None and batch.offered is not None
-        taste, level = self._context(weights, batch.context).split([self._size, 1], dim=2)
-        traits, merit = self._item(weights, batch.items).split([self._size, 1], dim=2)
-        row, position = batch.offered.nonzero(as_tuple=True)
-        scores = (taste.index_select(1, row) * traits).sum(2) / math.sqrt(self._size) + merit.squeeze(2)
-        padded = scores.new_zeros(len(scores), *batch.offered.shape)
-        padded[:, row, position] = scores
-        return torch.cat([padded, level.to(padded.dtype)], dim=2)
 
 
 class ModuleNetwork:

@@ -54,29 +54,25 @@ class Policy:
         batch = Batch.from_arrow(self.encoder.encode(columns, rows), self.dtype)
         scores = self.outputs(batch) * self.sharpness
         probabilities = self.distribution.probabilities(scores, batch, self.spec.exploration)[0]
-        offered = self.encoder.offered(columns, rows)
-        lengths, ids = list_lengths(offered), offered.flatten()
-        self._check_offer(batch, offered)
-        ids = ids.cast(self.spec.actions.id_type)
-
+        if batch.offered is not None and not batch.offered.any(1).all():
+            column = self.spec.actions.offered_column
+            raise PolicyError(f"A row of {column!r} lists no action that this policy was trained on.")
+        offered = self.encoder.space.offered(columns, rows).cast(
+            pa.large_list(self.output_types()["actions"].value_type)
+        )
         generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
         chosen, propensity = self.distribution.sample(probabilities, generator)
-        if self.spec.actions.kind == "multilabel":
-            action = as_lists(lengths, pa.array(chosen.numpy().ravel()))
-        else:
-            action = ids.take(np.cumsum(lengths) - lengths + chosen.numpy())
+        lengths = list_lengths(offered)
         listed = np.arange(probabilities.shape[1]) < lengths[:, None]
         return {
-            "action": action,
+            "action": self.encoder.space.served(chosen.numpy(), offered),
             "propensity": pa.array(propensity.numpy()),
-            "actions": as_lists(lengths, ids),
+            "actions": offered,
             "probabilities": as_lists(lengths, pa.array(probabilities.numpy()[listed])),
         }
 
-    def _check_offer(self, batch: Batch, offered: pa.Array) -> None:
-        column = self.spec.actions.offered_column
-        if batch.offered is not None and not batch.offered.any(1).all():
-            raise PolicyError(f"A row of {column!r} lists no action that this policy was trained on.")
-        # With an id listed twice, the propensity of one position would not be that action's.
-        if self.spec.actions.kind == "candidates" and any(len(set(ids)) < len(ids) for ids in offered.to_pylist()):
-            raise PolicyError(f"A row of {column!r} lists the same id twice. Send each candidate once.")
+    def output_types(self, id_type: str | None = None) -> dict[str, pa.DataType]:
+        """Of `decide`'s columns."""
+        identifier = pa.type_for_alias(id_type or self.spec.actions.id_type)
+        drawn = {"action": self.encoder.space.action_type(identifier), "propensity": pa.float64()}
+        return drawn | {"actions": pa.list_(identifier), "probabilities": pa.list_(pa.float64())}

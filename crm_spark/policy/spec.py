@@ -5,7 +5,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 FeatureKind = Literal["number", "list", "sparse", "category", "named"]
-ActionKind = Literal["fixed", "multilabel", "candidates"]
 IdType = Literal["string", "int64", "double", "bool"]
 
 ONE_HOT_LIMIT = 64
@@ -62,7 +61,8 @@ class Inputs(Frozen):
 
 
 class Actions(Frozen):
-    kind: ActionKind
+    kind: str
+    space: str | None = None  # for a kind that is defined outside this package: where its class is
     ids: tuple[str, ...] = ()  # the fixed set; for multi-label, the labels' positions
     id_type: IdType = "string"  # in which ids are served
     offered_column: str | None = None  # each row's eligible actions, or its candidates

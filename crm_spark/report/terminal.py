@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from crm_spark.estimation.decision import Judgement
+from crm_spark.estimation.estimators import ESTIMATORS
 from crm_spark.estimation.summary import PolicySummary
 from crm_spark.findings import Finding, Record
 from crm_spark.results import (
@@ -21,7 +22,7 @@ from crm_spark.results import (
 )
 
 from .failure import printable
-from .text import ESTIMATORS, number, run_status, segment_name, with_error
+from .text import number, run_status, segment_name, with_error
 
 COLOURS = {"error": "red", "reject": "red", "warning": "yellow", "inconclusive": "yellow", "promote": "green"}
 COLOURS |= {"go": "green", "stop": "red", "wait": "yellow"}
@@ -105,7 +106,11 @@ def show_validation(console: Console, result: ValidateResult) -> None:
 
 
 def _policy_rows(policies: Sequence[PolicySummary], confidence: str) -> list[list[str]]:
-    rows = {title: [with_error(getattr(p, name)) for p in policies] for name, title in ESTIMATORS.items()}
+    rows = {
+        one.title: [with_error(getattr(p, name, None)) for p in policies]
+        for name, one in ESTIMATORS.items()
+        if one.title
+    }
     rows |= {
         "Normaliser S": [with_error(p.normaliser) for p in policies],
         "ESS": [number(p.ess) for p in policies],

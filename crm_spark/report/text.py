@@ -1,24 +1,11 @@
 """Numbers and short summaries as text."""
 
 from crm_spark.estimation.decision import Decision
-from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.estimators import ESTIMATORS, Estimate
 from crm_spark.estimation.rules import segment_label
 from crm_spark.estimation.statistics import SegmentValue
 from crm_spark.estimation.summary import Lift, PolicySummary
 from crm_spark.results import SweepRun
-
-ESTIMATORS = {
-    "logged": "Logger's own mean",
-    "ips": "IPS",
-    "clipped_ips": "Clipped IPS",
-    "snips": "SNIPS",
-    "beta_ips": "β-IPS",
-    "log_smoothing": "Log smoothing",
-    "direct": "Direct method",
-    "doubly_robust": "Doubly robust",
-    "self_normalised_dr": "Self-normalised DR",
-    "switch_dr": "Switch DR",
-}
 
 
 def number(value: float | None, figures: int = 4) -> str:
@@ -34,7 +21,8 @@ def with_error(estimate: Estimate | Lift | None) -> str:
 
 
 def estimates_of(policy: PolicySummary) -> dict[str, Estimate]:
-    return {title: estimate for name, title in ESTIMATORS.items() if (estimate := getattr(policy, name)) is not None}
+    found = {one.title: getattr(policy, name, None) for name, one in ESTIMATORS.items()}
+    return {title: estimate for title, estimate in found.items() if title and estimate is not None}
 
 
 def segment_name(key: dict[str, SegmentValue]) -> str:

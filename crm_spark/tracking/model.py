@@ -18,7 +18,6 @@ import crm_spark.policy
 from crm_spark.errors import ConfigError
 from crm_spark.policy import storage
 from crm_spark.policy.policy import Policy
-from crm_spark.policy.spec import Spec
 from crm_spark.results import TRAINING_FORMAT_VERSION, Training
 
 REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch")
@@ -80,7 +79,7 @@ def save_model(model: Model, folder: Path) -> None:
             python_model=str(scratch / "model.py"),
             code_paths=[str(package)],
             artifacts={name: str(path) for name, path in artifacts.items()},
-            signature=signature_of(model.policy.spec),
+            signature=signature_of(model.policy),
             # A local suffix such as +cpu names a build that users cannot install.
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
             metadata={"crm_spark_format_version": storage.FORMAT_VERSION},
@@ -102,17 +101,14 @@ def load_model(folder: Path) -> Model:
     return Model(storage.load(artifacts / "policy"), reward_model, training, seen_rows)
 
 
-def signature_of(spec: Spec) -> ModelSignature:
+def signature_of(policy: Policy) -> ModelSignature:
     """Inputs are checked by the policy. MLflow's own types would refuse 3 where training saw 3.0, and nulls."""
     types = {"string": DataType.string, "int64": DataType.long, "double": DataType.double, "bool": DataType.boolean}
-    identifier = types[spec.actions.id_type]
     outputs: list[ColSpec | TensorSpec] = [
-        ColSpec(Array(DataType.long) if spec.actions.kind == "multilabel" else identifier, "action"),
-        ColSpec(DataType.double, "propensity"),
-        ColSpec(Array(identifier), "actions"),
-        ColSpec(Array(DataType.double), "probabilities"),
+        ColSpec(Array(types[str(kind.value_type)]) if kind.num_fields else types[str(kind)], name)
+        for name, kind in policy.output_types().items()
     ]
-    inputs = Schema([ColSpec(AnyType(), name) for name in spec.columns]) if spec.columns else None
+    inputs = Schema([ColSpec(AnyType(), name) for name in policy.spec.columns]) if policy.spec.columns else None
     return ModelSignature(inputs, Schema(outputs), ParamSchema([ParamSpec("seed", DataType.long, -1)]))
 
 

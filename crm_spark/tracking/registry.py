@@ -1,5 +1,6 @@
 """Model versions and their aliases."""
 
+import hashlib
 import re
 import tempfile
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from crm_spark.errors import ConfigError
+from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.policy.storage import to_files
 
 from .model import Model, load_model, save_model
 from .store import Store
@@ -26,6 +28,11 @@ class Pinned:
     uri: str
     model: Model
     version: ModelVersion | None = None
+
+    @property
+    def digest(self) -> str:
+        """Of the policy itself, since a path may come to hold another."""
+        return hashlib.sha256(b"".join(to_files(self.model.policy).values())).hexdigest()
 
 
 def version_uri(version: ModelVersion) -> str:
@@ -82,6 +89,12 @@ def pin(store: Store, uri: str) -> Pinned:
 
 def holder(store: Store, alias: str) -> ModelVersion | None:
     return find_version(store, f"models:/{store.name}@{alias}")
+
+
+def challenger_of(store: Store) -> ModelVersion:
+    if (version := holder(store, CHALLENGER)) is None:
+        raise CrmSparkError(f"{store.name!r} has no challenger: no version has passed the gate.")
+    return version
 
 
 def pin_champion(store: Store) -> Pinned | None:

@@ -4,10 +4,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import yaml
-
-from crm_spark.config import Config
-from crm_spark.credentials import redacted
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.results import SweepRun, Training, ValidateResult
 
@@ -15,16 +11,8 @@ from .registry import version_uri
 from .store import STEP_TAG, Store
 
 TRAINING_KEY_TAG = "training_key"
-SWEEP_PARAMS = {
-    "objective",
-    "translation",
-    "variance_penalty",
-    "clip",
-    "smoothing",
-    "weight_decay",
-    "input_noise",
-    "embedding_rate",
-}
+SWEEP_PARAMS = {"learner", "objective", "translation", "variance_penalty", "clip", "smoothing"}
+SWEEP_PARAMS |= {"weight_decay", "input_noise", "embedding_rate"}
 
 
 def metrics_of(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:
@@ -58,13 +46,13 @@ def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[t
 
 
 def log_training(
-    store: Store, run_id: str, config: Config, training: Training, settings: Mapping[str, object], plot: bytes
+    store: Store, run_id: str, config: str, training: Training, settings: Mapping[str, object], plot: bytes
 ) -> None:
     folds = {f"rows_{fold}": rows for fold, rows in training.folds.items()}
     store.log(run_id, {**settings, "source": training.source, "data_fingerprint": training.data_fingerprint}, folds)
     with tempfile.TemporaryDirectory() as scratch:
         files = {
-            "config.yaml": yaml.safe_dump(redacted(config.model_dump(mode="json")), sort_keys=False).encode(),
+            "config.yaml": config.encode(),
             "training.json": training.model_dump_json(indent=2).encode(),
             "findings.json": training.model_dump_json(indent=2, include={"notes"}).encode(),
             "sweep.png": plot,

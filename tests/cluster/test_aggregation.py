@@ -8,8 +8,9 @@ from crm_spark.cluster.aggregation import Subject, aggregate
 from crm_spark.cluster.session import check_workers, sql_settings
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Plan, comparisons_for
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.statistics import merge_cells
-from crm_spark.estimation.terms import WEIGHT_EDGES, Rows
+from crm_spark.estimation.terms import WEIGHT_EDGES
 from tests import worlds
 
 

@@ -7,7 +7,8 @@ from pytest import approx
 from crm_spark.estimation.betting import lift_lower_bound, log_wealth_from_moments, mean_lower_bound, place_bets
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Comparison, Outcome, Plan, comparisons_for
-from crm_spark.estimation.terms import Rows, bounded_gain
+from crm_spark.estimation.rows import Rows
+from crm_spark.estimation.terms import bounded_gain
 from tests import oracle
 
 

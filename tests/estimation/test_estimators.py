@@ -8,9 +8,9 @@ from pytest import approx
 
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Outcome, Plan
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.statistics import Statistics, merge
 from crm_spark.estimation.summary import summarise
-from crm_spark.estimation.terms import Rows
 from tests import oracle
 
 

@@ -9,9 +9,9 @@ from crm_spark.estimation.betting import place_bets
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Outcome, Plan, comparisons_for
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.statistics import SegmentStatistics
-from crm_spark.estimation.terms import Rows
 from crm_spark.findings import Finding
 
 

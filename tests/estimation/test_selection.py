@@ -6,9 +6,9 @@ from crm_spark.config.schema import Train
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Outcome, Plan
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.selection import overfitting, selection_score, standing
 from crm_spark.estimation.summary import PolicySummary, summarise
-from crm_spark.estimation.terms import Rows
 from tests import oracle
 
 

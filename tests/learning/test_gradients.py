@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from crm_spark.learning.objectives import Counterfactual
+from crm_spark.learning.losses import Counterfactual
 from crm_spark.learning.recipe import Member
 from crm_spark.learning.shard import LoggedBatch
 from crm_spark.learning.stack import Stack

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from crm_spark.learning.objectives import Counterfactual
+from crm_spark.learning.losses import Counterfactual
 from crm_spark.learning.recipe import Member
 from crm_spark.learning.shard import LoggedBatch
 from crm_spark.learning.stack import Stack

@@ -10,10 +10,13 @@ from crm_spark.config.schema import Train
 from crm_spark.folder import Folder
 from crm_spark.learning import shard as shard_module
 from crm_spark.learning.checkpoints import Checkpoints
-from crm_spark.learning.defaults import TrainFold, default_translations, recipe_for
+from crm_spark.learning.defaults import recipe_for
 from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.stopping import BestCheckpoints
 from crm_spark.learning.sweep import SweepOutcome, train_sweep
+from crm_spark.objectives import OBJECTIVES
+from crm_spark.objectives.banditnet import default_translations
+from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.policy import Policy
 from tests import worlds
 from tests.learning.logs import SPEC, encoded, shard
@@ -32,16 +35,15 @@ def true_reward(trained, sharpness=1.0):
     return (np.array(served) * worlds.click_rates(log)).sum(1).mean()
 
 
-def test_every_objective_comes_close_to_the_best_policy(shards):
-    objectives = ["banditnet", "ips", "poem", "norm_poem", "doubly_robust", "log_smoothing", "reward_model"]
-    recipe = recipe_for(
-        Train(objectives=objectives, epochs=40, clip=10), SPEC, TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5), seed=0
-    )
-    outcome = train_sweep(SPEC, recipe, *shards)
-    assert {trained.member.objective for trained in outcome.policies + outcome.reward_models} == set(objectives)
-    for trained in outcome.policies:
-        assert true_reward(trained) > 0.74, trained.member  # the logger earns 0.33, and the best policy 0.8
-    assert true_reward(outcome.reward_models[0], 1000) > 0.74
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_every_objective_has_runs_that_all_come_close_to_the_best_policy(shards, name):
+    fold = TrainFold(3000, 2 / 3, 0.47, 1.0, 2.5)
+    outcome = train_sweep(SPEC, recipe_for(Train(objectives=name, epochs=40, clip=10), SPEC, fold, seed=0), *shards)
+    is_greedy = OBJECTIVES[name].is_reward_model
+    runs = outcome.reward_models[:1] if is_greedy else outcome.policies
+    assert {trained.member.objective for trained in runs} == {name}
+    for trained in runs:  # the logger earns 0.33, and the best policy 0.8
+        assert true_reward(trained, 1000 if is_greedy else 1) > 0.74, trained.member
 
 
 def test_a_diverging_member_leaves_the_others_exactly_as_they_were(shards):

@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from crm_spark.config.schema import Train
-from crm_spark.learning.defaults import TrainFold, recipe_for
+from crm_spark.learning.defaults import recipe_for
 from crm_spark.learning.sweep import train_sweep
+from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.encoder import Encoder
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import Actions, Feature, Inputs, Spec

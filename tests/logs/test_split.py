@@ -8,7 +8,7 @@ from pytest import approx
 
 from crm_spark import ConfigError
 from crm_spark.cluster.session import sql_settings
-from crm_spark.logs.roles import read_log
+from crm_spark.logs.reading import read_log
 from crm_spark.logs.split import split_rule, with_folds
 from tests import worlds
 

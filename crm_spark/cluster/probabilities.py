@@ -1,0 +1,172 @@
+"""What each policy, and the reward model, make of every logged row, as added columns."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pyspark.sql import DataFrame
+from pyspark.sql.types import DoubleType, StructField, StructType
+from torch import Tensor
+
+from crm_spark.policy.batch import Batch, tensor
+from crm_spark.policy.features import list_lengths, positions_in
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.storage import PolicyFiles, from_files
+
+from .arrow import raw_columns, slices
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """The same probability, which this column holds, for every action on offer in a row."""
+
+    column: str
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A column of probabilities, aligned with `ids`, or else with the row's candidates or labels."""
+
+    column: str
+    ids: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What to score. For target i, the added columns are `log_probability{i}` if it is a model, `expected{i}` if there
+    is a reward model, and `distance{i}` if it is in `distances`; `logged_reward` is added once.
+    """
+
+    targets: Mapping[int, PolicyFiles | Uniform | Listed]
+    inputs: Mapping[str, str]  # the user's column names, to the frame's
+    # With two, the frame's `half` column says which one never saw the row.
+    reward_models: Sequence[PolicyFiles] = ()
+    champion: int | None = None
+    distances: Sequence[int] = field(default_factory=tuple)
+    double_precision: bool = True
+
+    @property
+    def added(self) -> list[str]:
+        models = [index for index, target in self.targets.items() if not isinstance(target, Uniform | Listed)]
+        predicted = ["logged_reward", *(f"expected{index}" for index in self.targets)] if self.reward_models else []
+        return [*(f"log_probability{i}" for i in models), *(f"distance{i}" for i in self.distances), *predicted]
+
+
+def score(frame: DataFrame, scoring: Scoring, keep: Sequence[str]) -> DataFrame:
+    """The columns in `keep`, and the scores. Only what the models need crosses into Python."""
+    listed = [target.column for target in scoring.targets.values() if isinstance(target, Uniform | Listed)]
+    half = ["half"] if len(scoring.reward_models) > 1 else []
+    needed = dict.fromkeys([*keep, "action", *scoring.inputs.values(), *listed, *half])
+    schema = StructType(
+        [*(frame.schema[name] for name in keep), *(StructField(n, DoubleType()) for n in scoring.added)]
+    )
+
+    def score_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        scorer = _Scorer(scoring)
+        for batch in slices(batches, scorer.encoders, scoring.inputs):
+            scores = scorer.score(batch)
+            columns = [*(batch[name] for name in keep), *(pa.array(scores[name].numpy()) for name in scoring.added)]
+            yield pa.RecordBatch.from_arrays(columns, schema.names)
+
+    return frame.select(*needed).mapInArrow(score_partition, schema)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """Probabilities, 1 × rows × actions. Without `ids` they follow the row's own candidates or labels."""
+
+    probabilities: Tensor
+    ids: tuple[str, ...] | None
+
+    def over(self, ids: tuple[str, ...] | None) -> Tensor:
+        """Those of `ids`, in that order. The rest are left out."""
+        if ids is None or self.ids is None or ids == self.ids:
+            return self.probabilities
+        position = positions_in(pa.array(ids), pa.array(self.ids))
+        return torch.nn.functional.pad(self.probabilities, (0, 1))[..., position]
+
+
+def _read_alike(one: Policy, other: Policy) -> bool:
+    return (one.spec, one.items) == (other.spec, other.items)
+
+
+def _compute_alike(one: Policy, other: Policy) -> bool:
+    return _read_alike(one, other) and all(value.equal(other.weights[name]) for name, value in one.weights.items())
+
+
+def _classes(policies: list[Policy], alike: Callable[[Policy, Policy], bool]) -> tuple[list[Policy], dict[int, int]]:
+    """The first policy of each class, and every policy's class, by its `id`."""
+    firsts: list[Policy] = []
+    found = {}
+    for policy in policies:
+        found[id(policy)] = next((index for index, one in enumerate(firsts) if alike(one, policy)), len(firsts))
+        if found[id(policy)] == len(firsts):
+            firsts.append(policy)
+    return firsts, found
+
+
+class _Scorer:
+    def __init__(self, scoring: Scoring) -> None:
+        def load(files: PolicyFiles) -> Policy:
+            return from_files(files).in_double_precision() if scoring.double_precision else from_files(files)
+
+        self._scoring = scoring
+        self._models = {i: load(one) for i, one in scoring.targets.items() if not isinstance(one, Uniform | Listed)}
+        self._reward_models = [load(files) for files in scoring.reward_models]
+        policies = [*self._models.values(), *self._reward_models]
+        # The members of a sweep read rows alike, and a reward model that also acts needs only one forward pass.
+        self.encoders, self._encoding = _classes(policies, _read_alike)
+        self._network = _classes(policies, _compute_alike)[1]
+
+    def score(self, rows: pa.RecordBatch) -> dict[str, Tensor]:
+        scoring, columns = self._scoring, raw_columns(rows, self._scoring.inputs)
+        batches = [
+            Batch.from_arrow(p.encoder.encode(columns, len(rows), rows["action"]), p.dtype) for p in self.encoders
+        ]
+        computed: dict[int, Tensor] = {}
+
+        def forward(policy: Policy) -> tuple[Batch, Tensor]:
+            batch, network = batches[self._encoding[id(policy)]], self._network[id(policy)]
+            if network not in computed:
+                computed[network] = policy.outputs(batch)
+            return batch, computed[network]
+
+        scores, spreads = {}, {}
+        for index, policy in self._models.items():
+            (batch, outputs), exploration = forward(policy), policy.spec.exploration
+            outputs = outputs if policy.sharpness == 1 else outputs * policy.sharpness
+            if self._reward_models or scoring.distances:
+                probabilities, logged = policy.distribution.with_logged(outputs, batch, exploration)
+                spreads[index] = _Spread(probabilities, policy.encoder.space.shared_ids())
+            else:
+                logged = policy.distribution.log_probability(outputs, batch, exploration)
+            scores[f"log_probability{index}"] = logged[0]
+        for index in scoring.distances:
+            assert scoring.champion is not None
+            ours, theirs = spreads[index], spreads[scoring.champion]
+            scores[f"distance{index}"] = 1 - torch.minimum(ours.probabilities, theirs.over(ours.ids)).sum(2)[0]
+
+        for half, model in enumerate(self._reward_models):
+            batch, outputs = forward(model)
+            predicted = {"logged_reward": model.distribution.logged_reward(outputs, batch)[0]}
+            expected_under = model.distribution.reward_under(outputs)
+            for index, target in scoring.targets.items():
+                spread = spreads.get(index) or _given_spread(target, rows, model, batch, outputs)
+                predicted[f"expected{index}"] = expected_under(spread.over(model.encoder.space.shared_ids()))[0]
+            for name, values in predicted.items():
+                scores[name] = torch.where(tensor(rows["half"]) == half, values, scores[name]) if half else values
+        return scores
+
+
+def _given_spread(target: object, rows: pa.RecordBatch, model: Policy, batch: Batch, outputs: Tensor) -> _Spread:
+    if isinstance(target, Listed):
+        lengths = list_lengths(rows[target.column])
+        padded = np.zeros((len(rows), lengths.max()))
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = rows[target.column].flatten().to_numpy()
+        return _Spread(torch.from_numpy(padded)[None], target.ids)
+    assert isinstance(target, Uniform)
+    return _Spread(
+        model.distribution.uniform(outputs, batch, tensor(rows[target.column])), model.encoder.space.shared_ids()
+    )

@@ -1,0 +1,79 @@
+"""`evaluate`: what each policy would have earned on the log."""
+
+from crm_spark.config import Config as Config
+from crm_spark.config import ConfigSource, load_config
+from crm_spark.config.gate import Gate
+from crm_spark.config.stages import Scanning
+from crm_spark.errors import ConfigError
+from crm_spark.estimation.decision import judge
+from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
+from crm_spark.estimation.statistics import merge_cells
+from crm_spark.logs.roles import Log
+from crm_spark.logs.split import in_fold, split_rule, with_folds
+from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
+from crm_spark.stages.job import Data, Progress, Spark, open_job
+from crm_spark.stages.job import Job as Job
+from crm_spark.stages.output import statistics_to_parquet
+
+from .partitions import scan_changes
+from .scanning import Scanned, Scanner
+
+
+def evaluate(
+    config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
+) -> EvaluateResult:
+    """Estimate every policy under `evaluate.policies`, in one scan of the validated log."""
+    config = load_config(config)
+    settings = Scanning.of(config)
+    with open_job(config, spark, data, on_progress) as job:
+        scanner = Scanner(job, settings)
+        log = _chosen_rows(scanner)
+        scanned = scan_changes(scanner, log) if settings.evaluate.partitions else scanner.scan(log, scanner.check(log))
+        result = _result(scanner, scanned, config.gate)
+        job.output.write_result("evaluate", result)
+        return result
+
+
+def _chosen_rows(scanner: Scanner) -> Log:
+    log, split, rules = (
+        scanner.job.log,
+        scanner.settings.split,
+        {one.model.training.split for one in scanner.pinned.values()},
+    )
+    if split is None:
+        return log
+    if len(rules) > 1:
+        raise ConfigError("evaluate.fold: these models were trained under different splits, so they share no fold.")
+    return in_fold(with_folds(log, rules.pop() if rules else split_rule(log, split)), scanner.settings.evaluate.fold)
+
+
+def _result(scanner: Scanner, scanned: Scanned, gate: Gate) -> EvaluateResult:
+    job, policies = scanner.job, {}
+    segments: dict[object, EvaluatedSegment] = {}
+    for name, plan in scanned.plans.items():
+        total, by_segment = merge_cells(cell for cell in scanned.cells if cell.policy == name)
+        settings, findings = settle_guardrail_bounds(gate, plan, total), scanner.concerning(scanned.findings, name)
+        judgement = judge(
+            Evidence(plan=plan, settings=settings, statistics=total, segments=by_segment, data_findings=findings)
+        )
+        assert judgement.policy is not None
+        policies[name] = EvaluatedPolicy(
+            **dict(judgement.policy),
+            verdict=judgement.verdict,
+            findings=judgement.findings,
+            next_step=judgement.next_step,
+            model_uri=scanner.pinned[name].uri if name in scanner.pinned else None,
+        )
+        for segment in judgement.segments:
+            entry = EvaluatedSegment(key=segment.key, rows=segment.rows, policies={})
+            segments.setdefault(tuple(segment.key.items()), entry).policies[name] = segment.policy
+    return EvaluateResult(
+        rows=total.rows,
+        rows_scanned=scanned.rows,
+        outcome=job.log.outcomes[0],
+        confidence=gate.confidence,
+        policies=policies,
+        segments=tuple(segments.values()),
+        findings=scanned.findings,
+        statistics=job.output.write("statistics/evaluate.parquet", statistics_to_parquet(scanned.cells, scanned.plans)),
+    )

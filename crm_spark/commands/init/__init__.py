@@ -1,0 +1,98 @@
+"""`init`: look at a table, and write a first config for it."""
+
+import re
+import textwrap
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from crm_spark.cluster.session import spark_session, sql_settings
+from crm_spark.config.logs import VW_DEFAULTS, Source
+from crm_spark.credentials import without_credentials
+from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.logs.sources.readers import format_of, located, read_table
+from crm_spark.logs.survey import survey_columns
+from crm_spark.logs.table import Table
+from crm_spark.results import InitResult
+from crm_spark.stages.job import SQL_SETTINGS, Progress
+
+from .guessing import Guesser, Line, table_lines, vw_lines
+
+# The Open Bandit Dataset keeps its item table under this name, beside each log.
+ITEM_FILE = "item_context.csv*"
+HEADER = """\
+# Check each GUESS, and settle each CHOOSE by removing the # before the right line. Then:
+#   crm-spark validate -c THIS_FILE
+#   crm-spark run -c THIS_FILE
+"""
+
+
+def init(
+    path: str | Path,
+    spark: SparkSession | None = None,
+    *,
+    is_table: bool = False,
+    format: str | None = None,
+    options: Mapping[str, str] | None = None,
+    decimal: str = ".",
+    items: str | Path | None = None,
+    reward: str | None = None,
+    loss: str | None = None,
+    on_progress: Progress | None = None,
+) -> InitResult:
+    """`path` is a catalog table's name if `is_table`. Name the `reward` or the `loss` to leave nothing open there."""
+    if reward and loss:
+        raise ConfigError("Give --reward or --loss, not both.")
+    if decimal not in ".," or len(decimal) != 1:
+        raise ConfigError('The decimal mark is "." or ",".')
+    path, items = _with_item_file(str(path), items) if not is_table else (str(path), items)
+    given: dict[str, Any] = {"table" if is_table else "path": path, "format": format, "options": dict(options or {})}
+    given = {key: value for key, value in (given | {"decimal": decimal.strip(".")}).items() if value}
+    source = Source.model_validate(given)
+    if on_progress is not None:
+        on_progress("Looking at the table", None)
+    with spark_session("init", {}, spark) as session, sql_settings(session, SQL_SETTINGS), ExitStack() as cleanup:
+        kind = None if is_table else format_of(session, located(session, source))
+        table = read_table(session, source, cleanup)
+        table.require({name: f"--{key}" for key, name in (("reward", reward), ("loss", loss)) if name})
+        columns = survey_columns(table)
+        if not columns or not columns[0].rows:
+            raise InvalidDataError.of("empty", "There is no row that can be parsed.", "Check the path and --format.")
+        if kind in VW_DEFAULTS:
+            given["format"], lines = kind, vw_lines(kind, columns)
+            if any(note.check == "eligible_unused" for note in table.notes):
+                lines.append(Line("action", {"eligible": "eligible"}))
+        else:
+            beside = {key: value for key, value in given.items() if key in ("options", "decimal")}
+            catalogue = Source.model_validate({"path": str(items)} | beside) if items else None
+            found = catalogue and {"path": str(items)} | beside | _item_roles(read_table(session, catalogue, cleanup))
+            lines = table_lines(columns, reward, loss, found or None)
+
+    name = re.sub(r"\W+", "_", PurePosixPath(without_credentials(path)).name.partition(".")[0]).strip("_") or "policy"
+    logs = "\n".join(map(str, [*(Line(key, value) for key, value in given.items()), *lines]))
+    text = f"{HEADER}{Line('name', name)}\n{Line('output', f'out/{name}')}\nlogs:\n{textwrap.indent(logs, '  ')}\n"
+    return InitResult(
+        config=text,
+        guesses=tuple(f"{line.key}: {line.guess}" for line in lines if line.guess and not line.is_open),
+        open_keys=tuple(line.key for line in lines if line.is_open),
+    )
+
+
+def _with_item_file(path: str, items: str | Path | None) -> tuple[str, str | Path | None]:
+    given = Path(path)
+    beside = next((given if given.is_dir() else given.parent).glob(ITEM_FILE), None) if given.exists() else None
+    if beside is None or beside == given:
+        return path, items
+    logs = [one for one in given.glob("*.csv*") if one != beside] if given.is_dir() else []
+    return str(logs[0]) if len(logs) == 1 else path, items or beside
+
+
+def _item_roles(table: Table) -> dict[str, Any]:
+    columns = survey_columns(table)
+    guesser = Guesser(columns)
+    key = guesser.take("action") or guesser.take("id") or guesser.take_named(columns[0].name.strip())
+    assert key is not None
+    return {"id": key.name, "features": [one.name for one in guesser.features()[0]]}

@@ -1,0 +1,23 @@
+"""`run`: validate, train and gate, on one reading of the log."""
+
+from crm_spark.config import ConfigSource, load_config
+from crm_spark.config.stages import Gating
+from crm_spark.results import RunResult
+from crm_spark.stages.job import Data, Progress, Spark, open_job
+
+from .gate import gate_job
+from .train import Trainer
+
+
+def run(
+    config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
+) -> RunResult:
+    """Validate, train and gate, on one reading of the log."""
+    config = load_config(config)
+    trainer = Trainer.of(config)
+    with open_job(config, spark, data, on_progress) as job:
+        profile = job.checked()
+        trained = trainer.train(job, profile)
+        result = RunResult(**dict(trained) | dict(gate_job(job, Gating.of(config), trained.model_uri, profile)))
+        job.output.write_result("run", result)
+        return result

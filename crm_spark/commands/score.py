@@ -1,0 +1,105 @@
+"""`score`: decide on a table of contexts, and write what becomes the next log once feedback is joined."""
+
+from datetime import datetime, timezone
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import Column, Observation
+from pyspark.sql import functions as F
+
+from crm_spark.cluster.sampling import Arms, decide
+from crm_spark.config import Config, ConfigSource, load_config
+from crm_spark.config.logs import Source
+from crm_spark.config.serving import Online, Score
+from crm_spark.credentials import without_credentials
+from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.logs.checks.features import feature_checks
+from crm_spark.logs.checks.scan import malformed_checks, scan
+from crm_spark.logs.sources.readers import for_spark, read_table
+from crm_spark.logs.table import Table, normalised
+from crm_spark.online_test import unit_column
+from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM
+from crm_spark.results import ScoreResult
+from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
+from crm_spark.tracking.registry import CHALLENGER, CHAMPION, Pinned, pin
+
+
+def score(
+    config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
+) -> ScoreResult:
+    """Rows come from `score.path` or `score.table`, else from the log. Each run draws afresh."""
+    config = load_config(config)
+    with open_job(config, spark, data, on_progress) as job:
+        settings = config.score
+        job.stage("Loading the models")
+        uris = [settings.model or f"models:/{config.name}@{CHAMPION}"]
+        uris += [f"models:/{config.name}@{CHALLENGER}"] if settings.online_test else []
+        pinned = [pin(job.store, uri) for uri in uris]
+        if len({one.uri for one in pinned}) < len(pinned):
+            raise ConfigError(f"{pinned[0].uri} would be in both arms. Remove score.online_test.")
+        job.require_package_on_executors()
+        table = _contexts(job, settings, pinned)
+
+        job.stage("Deciding")
+        inputs = {name: table.alias(name) for one in pinned for name in one.model.policy.spec.columns}
+        share = (config.online or Online()).share
+        arms = Arms(table.alias(unit_column(config)), pinned[1].uri, share) if settings.online_test else None
+        policies, listed = [one.model.policy for one in pinned], bool(config.logs.propensity.distribution)
+        decided = decide(table.frame.select(*table.aliases.values()), policies, inputs, arms, listed)
+        path = settings.output or job.output.path(f"scores/{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}")
+        counted = Observation()
+        rows = decided.select(*_log_columns(config, table, pinned)).observe(counted, F.count(F.lit(1)).alias("rows"))
+        try:
+            rows.write.parquet(for_spark(job.spark, path), settings.mode)
+        except AnalysisException as error:
+            if "already exists" not in str(error):
+                raise
+            raise ConfigError(f"{path} exists. Name another score.output, or set score.mode.") from None
+        result = ScoreResult(
+            rows=counted.get["rows"], path=without_credentials(path), model_uris=tuple(one.uri for one in pinned)
+        )
+        job.output.write_result("score", result)
+        return result
+
+
+def _contexts(job: Job, settings: Score, pinned: list[Pinned]) -> Table:
+    logs = job.reading.logs
+    is_own = bool(settings.path or settings.table)
+    source: Source = settings if is_own else logs
+    features = [feature for one in pinned for feature in one.model.policy.spec.inputs.features]
+    ids = [name for name in (logs.id, logs.unit, logs.action.offered) if name]
+    ids += [feature.name for feature in features if feature.kind == "category"]
+    table = read_table(
+        job.spark, source, job.cleanup, job.data, settings.where or (None if is_own else logs.where), ids
+    )
+    table.require({name: one.uri for one in pinned for name in one.model.policy.spec.columns})
+    checks = [
+        check
+        for name in dict.fromkeys(feature.name for feature in features)
+        for check in feature_checks(name, table.column(name), table.type_of(name), logs.allow_missing)
+        if check.severity == "error"
+    ]
+    found = scan(table.frame, [*checks, *malformed_checks(table.frame)], [], {})
+    if found.errors:
+        raise InvalidDataError(found.findings, found.rows, found.invalid_rows)
+    return table
+
+
+def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Column]:
+    """Under the names that `logs` gives them. Feedback already in the table was for another action, so it goes."""
+    logs, online, model = config.logs, config.online or Online(), F.col("model")
+    added = {
+        logs.action.column: F.col("action"),
+        logs.propensity.column: F.log("propensity") if logs.propensity.scale == "log" else F.col("propensity"),
+        online.model or "model_uri": F.lit([one.uri for one in pinned])[model.cast("int")],
+    }
+    if config.score.online_test:
+        added[online.arm] = F.when(model == 1, CHALLENGER_ARM).otherwise(CONTROL_ARM)
+    if logs.propensity.distribution:
+        ids = logs.propensity.actions if isinstance(logs.propensity.actions, str) else "actions"
+        added |= {logs.propensity.distribution: F.col("probabilities")} | (
+            {} if ids == logs.action.offered else {ids: F.col("actions")}
+        )
+    stale = [*added, online.arm, logs.weight, logs.feedback.column, *(one.column for one in config.gate.guardrails)]
+    gone = {normalised(name) for name in stale if name}
+    kept = [F.col(alias).alias(name) for name, alias in table.aliases.items() if normalised(name) not in gone]
+    return [*kept, *(column.alias(name) for name, column in added.items())]

@@ -1,0 +1,175 @@
+"""`train`: sweep, check, select, log and register."""
+
+from dataclasses import dataclass, replace
+
+from mlflow.exceptions import MlflowException
+
+from crm_spark.config import Config, ConfigSource, load_config
+from crm_spark.config.loading import as_logged
+from crm_spark.config.stages import Fitting, Sweeping
+from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
+from crm_spark.findings import Finding, info, invalid
+from crm_spark.learning.learners import LEARNERS
+from crm_spark.learning.sweep import SweepOutcome
+from crm_spark.logs.checks.validation import Profile
+from crm_spark.logs.identity import seen_rows
+from crm_spark.logs.roles import Log
+from crm_spark.logs.split import FoldSize, fold_sizes, in_fold, split_rule, with_folds
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.policy import Policy
+from crm_spark.report.plots import sweep_plot
+from crm_spark.results import SplitRule, Training, TrainResult
+from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, untrained_policy, worker_count
+from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
+from crm_spark.stages.measure import require_inputs
+from crm_spark.tracking.model import Model
+from crm_spark.tracking.registry import Pinned, log_model, pin, register
+from crm_spark.tracking.runs import TRAINING_KEY_TAG, earlier_training, log_sweep_run, log_training
+from crm_spark.tracking.store import STEP_TAG
+
+from .choosing import Choice, at_confidence, choose
+
+
+def train(
+    config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
+) -> TrainResult:
+    """Train the sweep and register its winner. The gate fold is not used."""
+    config = load_config(config)
+    trainer = Trainer.of(config)
+    with open_job(config, spark, data, on_progress) as job:
+        return trainer.train(job, job.checked())
+
+
+@dataclass(frozen=True)
+class Trainer:
+    settings: Sweeping
+    # These two reach the record, and not the model.
+    logged_config: str
+    confidence: float
+
+    @classmethod
+    def of(cls, config: Config) -> "Trainer":
+        if unknown := set(config.train.learners) - set(LEARNERS):
+            raise ConfigError(f"train.learners: choose among {', '.join(LEARNERS)}, not {min(unknown)!r}.")
+        return cls(Sweeping.of(config), as_logged(config), config.gate.confidence)
+
+    def train(self, job: Job, profile: Profile) -> TrainResult:
+        job.stage("Splitting, and fitting the encoder")
+        rule, start_from = split_rule(job.log, self.settings.split), self.settings.fitting.train.start_from
+        log = with_folds(job.log, rule)
+        sizes = fold_sizes(log)
+        job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
+        start = pin(job.store, start_from) if start_from else None
+        key = self.settings.key(
+            profile.fingerprint, rule.model_dump(), [size.rows for size in sizes.values()], start and start.digest
+        )
+
+        earlier = earlier_training(job.store, key)
+        job.store.close_abandoned_runs()
+        run_id, uri, training = earlier or self._afresh(job, log, profile, rule, sizes, start, key)
+        job.output.remove(CHECKPOINTS)
+        sweep = tuple(at_confidence(run, self.confidence, sizes) for run in training.sweep)
+        stated = dict(training.model_copy(update={"sweep": sweep}))
+        result = TrainResult(
+            **stated, run_id=run_id, model_uri=uri, tracking_uri=job.store.public_uri, reused=bool(earlier)
+        )
+        job.output.write_result("train", result)
+        return result
+
+    def _afresh(
+        self,
+        job: Job,
+        log: Log,
+        profile: Profile,
+        rule: SplitRule,
+        sizes: dict[str, FoldSize],
+        start: Pinned | None,
+        key: str,
+    ) -> tuple[str, str | None, Training]:
+        settings, train = self.settings.fitting, in_fold(log, "train")
+        workers = worker_count(job, settings.train, sizes["train"].rows)
+        _require_rows(sizes, profile)
+        job.require_package_on_executors()
+        fold = describe_fold(train, sizes["train"].rows)
+        template = _continued(settings, start, train, rule, fold) if start else untrained_policy(settings, train, fold)
+        learners = [LEARNERS[name](settings, template, fold) for name in settings.train.learners]
+        outcomes = fit(job, settings.train, log, sizes, template, learners, workers, "Training", key)
+
+        job.stage("Scoring the sweep")
+        choice = choose(settings.train, log, sizes, template, learners, outcomes)
+        seen = seen_rows(log, profile.rows, template.spec.columns)
+        training = Training(
+            source=job.source,
+            data_fingerprint=profile.fingerprint,
+            split=rule,
+            folds={name: size.rows for name, size in sizes.items()},
+            outcome=log.outcomes[0],
+            logged=choice.logged,
+            sweep=choice.runs,
+            notes=(*profile.findings, *choice.notes, *_resumption(outcomes[0])),
+        )
+        parameters: dict[str, object] = {"workers": workers}
+        for learner, outcome in zip(learners, outcomes, strict=True):
+            parameters |= learner.parameters(outcome)
+        job.stage("Logging to MLflow")
+        try:
+            return self._record(job, choice, training, parameters, seen, key)
+        except (MlflowException, OSError) as error:
+            raise CrmSparkError(
+                f"MLflow failed. The trained sweep is kept under `output`, so run again once it is back. {error}"
+            ) from error
+
+    def _record(
+        self,
+        job: Job,
+        choice: Choice,
+        training: Training,
+        parameters: dict[str, object],
+        seen: tuple[int, ...],
+        key: str,
+    ) -> tuple[str, str | None, Training]:
+        """The version comes last, so that a rerun which finds one can trust the rest."""
+        store, tags = job.store, {TRAINING_KEY_TAG: key, "data_fingerprint": training.data_fingerprint or ""}
+        with store.run("train", {STEP_TAG: "train"} | tags) as run_id:
+            job.output.write(f"statistics/train-{run_id}.parquet", choice.statistics)
+            ids = [
+                log_sweep_run(store, run_id, run, curve) for run, curve in zip(choice.runs, choice.curves, strict=True)
+            ]
+            runs = tuple(run.model_copy(update={"run_id": child}) for run, child in zip(choice.runs, ids, strict=True))
+            training = training.model_copy(update={"sweep": runs})
+            log_training(store, run_id, self.logged_config, training, parameters, sweep_plot(training))
+            for index, policy in choice.policies.items() if self.settings.fitting.train.keep_runs else ():
+                log_model(store, ids[index], Model(policy, None, training, seen))
+            winner = next((choice.policies[index] for index, run in enumerate(runs) if run.selected), None)
+            uri = register(store, run_id, Model(winner, choice.reward_model, training, seen)) if winner else None
+            return run_id, uri, training
+
+
+def _resumption(outcome: SweepOutcome) -> list[Finding]:
+    if not (outcome.resumed_epochs or outcome.was_stored):
+        return []
+    done = "the whole sweep" if outcome.was_stored else f"{outcome.resumed_epochs} epochs"
+    return [info("resumed", f"Training went on from an attempt that had finished {done}.")]
+
+
+def _require_rows(sizes: dict[str, FoldSize], profile: Profile) -> None:
+    if not (sizes["train"].rows and sizes["select"].rows):
+        counts = ", ".join(f"{size.rows} {name}" for name, size in sizes.items())
+        message = f"There are too few rows, or units, to fill the folds: {counts}."
+        finding = invalid("too_few_rows", message, "Train on a larger log.")
+        raise InvalidDataError([finding, *profile.findings], profile.rows, 0)
+
+
+def _continued(settings: Fitting, start: Pinned, train: Log, rule: SplitRule, fold: TrainFold) -> Policy:
+    """The stored policy, with its own encoder and network, as the point that the sweep starts from."""
+    policy, earlier = start.model.policy, start.model.training.split
+    require_inputs(train, policy, start.uri)
+    if (earlier.by, earlier.key, earlier.seed) != (rule.by, rule.key, rule.seed) or earlier.gate_from > rule.gate_from:
+        raise ConfigError(
+            f"{start.uri} was trained under another split, so it may have seen this gate fold. Use its `split` "
+            "settings and key, or remove train.start_from."
+        )
+    if unknown := train.actions.unknown_to(policy.spec.actions):
+        raise ConfigError(f"{start.uri} has no action {unknown!r}. Remove train.start_from to learn it.")
+    rewards = {"reward_mean": 1 - fold.mean_loss, "reward_spread": fold.loss_spread}
+    return replace(policy, spec=policy.spec.model_copy(update=rewards | {"exploration": settings.policy.exploration}))

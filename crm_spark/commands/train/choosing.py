@@ -1,0 +1,153 @@
+"""Scoring a trained sweep on the train and select folds, discarding by the S_j rule, and picking the winner."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pyspark.sql import functions as F
+
+from crm_spark.config.schema import Learning
+from crm_spark.estimation.estimators import Estimate, quantile
+from crm_spark.estimation.plan import Outcome, Plan
+from crm_spark.estimation.selection import overfitting, selection_score, standing
+from crm_spark.estimation.statistics import Cell, merge_cells
+from crm_spark.estimation.summary import PolicySummary, summarise
+from crm_spark.estimation.support import normaliser_band
+from crm_spark.findings import Finding, info
+from crm_spark.learning.learners import Learner
+from crm_spark.learning.loop import Trained
+from crm_spark.learning.sweep import SweepOutcome, best_of
+from crm_spark.logs.roles import Log
+from crm_spark.logs.split import FoldSize, in_fold
+from crm_spark.objectives import OBJECTIVES
+from crm_spark.policy.policy import Policy
+from crm_spark.results import SweepRun
+from crm_spark.stages import plans
+from crm_spark.stages.measure import measure
+from crm_spark.stages.output import statistics_to_parquet
+
+
+@dataclass(frozen=True)
+class Choice:
+    runs: tuple[SweepRun, ...]
+    curves: list[list[tuple[int, float]]]
+    policies: dict[int, Policy]  # by position in `runs`, without those that diverged
+    reward_model: Policy | None
+    logged: float | None
+    notes: list[Finding]
+    statistics: bytes
+
+
+def choose(
+    settings: Learning,
+    log: Log,
+    sizes: dict[str, FoldSize],
+    template: Policy,
+    learners: Sequence[Learner],
+    outcomes: list[SweepOutcome],
+) -> Choice:
+    members: list[tuple[str, Trained, Policy]] = []
+    reward_model = None
+    for name, learner, outcome in zip(settings.learners, learners, outcomes, strict=True):
+        baseline, acting = best_of(outcome.reward_models), [*outcome.policies]
+        if any(OBJECTIVES[objective].is_reward_model for objective in settings.objectives):
+            acting += [baseline] if baseline else outcome.reward_models[:1]
+        members += [(name, trained, learner.policy(template, outcome, trained)) for trained in acting]
+        if baseline and not reward_model:
+            reward_model = learner.policy(template, outcome, baseline)
+    policies = {index: policy for index, (_, trained, policy) in enumerate(members) if not trained.diverged}
+    log = replace(log, outcomes=log.outcomes[:1])
+    plan = plans.plan_for(log, plans.unit_cap(log, max(sizes["train"].largest_unit, sizes["select"].largest_unit)))
+    plan = plans.against_reward_model(plan) if reward_model else plan
+    named = {str(index): policy for index, policy in policies.items()}
+    cells = _measure_sweep(log, named, reward_model, plan)
+    summaries = [
+        {name: _summary(cells, str(index), name, plan) for name in ("train", "select")} for index in range(len(members))
+    ]
+    runs = [
+        _sweep_run(name, one, found, log.outcomes[0], settings)
+        for (name, one, _), found in zip(members, summaries, strict=True)
+    ]
+    kept = [index for index, run in enumerate(runs) if not run.discarded]
+    winner = max(
+        kept, key=lambda index: standing(runs[index].score, summaries[index]["select"], settings), default=None
+    )
+    runs = [run.model_copy(update={"selected": index == winner}) for index, run in enumerate(runs)]
+    return Choice(
+        runs=tuple(runs),
+        curves=[trained.curve for _, trained, _ in members],
+        policies=policies,
+        reward_model=reward_model,
+        logged=next((found["select"].logged.value for found in summaries if found["select"].rows), None),
+        notes=_grid_notes(runs),
+        statistics=statistics_to_parquet(cells, dict.fromkeys(named, plan)),
+    )
+
+
+def _measure_sweep(log: Log, policies: dict[str, Policy], reward_model: Policy | None, plan: Plan) -> list[Cell]:
+    if not policies:
+        return []
+    return measure(
+        in_fold(log, "train", "select"),
+        policies | ({"greedy": reward_model} if reward_model else {}),
+        dict.fromkeys(policies, plan),
+        greedy="greedy" if reward_model else None,
+        reward_models=[reward_model] if reward_model else [],
+        group=F.col("fold"),
+        double_precision=False,
+    )
+
+
+def _summary(cells: list[Cell], policy: str, fold: str, plan: Plan) -> PolicySummary:
+    statistics, _ = merge_cells(cell for cell in cells if (cell.policy, cell.group) == (policy, fold))
+    return summarise(plan, statistics)
+
+
+def _sweep_run(
+    learner: str, trained: Trained, folds: dict[str, PolicySummary], outcome: Outcome, settings: Learning
+) -> SweepRun:
+    given: dict[str, Any] = asdict(trained.member) | {"learner": learner, "kept_epoch": trained.kept_epoch}
+    if trained.diverged:
+        return SweepRun(**given, failed=True, discarded="training diverged: its loss or gradient was not finite")
+    train_fold, select = folds["train"], folds["select"]
+    problem, score = overfitting(train_fold, settings), selection_score(select, outcome, settings)
+    is_held = trained.member.traits.held_to_band
+    unscored = "it takes none of the select fold's actions" if score is None else None
+    return SweepRun(
+        **given,
+        normaliser_train=train_fold.normaliser,
+        normaliser_band=normaliser_band(train_fold.normaliser.stderr, settings.normaliser_band),
+        normaliser_select=select.normaliser,
+        ess_train=train_fold.ess,
+        ess=select.ess,
+        ips=select.ips,
+        snips=select.snips,
+        doubly_robust=select.doubly_robust or Estimate(),
+        score=score,
+        discarded=(problem if is_held else None) or unscored,
+        warning=None if is_held else problem,
+    )
+
+
+def at_confidence(run: SweepRun, confidence: float, sizes: dict[str, FoldSize]) -> SweepRun:
+    """Only the intervals' width depends on `gate.confidence`, so changing that needs no new training."""
+    restated = {}
+    for name, one in run:
+        if isinstance(one, Estimate) and one.value is not None and one.stderr is not None:
+            margin = one.stderr * quantile(
+                (1 + confidence) / 2, sizes["train" if name.endswith("train") else "select"].units
+            )
+            restated[name] = one.model_copy(update={"low": one.value - margin, "high": one.value + margin})
+    return run.model_copy(update=restated)
+
+
+def _grid_notes(runs: list[SweepRun]) -> list[Finding]:
+    grid = sorted({run.translation for run in runs if run.translation is not None})
+    winner = next((run.translation for run in runs if run.selected), None)
+    if winner is None or len(grid) < 2 or grid[0] < winner < grid[-1]:
+        return []
+    message = (
+        f"The winner's translation, {winner:g}, is the {'lowest' if winner == grid[0] else 'highest'} of the grid."
+    )
+    remedy = "One beyond it may do better: see train.translations."
+    return [info("sweep_edge", message, remedy)]

@@ -1,0 +1,17 @@
+"""`validate`: check the log, and report every flaw in it."""
+
+from crm_spark.config import ConfigSource, load_config
+from crm_spark.errors import InvalidDataError
+from crm_spark.results import ValidateResult
+from crm_spark.stages.job import Data, Progress, Spark, open_job, refusal
+
+
+def validate(
+    config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
+) -> ValidateResult:
+    """Check the log. Bad data is reported in the result; the other steps raise `InvalidDataError` on it."""
+    try:
+        with open_job(load_config(config), spark, data, on_progress) as job:
+            return job.report_validation(job.checked(fingerprint=False).result())
+    except InvalidDataError as error:
+        return refusal(error)

@@ -1,0 +1,27 @@
+"""The gate's numbered rule sets: from evidence to a verdict, with every rule's observed value and limit."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from .base import Evidence, Rule
+from .data import data_rule, data_rules, usable_ess, weight_rules
+from .lifts import Requirement, lift_rules, requirements, segment_label, settle_guardrail_bounds
+
+__all__ = [
+    "RULE_SETS", "Evidence", "Requirement", "Rule", "Verdict", "apply_rules", "data_rule", "requirements",
+    "segment_label", "settle_guardrail_bounds", "usable_ess", "verdict_of",
+]  # fmt: skip
+
+Verdict = Literal["promote", "reject", "inconclusive"]
+
+# A decision is recomputed by the set that made it, so a released set never changes: add the next one.
+RULE_SETS: dict[int, tuple[Callable[[Evidence], Iterable[Rule]], ...]] = {1: (data_rules, weight_rules, lift_rules)}
+
+
+def apply_rules(evidence: Evidence) -> list[Rule]:
+    return [rule for rules in RULE_SETS[evidence.rule_set] for rule in rules(evidence)]
+
+
+def verdict_of(rules: list[Rule]) -> Verdict:
+    failed = {rule.on_failure for rule in rules if not rule.passed}
+    return "reject" if "reject" in failed else "inconclusive" if "inconclusive" in failed else "promote"

@@ -1,0 +1,149 @@
+"""What a kind of action means in a log: its columns, its checks, its audit and the action space that it shows."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from crm_spark.config.schema import PolicySettings
+from crm_spark.findings import Finding
+from crm_spark.policy.kinds import KINDS
+from crm_spark.policy.spec import Actions, IdType
+
+from ..checks.scan import RowCheck, Width
+from ..roles import Log
+from ..survey import ColumnFacts
+from ..table import wrong_type
+from ..values import INFINITY, INTEGER, ROUNDING, SUM_TOLERANCE, as_id, outside, shape_of
+
+# What a list of probabilities follows: these ids, a column of ids, or by default 0, 1, 2…
+ListedIds = Sequence[str] | str | None
+
+
+class LoggedActions(ABC):
+    """Unless a kind says otherwise, an action is one id, and a row may list the ids that were on offer."""
+
+    is_one_id = True
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.table, self.settings = log, log.table, log.settings.action
+
+    @classmethod
+    def draft(
+        cls, column: ColumnFacts, offered: ColumnFacts | None, items: Mapping[str, Any] | None
+    ) -> dict[str, Any] | None:
+        """For `init`: the keys under `logs.action`, if these columns look like this kind."""
+        return None
+
+    @abstractmethod
+    def fit(self, rows: int, settings: PolicySettings) -> tuple[Actions, pa.Table | None]:
+        """On a train fold of so many rows: the action space, and the item table if the policy needs one."""
+
+    def unknown_to(self, actions: Actions) -> str | None:
+        """A logged action that a stored policy could not learn to take."""
+        return None
+
+    def type_problems(self) -> Iterator[Finding]:
+        yield from self.table.expect(
+            [self.settings.column], ("number", "text"), "one id a row (a list needs another `kind`)"
+        )
+        if name := self.settings.offered:
+            entry, needed = self.table.entry_type(name), [self.settings.id_field, *(self.settings.features or ())]
+            has_fields = isinstance(entry, T.StructType) and set(needed) <= set(entry.names)
+            if not has_fields and (
+                entry is None or shape_of(entry) not in ("number", "text") or self.settings.features
+            ):
+                wanted = f"a list of ids, or of structs with the fields {', '.join(needed)}"
+                yield wrong_type(name, self.table.type_of(name), wanted)
+
+    def columns(self) -> dict[str, Column]:
+        """`action`, and `offered` if rows list their ids."""
+        offered = {"offered": self._ids_in(self.settings.offered)} if self.settings.offered else {}
+        return {"action": self.table.ids(self.settings.column)} | offered
+
+    def _ids_in(self, name: str) -> Column:
+        listed, entry = self.table.column(name), self.table.entry_type(name) or T.StringType()
+        if isinstance(entry, T.StructType):
+            listed, entry = listed[self.settings.id_field], entry[self.settings.id_field].dataType
+        is_fractional = isinstance(entry, T.FractionalType)
+        return F.transform(listed, lambda one: as_id(one, entry)) if is_fractional else listed.cast("array<string>")
+
+    def checks(self) -> Iterator[RowCheck]:
+        name, action, offered = self.settings.column, F.col("action"), F.col("offered")
+        raw = self.table.column(name)
+        # A whole number is always an id, and Spark would spell out each one only to find that it is there.
+        missing = (raw if isinstance(self.table.type_of(name), T.IntegralType) else action).isNull()
+        yield RowCheck("action_missing", missing, raw, f"have no action in {name!r}", "Mend the logger.")
+        if listed := self.settings.offered:
+            broken = offered.isNull() | (F.size(F.array_distinct(F.array_compact(offered))) != F.size(offered))
+            problem = f"have no list in {listed!r}, or a null or repeated id"
+            yield RowCheck("offered_list", broken, offered, problem, "List each id once.")
+            problem = f"have an action that {listed!r} does not list"
+            remedy = "The action must be the chosen id itself, not its position in the list."
+            yield RowCheck("action_not_offered", ~F.array_contains(offered, action), action, problem, remedy)
+
+    def input_checks(self) -> tuple[list[RowCheck], list[Width]]:
+        """On what a policy reads of the actions."""
+        return [], []
+
+    def log_count(self) -> Column | None:
+        """Where rows differ, the log of a row's number of actions. The audit is then of the uniform policy."""
+        return F.log(F.size("offered")) if self.settings.offered else None
+
+    def listed_ids(self, ids: ListedIds) -> Column | None:
+        return self._ids_in(ids) if isinstance(ids, str) else F.lit(list(ids)) if ids else None
+
+    def named_ids(self, listed: Column, ids: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """Those that a list of probabilities follows in every row. None means the row's own candidates or labels."""
+        return None
+
+    def _position(self, ids: ListedIds) -> Column:
+        action, listed = F.col("action"), self.listed_ids(ids)
+        if listed is None:
+            return F.when(action.rlike(r"^\d{1,9}$"), action.cast("int"))
+        return (F.call_function("array_position", listed, action) - 1).cast("int")
+
+    def probability_in(self, listed: Column, ids: ListedIds) -> Column:
+        """Of the logged action."""
+        return F.get(listed, self._position(ids))
+
+    def log_probability_in(self, listed: Column, ids: ListedIds) -> Column | None:
+        """For a kind whose probabilities may underflow."""
+        return None
+
+    def is_not_a_distribution(self, listed: Column, ids: ListedIds) -> Column:
+        total, place, named = (
+            F.aggregate(listed, F.lit(0.0), lambda a, b: a + b),
+            self._position(ids),
+            self.listed_ids(ids),
+        )
+        bad = has_no_probabilities(listed) | outside(total, 1 - SUM_TOLERANCE, 1 + SUM_TOLERANCE)
+        bad |= outside(place, 0, INFINITY) | (place >= F.size(listed))
+        return bad if named is None else bad | (F.size(listed) != F.size(named))
+
+    def id_type(self, seen: Sequence[str] = ()) -> IdType:
+        kind = self.table.type_of(self.settings.column)
+        is_whole = isinstance(kind, T.FractionalType) and seen and all(re.match(INTEGER, one) for one in seen)
+        if is_whole or isinstance(kind, T.IntegralType):
+            return "int64"
+        if isinstance(kind, T.DoubleType | T.FloatType):
+            return "double"
+        return "bool" if isinstance(kind, T.BooleanType) else "string"
+
+    def action_space(self, **fields: Any) -> Actions:
+        """With what every kind records."""
+        settings, space = self.settings, KINDS[self.settings.kind].space
+        offered = settings.offered and self.table.spelling(settings.offered)
+        outside_space = None if space.startswith(".") else space
+        return Actions(
+            kind=settings.kind, space=outside_space, offered_column=offered, id_field=settings.id_field, **fields
+        )
+
+
+def has_no_probabilities(listed: Column) -> Column:
+    return listed.isNull() | F.exists(listed, lambda p: outside(p, 0, 1 + ROUNDING))

@@ -1,0 +1,1 @@
+"""From a log to findings. `validation.validate_log` runs them all."""

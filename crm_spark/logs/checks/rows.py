@@ -1,0 +1,126 @@
+"""Checks on the roles' columns: each is a named condition that is true of a bad row."""
+
+import math
+import sys
+from collections.abc import Iterator
+
+from pyspark.sql import functions as F
+
+from crm_spark.logs.roles import Log
+from crm_spark.logs.values import INFINITY, LATEST_SECOND, outside, shape_of
+
+from ..values import ROUNDING, SUM_TOLERANCE
+from .scan import RowCheck, malformed_checks
+
+LARGEST, SMALLEST = sys.float_info.max, sys.float_info.min
+MAX_ROW_WEIGHT = 1e12
+
+
+def log_checks(log: Log) -> Iterator[RowCheck]:
+    yield from malformed_checks(log.frame)
+    yield from _propensity_checks(log)
+    yield from _outcome_checks(log)
+    yield from log.actions.checks()
+    yield from _distribution_checks(log)
+    for role in ("id", "unit", "time"):
+        if name := getattr(log.settings, role):
+            bad = outside(F.col(role), -LARGEST, LARGEST) if role == "time" else F.col(role).isNull()
+            remedy = "Write times as 2026-12-01 or 2026-12-01T09:30:00." if role == "time" else "Fill it in upstream."
+            yield RowCheck(f"{role}_missing", bad, log.table.column(name), f"have no usable {role} in {name!r}", remedy)
+    if name := log.settings.time:
+        yield RowCheck(
+            "time_range",
+            (F.abs("time") > LATEST_SECOND) & (F.abs("time") < INFINITY),
+            log.table.column(name),
+            f"have a {name!r} too large to be in seconds",
+            "Set logs.time_unit to ms, us or ns.",
+        )
+    if name := log.settings.weight:
+        yield RowCheck(
+            "weight_range",
+            outside(F.col("weight"), 1 / MAX_ROW_WEIGHT, MAX_ROW_WEIGHT),
+            log.table.column(name),
+            f"have a weight in {name!r} that is not a positive number up to {MAX_ROW_WEIGHT:g}",
+            "A row's weight is 1 / the probability that it was kept.",
+        )
+
+
+def _number_checks(log: Log, role: str, name: str, remedy: str, fill: float | None = None) -> Iterator[RowCheck]:
+    raw, number = log.table.column(name), log.number(name)
+    if fill is None:
+        yield RowCheck(f"{role}_missing", raw.isNull(), raw, f"have no {role} in {name!r}", remedy)
+    else:
+        problem, said = f"have no {name!r}, which counts as {fill:g}", "That is what `missing` says beside it."
+        yield RowCheck(f"{role}_filled", raw.isNull(), raw, problem, said, "info")
+    if shape_of(log.table.type_of(name)) == "text":
+        yield RowCheck(
+            f"{role}_not_a_number",
+            raw.isNotNull() & number.isNull(),
+            raw,
+            f"have text in {name!r} that is not a number",
+            'Write plain numbers such as 0.25, with no % or thousands marks. For 0,25 set logs.decimal: ",".',
+        )
+    yield RowCheck(f"{role}_not_finite", F.abs(number) >= INFINITY, raw, f"have NaN or infinity in {name!r}", remedy)
+
+
+def _propensity_checks(log: Log) -> Iterator[RowCheck]:
+    settings = log.settings.propensity
+    name, raw, number = settings.column, log.table.column(settings.column), log.number(settings.column)
+    never_invented = "A propensity is never guessed: mend the logger, or leave those rows out with logs.where."
+    yield from _number_checks(log, "propensity", name, never_invented)
+    if settings.scale == "log":
+        remedy = "A log-probability is at most 0. If these are probabilities, remove `scale: log`."
+        yield RowCheck("propensity_range", (number > 0) & (number < INFINITY), raw, f"have {name!r} above 0", remedy)
+    else:
+        remedy = "If these are log-probabilities, set `scale: log` under logs.propensity."
+        yield RowCheck(
+            "propensity_negative", (number < 0) & (number > -INFINITY), raw, f"have a negative {name!r}", remedy
+        )
+        bad = ((number >= 0) & (number < SMALLEST)) | ((number > 1) & (number < INFINITY))
+        remedy = "It must be the probability of the action taken: not a percentage, a score or an inverse."
+        yield RowCheck("propensity_range", bad, raw, f"have {name!r} outside (0, 1]", remedy)
+    if settings.floor:
+        # The slack admits a floor that was rounded to single precision.
+        below = F.col("log_propensity") < math.log(settings.floor) - 1e-6
+        remedy = "Lower or remove logs.propensity.floor."
+        yield RowCheck(
+            "propensity_floor", below, raw, f"have a propensity below the floor of {settings.floor:g}", remedy
+        )
+
+
+def _outcome_checks(log: Log) -> Iterator[RowCheck]:
+    for index, outcome in enumerate(log.outcomes):
+        role, value = "guardrail" if index else "feedback", F.col(f"outcome{index}")
+        remedy = "If no event means 0, set `missing: 0` beside the column; if feedback comes late, logs.maturity too."
+        yield from _number_checks(log, role, outcome.name, remedy, log.fills[index])
+        key = "the guardrail's `range`" if index else f"logs.{'loss' if outcome.is_loss else 'reward'}.range"
+        yield RowCheck(
+            f"{role}_range",
+            ((value < outcome.low) | (value > outcome.high)) & (F.abs(value) < INFINITY),
+            value,
+            f"have {outcome.name!r} outside [{outcome.low:g}, {outcome.high:g}]",
+            f"Set {key} to the lowest and highest values that are possible.",
+        )
+
+
+def _distribution_checks(log: Log) -> Iterator[RowCheck]:
+    settings = log.settings.propensity
+    if not (name := settings.distribution):
+        return
+    listed = log.table.column(name).cast("array<double>")
+    broken = log.actions.is_not_a_distribution(listed, settings.actions)
+    yield RowCheck(
+        "logged_distribution",
+        broken,
+        listed,
+        f"have a {name!r} that does not sum to 1 over the actions, or lacks the one taken",
+        "Give one probability for each candidate, or for each id in logs.propensity.actions (by default 0, 1, 2…).",
+    )
+    stated, propensity = log.actions.probability_in(listed, settings.actions), F.col("propensity")
+    yield RowCheck(
+        "propensity_disagrees",
+        ~broken & (F.abs(stated - propensity) > ROUNDING + SUM_TOLERANCE * propensity) & (propensity < INFINITY),
+        F.concat_ws(" against ", propensity.cast("string"), stated.cast("string")),
+        f"have a propensity other than what {name!r} gives their action",
+        "One of the two is wrong, or logs.propensity.actions lists the ids in another order.",
+    )

@@ -1,0 +1,156 @@
+"""Every check on a log, before any estimate is made from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from crm_spark import limits
+from crm_spark.errors import InvalidDataError
+from crm_spark.estimation.audit import UnitSizes, audit
+from crm_spark.findings import Finding, invalid, warning
+from crm_spark.logs.roles import Log
+from crm_spark.results import ValidateResult
+
+from .drift import drift_findings
+from .features import input_checks
+from .items import check_items, duplicate_ids, item_fingerprint
+from .leaks import leak_findings, leak_measures
+from .propensities import audit_totals
+from .rows import log_checks
+from .scan import RowCheck, any_error, scan
+
+NEARLY_CERTAIN = 0.99
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What validation found, and what later steps need to know of a valid log."""
+
+    rows: int
+    invalid_rows: int
+    findings: tuple[Finding, ...]
+    fingerprint: str | None = None
+    sizes: UnitSizes | None = None
+    segment_fingerprint: int | None = None
+    quarantined: int = 0  # further rows, which were set aside
+    actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
+
+    @property
+    def is_valid(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def result(self) -> ValidateResult:
+        aside = self.quarantined
+        return ValidateResult(
+            rows=self.rows + aside, invalid_rows=aside, quarantined_rows=aside, findings=self.findings
+        )
+
+    def or_raise(self) -> "Profile":
+        if not self.is_valid:
+            raise InvalidDataError(self.findings, self.rows + self.quarantined, self.invalid_rows + self.quarantined)
+        return self
+
+
+def row_hash(log: Log, features: Sequence[str] = ()) -> Column:
+    """Of everything in a row that a job reads. Never used for folds, since it depends on the outcome."""
+    roles = log.roles_among("id", "unit", "time", "weight")
+    outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
+    return F.xxhash64(*roles, "action", "log_propensity", *outcomes, *map(log.table.alias, features))
+
+
+def validate_log(
+    log: Log,
+    features: Sequence[str],
+    extra_checks: Sequence[RowCheck] = (),
+    segments: Sequence[Sequence[str]] = (),
+    fingerprint: bool = False,
+) -> Profile:
+    checks, widths = input_checks(log, list(features))
+    measures = {
+        "least_propensity": F.min("propensity"),
+        "nearly_certain": F.count_if(F.col("propensity") >= NEARLY_CERTAIN),
+        "least_feedback": F.min("outcome0"),
+        "most_feedback": F.max("outcome0"),
+    }
+    measures |= leak_measures(log, features)
+    if offered := log.settings.action.offered:
+        measures["offered"] = F.max(F.size(log.table.column(offered)))
+    for index, names in enumerate(segments):
+        measures[f"segments{index}"] = F.approx_count_distinct(F.xxhash64(*map(log.table.alias, names)), 0.02)
+    if fingerprint:
+        digest = row_hash(log, [*features, *([offered] if offered else [])])
+        # The sum tells repeated rows apart, which the exclusive or cancels.
+        measures |= {"xor": F.bit_xor(digest), "sum": F.sum(F.pmod(digest, F.lit(1 << 24)))}
+        keys = [log.table.alias(name) for names in segments for name in names]
+        measures["segment_sum"] = F.sum(F.pmod(F.xxhash64(digest, *keys), F.lit(1 << 24)))
+
+    found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
+    seen, invalid_rows = found.measures, found.invalid_rows
+    findings = [_with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
+    if not found.rows:
+        remedy = "Check the path, and any logs.where, since, until or maturity."
+        empty = invalid("empty", "The log has no rows.", remedy, 0)
+        return Profile(0, 0, (empty, *findings))
+    limits.refuse_above(limits.CANDIDATES_PER_ROW, seen.get("offered") or 0, "actions listed in a row", "List fewer.")
+    segment_count = sum(seen[f"segments{index}"] for index in range(len(segments)))
+    limits.refuse_above(limits.SEGMENTS, segment_count, "segments", "Segment by columns with fewer values.")
+
+    if log.settings.id:
+        remedy = "Remove repeated events upstream. If the id names a user or a visit, set it as logs.unit instead."
+        duplicates = duplicate_ids(log.frame, "duplicate_id", remedy)
+        findings += duplicates
+        invalid_rows = min(found.rows, invalid_rows + sum(finding.count or 0 for finding in duplicates))
+    catalogue_size = None
+    if log.items is not None:
+        item_findings, items = check_items(log)
+        findings += item_findings
+        catalogue_size = None if offered else items
+    # These look at the log as a whole, so bad rows are left out: all flaws are then reported in one go.
+    sound = log.where(~any_error(found.errors)) if found.errors else log
+    if (rows := found.rows - found.invalid_rows) > 0:
+        whole = scan(sound.frame, [], [], measures).measures if found.errors else seen
+        findings += [*_whole_log_findings(log, rows, whole), *leak_findings(sound, features, rows, whole)]
+        findings += drift_findings(sound) if log.settings.time else []
+
+    digests = f"{found.rows}-{seen['xor'] % (1 << 64):016x}-{seen['sum']:x}" if fingerprint else None
+    if digests and log.items is not None:
+        digests += f"-{item_fingerprint(log)}"
+    profile = Profile(
+        found.rows,
+        invalid_rows,
+        tuple(findings),
+        digests,
+        quarantined=log.quarantined,
+        segment_fingerprint=seen.get("segment_sum"),
+    )
+    if not profile.is_valid:
+        return profile
+    totals = audit_totals(log)[""]
+    actions = catalogue_size or (len(totals.by_label) if log.actions.log_count() is None else None)
+    audited = audit(totals, log.settings.propensity.floor)
+    return replace(profile, findings=(*findings, *audited), sizes=totals.sizes, actions=actions)
+
+
+def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
+    if (finding.check, finding.severity) != ("feedback_range", "error"):
+        return finding
+    extremes = f" The log has {seen['least_feedback']:g} to {seen['most_feedback']:g}."
+    return finding.model_copy(update={"message": finding.message + extremes})
+
+
+def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Finding]:
+    findings = []
+    explore = "Make the logger explore: choose at random on some rows, and log that probability."
+    if seen["least_propensity"] == 1:
+        message = "Every propensity is 1: the logger is deterministic, so nothing can be learned about other actions."
+        findings.append(invalid("deterministic_logger", message, explore, rows))
+    elif (certain := int(seen["nearly_certain"])) > NEARLY_CERTAIN * rows:
+        message = f"{certain:,} of {rows:,} rows have a propensity of {NEARLY_CERTAIN} or more: they hardly explore."
+        findings.append(warning("nearly_deterministic", message, explore, certain))
+    if seen["least_feedback"] == seen["most_feedback"] and rows > 1:
+        message = f"{log.outcomes[0].name!r} is {seen['most_feedback']:g} in every row, so no action looks better."
+        remedy = "Check that the feedback was joined to the log."
+        findings.append(warning("constant_feedback", message, remedy, rows))
+    return findings

@@ -1,0 +1,102 @@
+"""From the `logs` section to a `Log`: read the tables, and give their columns their roles."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from crm_spark.config.logs import Roles
+from crm_spark.config.stages import Reading
+from crm_spark.errors import InvalidDataError
+from crm_spark.estimation.plan import Outcome
+from crm_spark.findings import Finding
+
+from .roles import Log, logged_actions
+from .sources.readers import read_table
+from .table import normalised, wrong_type
+from .timing import in_time, with_feedback
+from .values import FEATURE_SHAPES, FEATURE_WANTED, as_seconds, shape_of
+
+
+def outcomes_of(settings: Reading) -> tuple[Outcome, ...]:
+    logs = settings.logs
+    columns = [(logs.feedback, logs.loss is not None), *((one, one.kind == "loss") for one in settings.guardrails)]
+    return tuple(Outcome(name=c.column, low=c.range[0], high=c.range[1], is_loss=is_loss) for c, is_loss in columns)
+
+
+def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: DataFrame | None = None) -> Log:
+    logs, action, outcomes = settings.logs, settings.logs.action, outcomes_of(settings)
+    ids = [logs.id, logs.unit, action.offered, *logs.categorical, *_distribution_columns(logs)[1:]]
+    ids += [action.column] if logged_actions(logs).is_one_id else []
+    table = read_table(spark, logs, cleanup, data, logs.where, list(filter(None, ids)), not (logs.id or logs.unit))
+    if action.eligible:
+        table = replace(table, notes=tuple(note for note in table.notes if note.check != "eligible_unused"))
+    if logs.feedback_table:
+        feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
+        table = with_feedback(table, feedback, logs, [outcome.name for outcome in outcomes])
+    table.require(_named_columns(settings))
+    items = None
+    if action.items:
+        items = read_table(spark, action.items, cleanup, ids=[action.items.id, *logs.categorical])
+        items.require(dict.fromkeys((action.items.id, *action.items.features), "logs.action.items"))
+    entry = table.entry_type(action.offered) if action.offered else None
+    elsewhere = {*map(normalised, getattr(entry, "names", ())), *map(normalised, items.aliases if items else ())}
+    table.require({name: "logs.categorical" for name in logs.categorical if normalised(name) not in elsewhere})
+    fills = tuple(one.missing for one in (logs.feedback, *settings.guardrails))
+    log = Log(table.frame, table, logs.roles, outcomes, items, fills)
+    if findings := list(_type_problems(log, settings)):
+        raise InvalidDataError(findings)
+    table = in_time(table, logs)
+    return replace(log, frame=table.frame.withColumns(_canonical(log)), table=table)
+
+
+def _distribution_columns(logs: Roles) -> list[str]:
+    named = (logs.propensity.distribution, logs.propensity.actions)
+    return [name for name in named if isinstance(name, str)] if named[0] else []
+
+
+def _named_columns(settings: Reading) -> dict[str, str]:
+    logs = settings.logs
+    named: dict[str, Sequence[str | None]] = {
+        "logs.action": [logs.action.column, logs.action.offered],
+        "logs.propensity": [logs.propensity.column, *_distribution_columns(logs)],
+        "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
+        "logs.features": list(logs.features),
+        "gate.guardrails": [guardrail.column for guardrail in settings.guardrails],
+        "evaluate.segments or gate.protected": [name for names in settings.segments for name in names],
+    }
+    named |= {f"logs.{role}": [getattr(logs, role)] for role in ("id", "unit", "time", "weight")}
+    return {name: key for key, names in named.items() for name in names if name}
+
+
+def _type_problems(log: Log, settings: Reading) -> Iterator[Finding]:
+    logs, table = log.settings, log.table
+    numbers = [logs.propensity.column, logs.weight, *(outcome.name for outcome in log.outcomes)]
+    yield from table.expect(numbers, ("number", "text"), "a number")
+    yield from table.expect([logs.time], ("time", "number", "text"), "a date, a timestamp or seconds since 1970")
+    yield from table.expect([logs.propensity.distribution], ("list",), "a list of probabilities")
+    for name in _distribution_columns(logs)[1:]:
+        if shape_of(table.entry_type(name) or T.BinaryType()) not in ("number", "text"):
+            yield wrong_type(name, table.type_of(name), "a list of ids")
+    segments = [name for names in settings.segments for name in names]
+    yield from table.expect(segments, ("time", "number", "text"), "one value a row, to be a segment")
+    yield from log.actions.type_problems()
+    yield from table.expect(logs.features, FEATURE_SHAPES, FEATURE_WANTED)
+
+
+def _canonical(log: Log) -> dict[str, Column]:
+    logs, table = log.settings, log.table
+    logged, is_log = log.number(logs.propensity.column), logs.propensity.scale == "log"
+    columns = {"propensity": F.exp(logged) if is_log else logged, "log_propensity": logged if is_log else F.log(logged)}
+    for index, (outcome, fill) in enumerate(zip(log.outcomes, log.fills, strict=True)):
+        value, is_null = log.number(outcome.name), table.column(outcome.name).isNull()
+        columns[f"outcome{index}"] = value if fill is None else F.when(is_null, fill).otherwise(value)
+    columns |= {role: table.ids(getattr(logs, role)) for role in log.roles_among("id", "unit")}
+    if logs.time:
+        columns["time"] = as_seconds(table.column(logs.time), table.type_of(logs.time), logs.time_unit)
+    if logs.weight:
+        columns["weight"] = log.number(logs.weight)
+    return columns | log.actions.columns()

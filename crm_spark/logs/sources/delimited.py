@@ -1,0 +1,169 @@
+"""CSV and TSV files. Cells are read as text, then each column takes the one type that fits all of its cells."""
+
+import math
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from functools import reduce
+
+from pyspark.sql import Column, DataFrame, Row, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import StringType, StructField, StructType
+
+from crm_spark import limits
+from crm_spark.errors import InvalidDataError
+from crm_spark.findings import Finding, warning
+from crm_spark.logs.table import MALFORMED, READER_COLUMNS, normalised, quoted
+from crm_spark.logs.values import BOOLEAN, INTEGER, number_pattern, parse_number
+
+from .files import literal_path, with_position
+
+OPTIONS = {
+    "header": "true",
+    "escape": '"',
+    "columnNameOfCorruptRecord": MALFORMED,
+    "maxCharsPerColumn": str(limits.LINE_CHARACTERS),
+    "ignoreLeadingWhiteSpace": "true",
+    "ignoreTrailingWhiteSpace": "true",
+}
+MAX_HEADER_LAYOUTS = 50
+WHOLE_FRACTION = r"^(0|-?[1-9]\d{0,17})\.0$"
+
+
+def read_cells(
+    spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool, cleanup: ExitStack
+) -> DataFrame:
+    """Every cell as text. Spark binds columns by position, so files with different headers are read apart."""
+    options = {key.lower(): value for key, value in (OPTIONS | dict(options)).items()}
+    frames = _read_listed(spark, paths, options, positions)
+    names = [{normalised(name) for name in frame.columns} for frame in frames]
+    if uneven := set.union(*names) - set.intersection(*names):
+        raise InvalidDataError.of(
+            "file_columns",
+            f"The files do not all have the same columns: some lack {', '.join(map(repr, sorted(uneven)[:10]))}.",
+            "Give every file the same header, in any order, or list in logs.path only the files that belong together.",
+        )
+    spelling = {normalised(name): name.strip() for name in frames[0].columns}
+    frames = [frame.toDF(*(spelling[normalised(name)] for name in frame.columns)) for frame in frames]
+    # Parsed once, and with every column: Spark notices a short or long row only when none is pruned.
+    cells = reduce(DataFrame.unionByName, frames).persist()
+    cleanup.callback(cells.unpersist)
+    return cells
+
+
+def _read_listed(spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool) -> list[DataFrame]:
+    """A file that lands between the two listings has an unseen header, so then the files are named one by one."""
+    lines = spark.read.options(**options).text(paths)
+    layouts = _by_header(lines, paths, options)
+    frames = [_read_alike(spark, files, options, positions) for files in layouts]
+    if layouts == [paths] and set(frames[0].inputFiles()) - set(lines.inputFiles()):
+        return [_read_alike(spark, [literal_path(file) for file in lines.inputFiles()], options, positions)]
+    return frames
+
+
+def _by_header(lines: DataFrame, paths: list[str], options: Mapping[str, str]) -> list[list[str]]:
+    if len(lines.inputFiles()) < 2 or options["header"].lower() != "true":
+        return [paths]
+    if options.get("comment"):
+        lines = lines.where(~F.col("value").startswith(options["comment"]))
+    first_lines = (
+        lines.where((F.col("_metadata.file_block_start") == 0) & (F.trim("value") != ""))
+        .select("value", F.col("_metadata.file_path").alias("file"), F.monotonically_increasing_id().alias("line"))
+        .groupBy("file")
+        .agg(F.min_by("value", "line").alias("header"))
+    )
+    layouts = first_lines.groupBy("header").agg(F.sort_array(F.collect_list("file")).alias("files"))
+    found = layouts.orderBy("files").limit(MAX_HEADER_LAYOUTS + 1).collect()
+    if len(found) > MAX_HEADER_LAYOUTS:
+        raise InvalidDataError.of(
+            "file_columns", f"The files begin with over {MAX_HEADER_LAYOUTS} different lines.", "Give each a header."
+        )
+    return [paths] if len(found) < 2 else [[literal_path(file) for file in row.files] for row in found]
+
+
+def _read_alike(spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool) -> DataFrame:
+    header = spark.read.options(**options).csv(paths).schema
+    _check_header(header.names, options.get("sep", options.get("delimiter", ",")))
+    schema = StructType([*header, StructField(MALFORMED, StringType())])
+    return with_position(spark.read.options(**options).schema(schema).csv(paths), positions, has_row_index=False)
+
+
+def _check_header(names: list[str], separator: str) -> None:
+    if not names:
+        raise InvalidDataError.of("empty", "The file is empty.", "Check the path.")
+    named = [name for name in names if not (name.startswith("_c") and name[2:].isdigit())]
+    if len(named) != 1:
+        return
+    other = next((mark for mark in ";\t|," if mark != separator and named[0].count(mark) > 1), None)
+    if other:
+        mark = '"\\t"' if other == "\t" else f'"{other}"'
+        remedy = f'Set logs.options.sep: {mark}, and logs.decimal: "," if numbers are written as 0,5.'
+    else:
+        remedy = (
+            "If that is a title, remove the lines above the header, or set logs.options.comment to the character "
+            "that starts them. If it is garbled, save the file as UTF-8."
+        )
+    raise InvalidDataError.of("header", f"The first line, {named[0][:80]!r}, names only one column.", remedy)
+
+
+def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFrame, frozenset[str], list[Finding]]:
+    """The typed rows, the text columns that are mostly numbers, and a note on the empty rows left out.
+
+    Spark's own inference would read the id 007 as 7. Columns in `ids` are whole numbers or else text.
+    """
+    names = [field.name for field in cells.schema if field.name not in READER_COLUMNS]
+    texts = [quoted(name).cast("string") for name in names]
+    is_empty = F.coalesce(*texts).isNull()
+    patterns = {"integer": INTEGER, "number": number_pattern(decimal), "boolean": BOOLEAN, "list": r"^\[[^\[]*\]$"}
+    patterns |= {"padded": r"^(0\d+|\d{19,})$", "worded_list": r"^\[.*[^-+.,\deE\s].*\]$"}
+    patterns |= {"whole": WHOLE_FRACTION, "absent": r"(?i)^(n/?a|null|none|[-?])$"}
+    counts = [
+        F.struct(F.count(text).alias("cells"), *(F.count_if(text.rlike(p)).alias(kind) for kind, p in patterns.items()))
+        for text in texts
+    ]
+    try:
+        empty, *found = cells.agg(F.count_if(is_empty), *counts).collect()[0]
+    except Exception as error:
+        if str(limits.LINE_CHARACTERS) in str(error):  # the parser names its buffer's size, and nothing else
+            remedy = "Look for a quote that is never closed."
+            limits.refuse_above(limits.LINE_CHARACTERS, math.inf, "characters in a cell", remedy)
+        raise
+    id_names = set(map(normalised, ids))
+    columns = [
+        _typed(text, count, decimal, normalised(name) in id_names).alias(name)
+        for name, text, count in zip(names, texts, found, strict=True)
+    ]
+    mostly_numbers = frozenset(
+        name
+        for name, count in zip(names, found, strict=True)
+        if (count.cells - count.absent) / 2 < count.number < count.cells
+    )
+    message = f"{empty:,} rows have every cell empty, and were skipped."
+    notes = [warning("empty_rows", message, count=empty)] if empty else []
+    frame = cells.where(~is_empty).select(*columns, *(name for name in READER_COLUMNS if name in cells.columns))
+    return frame, mostly_numbers, notes
+
+
+def _typed(text: Column, count: Row, decimal: str, is_id: bool) -> Column:
+    if count.integer == count.cells:
+        return text.cast("long")
+    if count.list == count.cells:
+        kind = "array<string>" if count.worded_list or is_id else "array<double>"
+        return F.from_json(text, kind)
+    if count.boolean == count.cells:
+        return F.lower(text) == "true"
+    if is_id and count.integer + count.whole == count.cells:  # pandas writes 3 as 3.0 once a value is missing
+        return F.substring_index(text, ".", 1).cast("long")
+    if is_id or count.padded:
+        return text
+    return parse_number(text, decimal) if count.number == count.cells else text
+
+
+def retyped(frame: DataFrame, mostly_numbers: frozenset[str], decimal: str, ids: Collection[str]) -> DataFrame:
+    """After a filter, which may have removed the only cells that kept a column from being numbers."""
+    names = sorted(name for name in mostly_numbers if normalised(name) not in map(normalised, ids))
+    if not names:
+        return frame
+    numbers = {name: parse_number(quoted(name), decimal) for name in names}
+    left = frame.agg(*(F.count(quoted(name)) - F.count(number) for name, number in numbers.items())).collect()[0]
+    clean = {name: numbers[name] for name, texts in zip(names, left, strict=True) if not texts}
+    return frame.select(*(clean.get(name, quoted(name)).alias(name) for name in frame.columns))

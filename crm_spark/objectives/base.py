@@ -1,0 +1,67 @@
+"""What an objective is: a function to minimise, a grid of settings, and a few traits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from crm_spark.config.schema import Learning
+
+Grid = list[dict[str, float | None]]  # for each run, fields of its `Member`
+
+
+@dataclass(frozen=True)
+class TrainFold:
+    rows: int
+    mean_loss: float
+    loss_spread: float
+    worst_loss: float
+    propensity_ratio: float  # the 90th percentile over the 10th
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch, as each member of a stack sees it."""
+
+    ratio: Tensor  # members × rows: the weight w, clipped at the member's `clip`
+    loss: Tensor  # rows: δ, on [0, 1]
+    setting: Callable[[str], Tensor]  # members × 1: a field of `Member`, or 1 where it is unset
+    doubly_robust: Callable[[], Tensor]  # members × rows: each row's doubly robust reward
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each member's means over the whole log of w, wδ, w², w²δ and w²δ², where δ is the loss less `mean_loss`."""
+
+    translation: Tensor  # λ, less `mean_loss` too
+    mean_loss: float
+    w: Tensor
+    w_loss: Tensor
+    ww: Tensor
+    ww_loss: Tensor
+    ww_loss_loss: Tensor
+
+    def about(self, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of (δ − centre) w."""
+        mean = self.w_loss - centre * self.w
+        return mean, self.ww_loss_loss - 2 * centre * self.ww_loss + centre.square() * self.ww - mean.square()
+
+
+def translated_risk(moments: Moments) -> tuple[Tensor, Tensor]:
+    return moments.about(moments.translation)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Give `row_loss` for a mean over rows. Else `risk` gives a value and its variance, which κ penalises."""
+
+    grid: Callable[[Learning, TrainFold], Grid]
+    row_loss: Callable[[Rows], Tensor] | None = None
+    risk: Callable[[Moments], tuple[Tensor, Tensor]] = translated_risk
+    held_to_band: bool = False  # the S_j check discards its runs, and does not merely warn
+    starts_from_reward_model: bool = False  # and not from the warm start
+    is_reward_model: bool = False

@@ -1,0 +1,71 @@
+"""What a kind of action means to a policy: how it is encoded, which distribution it has, and how it is served."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from .distributions import Distribution, OneOfMany
+from .features import as_ids, as_lists, fields_of, list_lengths
+from .network import Network, Perceptron
+from .spec import Actions, PolicyError, Spec
+
+Columns = Mapping[str, pa.Array]
+
+
+class ActionSpace(ABC):
+    """Unless a kind says otherwise, an action is one id among those on offer."""
+
+    distribution: type[Distribution] = OneOfMany
+    network: Callable[[Spec], Network] = Perceptron
+
+    def __init__(self, spec: Spec, items: pa.Table | None = None) -> None:
+        self.spec, self.actions, self.ids = spec, spec.actions, pa.array(spec.actions.ids, pa.string())
+
+    @abstractmethod
+    def types(self) -> dict[str, pa.DataType]:
+        """Of the columns that `encode` gives, with the logged `action` last."""
+
+    @abstractmethod
+    def encode(self, columns: Columns, rows: int, action: pa.Array | None) -> dict[str, pa.Array]:
+        """What is on offer in each row, and the logged action if there is one."""
+
+    def offered(self, columns: Columns, rows: int) -> pa.Array:
+        """Each row's action ids, as strings, in the order of the network's outputs."""
+        return as_lists(np.full(rows, len(self.ids)), self.ids.take(np.tile(np.arange(len(self.ids)), rows)))
+
+    def action_type(self, identifier: pa.DataType) -> pa.DataType:
+        """Of a served action, where ids have the type `identifier`."""
+        return identifier
+
+    def served(self, chosen: NDArray[np.generic], offered: pa.Array) -> pa.Array:
+        """The distribution's samples, as the actions that a caller gets."""
+        return offered.flatten().take(offered.offsets.to_numpy()[:-1] + chosen)
+
+    def shared_ids(self) -> tuple[str, ...] | None:
+        """Those by which two policies' probabilities are aligned. None means that they align by position."""
+        return self.actions.ids or None
+
+    def has_distance(self, other: Actions) -> bool:
+        """Whether the total variation to a policy of this kind over `other` follows from their probabilities."""
+        return False
+
+    def numbers_per_row(self, columns: Columns) -> int:
+        """About how many a row's actions take in a forward pass."""
+        return len(self.ids)
+
+    def listed(self, columns: Columns) -> pa.Array:
+        name = self.actions.offered_column
+        listed = columns.get(name or "")
+        if listed is None or not hasattr(listed, "value_lengths") or not list_lengths(listed).all():
+            raise PolicyError(f"The policy needs the column {name!r}, with a list of one action or more in each row.")
+        return listed
+
+    def listed_ids(self, listed: pa.Array) -> pa.Array:
+        entries = listed.flatten()
+        ids = fields_of(entries).get(self.actions.id_field) if pa.types.is_struct(entries.type) else entries
+        if ids is None or ids.null_count:
+            raise PolicyError(f"Every entry of {self.actions.offered_column!r} needs an id.")
+        return as_ids(ids)

@@ -1,0 +1,122 @@
+"""From a log with folds to trained networks. `train` and `evaluate`'s reward model both go this way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pyspark.sql import functions as F
+
+from crm_spark.cluster.session import barrier_obstacle, check_workers, is_local, task_slots
+from crm_spark.cluster.training import LostWorkerError, train_on_spark
+from crm_spark.config.schema import Learning
+from crm_spark.config.stages import Fitting
+from crm_spark.errors import ConfigError
+from crm_spark.learning.checkpoints import Checkpoints
+from crm_spark.learning.learners import Learner
+from crm_spark.learning.sweep import SweepOutcome
+from crm_spark.logs.encoding import fit_context, row_order, sample_of
+from crm_spark.logs.roles import Log
+from crm_spark.logs.split import FoldSize, in_fold
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.network import build_network
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import PolicyError, Spec, UserModule
+
+from .job import Job
+from .measure import model_inputs
+
+CHECKPOINTS = "checkpoints"
+GPU_SHARE = "spark.task.resource.gpu.amount"
+ROWS_PER_DEFAULT_WORKER = 10_000
+MAX_DEFAULT_WORKERS = 8
+# Early stopping reads at most about this many rows of the select fold at each check.
+HELD_OUT_ROWS = 200_000
+PERCENTILE_ROWS = 20_000
+
+
+def worker_count(job: Job, settings: Learning, rows: int) -> int:
+    share = float(job.spark.conf.get(GPU_SHARE, None) or 1) if settings.device == "cuda" else 1
+    if share < 1 and settings.workers != 1:
+        raise ConfigError(f"{GPU_SHARE} is {share:g}, but workers cannot share a GPU. Set it, or train.workers, to 1.")
+    if settings.workers is not None:
+        check_workers(job.spark, settings.workers, job.attempts.allow_unencrypted)
+        return settings.workers
+    # A local session's slots count its cores, and say nothing of its GPUs.
+    if barrier_obstacle(job.spark, job.attempts.allow_unencrypted) or (
+        settings.device == "cuda" and is_local(job.spark)
+    ):
+        return 1
+    return max(1, min(task_slots(job.spark) or 1, MAX_DEFAULT_WORKERS, rows // ROWS_PER_DEFAULT_WORKER))
+
+
+def describe_fold(train: Log, rows: int) -> TrainFold:
+    loss, weight = 1 - train.rewards[0], train.row_weight
+    moments = F.sum(loss * weight) / F.sum(weight), F.max(loss), F.stddev_pop(loss), F.avg(loss)
+    mean, worst, spread, plain_mean = train.frame.agg(*moments).collect()[0]
+    if abs(mean - plain_mean) > 1e-12:
+        spread = math.sqrt(train.frame.agg(F.sum((loss - mean) ** 2 * weight) / F.sum(weight)).collect()[0][0])
+    low, high = sample_of(train, rows, PERCENTILE_ROWS).agg(F.percentile("log_propensity", [0.1, 0.9])).collect()[0][0]
+    # Rounded, so that the order of a sum, which follows the partitioning, does not reach the model.
+    mean, spread, ratio = (float(f"{value:.9g}") for value in (mean, spread, math.exp(min(high - low, 20))))
+    return TrainFold(rows, mean, spread, worst, float(f"{ratio:.3g}"))
+
+
+def untrained_policy(fitting: Fitting, train: Log, fold: TrainFold) -> Policy:
+    settings, module, source = fitting.policy, fitting.policy.module, fitting.module_source or ""
+    actions, items = train.actions.fit(fold.rows, settings)
+    spec = Spec(
+        inputs=fit_context(train, fold.rows, settings),
+        actions=actions,
+        hidden=settings.hidden,
+        embedding_size=settings.embedding_size,
+        module=UserModule(source=source, class_name=module.name, arguments=module.arguments) if module else None,
+        exploration=settings.exploration,
+        reward_mean=1 - fold.mean_loss,
+        reward_spread=fold.loss_spread,
+    )
+    if spec.module is not None and spec.inputs.slots:
+        wide = ", ".join(repr(feature.name) for feature in spec.inputs.features if feature.slots)
+        raise ConfigError(f"policy.module takes dense inputs only, but these are sparse or have many values: {wide}.")
+    try:
+        build_network(spec)
+    except PolicyError as error:
+        raise ConfigError(str(error)) from None
+    return Policy(spec, {}, items=items)
+
+
+def fit(
+    job: Job,
+    settings: Learning,
+    log: Log,
+    sizes: dict[str, FoldSize],
+    template: Policy,
+    learners: Sequence[Learner],
+    workers: int,
+    stage: str,
+    key: str | None = None,
+) -> list[SweepOutcome]:
+    """Train on the train fold, stopping early by the select fold. With the stage's `key`, work is never redone."""
+    columns = {"loss": 1 - log.rewards[0], "weight": log.row_weight, "held_out": F.col("fold") == "select"}
+    frame = in_fold(log, "train", "select").frame.withColumns(columns | {"order": row_order(log)})
+    if (select_rows := sizes["select"].rows) > HELD_OUT_ROWS:
+        frame = frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
+    job.stage(stage)
+    names = [f"{CHECKPOINTS}/{key}/{name}.safetensors" for name in settings.learners]
+    if key and all(finished := [job.output.read(name) or b"" for name in names]):
+        return [replace(SweepOutcome.from_bytes(content), was_stored=True) for content in finished]
+    checkpoints = Checkpoints(job.output, f"{CHECKPOINTS}/{key}") if key else None
+    inputs, on_gpus, retries = model_inputs(log, [template]), settings.device == "cuda", 0
+    while True:
+        try:
+            outcomes = train_on_spark(
+                frame, template, learners, inputs, workers, lambda done: job.stage(stage, done), checkpoints, on_gpus
+            )
+            break
+        except LostWorkerError:
+            if (retries := retries + 1) > job.attempts.retries:
+                raise
+            job.stage(f"A worker was lost: retry {retries} of {job.attempts.retries}")
+            check_workers(job.spark, workers, job.attempts.allow_unencrypted)
+    for name, outcome in zip(names, outcomes, strict=True) if key else ():
+        job.output.write(name, outcome.to_bytes())
+    return outcomes

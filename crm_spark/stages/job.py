@@ -1,0 +1,155 @@
+"""What every command needs: a session, the log and somewhere to write."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
+
+from pyspark.sql import DataFrame, SparkSession
+
+from crm_spark.cluster.executors import check_executors
+from crm_spark.cluster.session import spark_session, sql_settings
+from crm_spark.config import Config
+from crm_spark.config.logs import VW_DEFAULTS
+from crm_spark.config.schema import Attempts
+from crm_spark.config.stages import Reading
+from crm_spark.credentials import secrets_in, without_credentials
+from crm_spark.errors import CrmSparkError, InvalidDataError
+from crm_spark.findings import warning
+from crm_spark.logs.checks.quarantine import quarantined
+from crm_spark.logs.checks.validation import Profile, validate_log
+from crm_spark.logs.reading import read_log
+from crm_spark.logs.roles import Log
+from crm_spark.logs.sources.readers import describe
+from crm_spark.results import ValidateResult
+
+from .output import Output
+
+if TYPE_CHECKING:
+    from crm_spark.tracking.store import Store
+
+# Told of each stage as it starts, and of the share of it that is done, where that is known.
+Progress = Callable[[str, float | None], None]
+# A DataFrame, in either place, replaces `logs.path`.
+Spark = SparkSession | DataFrame | None
+Data = DataFrame | None
+
+SQL_SETTINGS = {
+    "spark.sql.legacy.parquet.nanosAsLong": "true",
+    # Past the default of 100 columns, Spark stops compiling the aggregation.
+    "spark.sql.codegen.maxFields": "400",
+}
+
+
+@dataclass
+class Job:
+    reading: Reading
+    attempts: Attempts
+    open_store: Callable[[], "Store"]
+    spark: SparkSession
+    data: DataFrame | None
+    output: Output
+    cleanup: ExitStack
+    on_progress: Progress | None
+    _has_package: bool = False
+
+    @cached_property
+    def log(self) -> Log:
+        self.stage("Reading the log")
+        logs = self.reading.logs
+        if logs.format in VW_DEFAULTS:
+            self.require_package_on_executors()
+        log = read_log(self.spark, self.reading, self.cleanup, self.data)
+        return quarantined(log, logs.quarantine, self.output.path("quarantine")) if logs.quarantine else log
+
+    @cached_property
+    def store(self) -> "Store":
+        return self.open_store()
+
+    def checked(self, more_features: Sequence[str] = (), fingerprint: bool = True) -> Profile:
+        log = self.log
+        self.stage("Validating")
+        features = list(dict.fromkeys([*log.settings.features, *more_features]))
+        profile = validate_log(log, features, segments=self.reading.segments, fingerprint=fingerprint).or_raise()
+        self.output.write_result("validate", profile.result())
+        return profile
+
+    @property
+    def source(self) -> str:
+        return "a DataFrame" if self.data is not None else describe(self.reading.logs)
+
+    def report_validation(self, result: ValidateResult) -> ValidateResult:
+        """To `output` and to MLflow. The findings still stand if MLflow is down, so that only adds one more."""
+        from crm_spark.tracking.runs import log_validation
+
+        try:
+            log_validation(self.store, self.source, result)
+        except Exception as error:
+            message = f"The findings could not be logged to MLflow: {without_credentials(str(error))[:300]}"
+            note = warning("not_logged", message)
+            result = result.model_copy(update={"findings": (*result.findings, note)})
+        self.output.write_result("validate", result)
+        return result
+
+    def require_package_on_executors(self) -> None:
+        if not self._has_package:
+            check_executors(self.spark)
+            self._has_package = True
+
+    def require_rows(self, validated: int, found: int) -> None:
+        if found != validated:
+            raise CrmSparkError(
+                f"The log had {validated:,} rows when it was validated, and has {found:,} now. Run again on a source "
+                "that stays the same, such as a table version, a closed date window or a checkpointed DataFrame."
+            )
+
+    def stage(self, name: str, share: float | None = None) -> None:
+        if self.on_progress is not None:
+            self.on_progress(name, share)
+
+
+@contextmanager
+def open_job(config: Config, spark: Spark, data: Data, on_progress: Progress | None) -> Iterator[Job]:
+    # By shape, since Spark 3.5's Connect classes do not derive from the classic ones.
+    data = cast(DataFrame, spark) if hasattr(spark, "schema") else data
+    given = data.sparkSession if data is not None else cast(SparkSession | None, spark)
+    output = Output(config.output)
+    if on_progress is not None:
+        on_progress("Starting Spark", None)
+
+    def open_store() -> "Store":
+        from crm_spark.tracking.store import Store
+
+        return Store.open(config)
+
+    with ExitStack() as cleanup:
+        session = cleanup.enter_context(spark_session(config.name, config.spark, given))
+        cleanup.enter_context(sql_settings(session, SQL_SETTINGS))
+        job = Job(
+            config.narrowed(Reading),
+            config.train.narrowed(Attempts),
+            open_store,
+            session,
+            data,
+            output,
+            cleanup,
+            on_progress,
+        )
+        try:
+            yield job
+        except InvalidDataError as error:
+            job.report_validation(refusal(error))
+            raise
+        except Exception as error:
+            # A source's own messages may repeat its options.
+            message = str(error)
+            for secret in secrets_in(config.model_dump()):
+                message = message.replace(secret, "(hidden)")
+            if message == str(error):
+                raise
+            raise (type(error) if isinstance(error, CrmSparkError) else RuntimeError)(message) from None
+
+
+def refusal(error: InvalidDataError) -> ValidateResult:
+    return ValidateResult(rows=error.rows, invalid_rows=error.invalid_rows, findings=tuple(error.findings))

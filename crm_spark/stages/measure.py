@@ -1,0 +1,157 @@
+"""From a log and some policies to their statistics: score, then aggregate."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Union
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from crm_spark.cluster.aggregation import Subject, aggregate
+from crm_spark.errors import ConfigError
+from crm_spark.estimation.plan import Plan
+from crm_spark.estimation.rows import Rows
+from crm_spark.estimation.statistics import Cell
+from crm_spark.estimation.terms import MAX_WEIGHT
+from crm_spark.logs.roles import Log
+from crm_spark.logs.table import with_columns
+
+if TYPE_CHECKING:
+    from crm_spark.policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Given:
+    """A policy that is known only through columns of the log."""
+
+    ratio: Column
+    # A fitted reward model needs the whole distribution: one probability for all actions, or a list of them.
+    uniform: Column | None = None
+    distribution: Column | None = None
+    ids: tuple[str, ...] | None = None
+
+
+Weighted = Union["Policy", Given]
+
+
+def ratio_from_log(log_probability: Column) -> Column:
+    return F.exp(F.least(log_probability - F.col("log_propensity"), F.lit(math.log(MAX_WEIGHT))))
+
+
+def ratio_of(log: Log, probability: Column) -> Column:
+    if log.settings.propensity.scale == "log":
+        return F.when(probability > 0, ratio_from_log(F.log(probability))).otherwise(0.0)
+    return F.least(probability / F.col("propensity"), F.lit(MAX_WEIGHT))
+
+
+def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
+    """The features that a stored policy reads, once the log is known to suit it."""
+    ours, theirs = log.settings.action, policy.spec.actions
+    if ours.kind != theirs.kind:
+        raise ConfigError(f"{uri} has actions of kind {theirs.kind}, but logs.action.kind is {ours.kind}.")
+    log.table.require(dict.fromkeys(policy.spec.columns, uri))
+    return [feature.name for feature in policy.spec.inputs.features]
+
+
+def model_inputs(log: Log, policies: Sequence["Policy"]) -> dict[str, str]:
+    return {name: log.table.alias(name) for policy in policies for name in policy.spec.columns}
+
+
+def measure(
+    log: Log,
+    targets: Mapping[str, Weighted],
+    plans: Mapping[str, Plan],
+    *,
+    champion: str | None = None,
+    greedy: str | None = None,
+    reward_models: Sequence["Policy"] = (),
+    logged_reward: Column | None = None,
+    expected_rewards: Mapping[str, Column] = {},
+    group: Column | None = None,
+    segments: Sequence[Sequence[str]] = (),
+    double_precision: bool = True,
+) -> list[Cell]:
+    """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here.
+
+    `champion` and `greedy` name the targets that the plans compare with.
+    """
+    numbers = {name: index for index, name in enumerate(targets)}
+    given = {name: target for name, target in targets.items() if isinstance(target, Given)}
+    carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
+    carried |= {f"expected{numbers[name]}": column for name, column in expected_rewards.items() if name in numbers}
+    carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
+    frame = with_columns(log.frame, carried)
+    if len(given) < len(targets) or reward_models:
+        roles = log.roles_among("unit", "weight")
+        outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
+        keys = [log.table.alias(name) for names in segments for name in names]
+        keep = list(dict.fromkeys([*carried, *roles, *outcomes, *keys, "log_propensity"]))
+        frame = _scored(frame, log, targets, plans, champion, reward_models, keep, double_precision)
+    scores = {name: F.col(name) for name in frame.columns}
+
+    @cache
+    def ratio(name: str) -> Column:
+        return (
+            F.col(f"ratio{numbers[name]}")
+            if name in given
+            else ratio_from_log(F.col(f"log_probability{numbers[name]}"))
+        )
+
+    def subject(name: str, plan: Plan) -> Subject:
+        rows = Rows(
+            ratio=ratio(name),
+            rewards=log.rewards,
+            weight=F.col("weight") if log.settings.weight else None,
+            champion_ratio=champion and ratio(champion),
+            distance=scores.get(f"distance{numbers[name]}"),
+            expected_reward=scores.get(f"expected{numbers[name]}"),
+            logged_reward=scores.get("logged_reward"),
+            greedy_ratio=greedy and ratio(greedy),
+            greedy_expected_reward=greedy and scores.get(f"expected{numbers[greedy]}"),
+        )
+        return Subject(plan, rows)
+
+    return aggregate(
+        frame,
+        {name: subject(name, plan) for name, plan in plans.items()},
+        unit=F.col("unit") if log.settings.unit else None,
+        group=None if group is None else F.col("group"),
+        segments=[{name: log.table.column(name) for name in names} for names in segments],
+    )
+
+
+def _scored(
+    frame: DataFrame,
+    log: Log,
+    targets: Mapping[str, Weighted],
+    plans: Mapping[str, Plan],
+    champion: str | None,
+    reward_models: Sequence["Policy"],
+    keep: list[str],
+    double_precision: bool,
+) -> DataFrame:
+    # Imported here, so that evaluating columns never loads torch.
+    from crm_spark.cluster.probabilities import Listed, Scoring, Uniform, score
+    from crm_spark.policy.storage import PolicyFiles, to_files
+
+    scored: dict[int, PolicyFiles | Uniform | Listed] = {}
+    for index, target in enumerate(targets.values()):
+        column = f"spread{index}"
+        if not isinstance(target, Given):
+            scored[index] = to_files(target)
+        elif reward_models and target.uniform is not None:
+            frame, scored[index] = frame.withColumn(column, target.uniform), Uniform(column)
+        elif reward_models and target.distribution is not None:
+            frame, scored[index] = frame.withColumn(column, target.distribution), Listed(column, target.ids)
+    names = list(targets)
+    scoring = Scoring(
+        scored,
+        model_inputs(log, [*(target for target in targets.values() if not isinstance(target, Given)), *reward_models]),
+        [to_files(model) for model in reward_models],
+        champion=None if champion is None else names.index(champion),
+        distances=[names.index(n) for n, plan in plans.items() if any("distance" in c.forms for c in plan.comparisons)],
+        double_precision=double_precision,
+    )
+    return score(frame, scoring, keep)

@@ -1,0 +1,61 @@
+"""The one place that builds a `Plan`: what is frozen before a policy's rows are read."""
+
+import math
+
+from crm_spark.config.schema import Diagnostics
+from crm_spark.estimation.plan import Plan, champion_forms, comparisons_for
+from crm_spark.findings import Finding, info
+from crm_spark.logs.roles import Log
+
+from .measure import Given, Weighted
+
+PIVOT_ROWS = 1001
+
+
+def unit_cap(log: Log, largest_unit: float, declared: float | None = None) -> float | None:
+    """To nine figures, so that the order in which a unit's weights are added cannot change it."""
+    if not log.is_clustered:
+        return None
+    scale = 10.0 ** (8 - math.floor(math.log10(largest_unit)))
+    return declared or round(largest_unit * scale) / scale
+
+
+def cap_assumption(cap: float | None, declared: float | None) -> list[Finding]:
+    if cap is None or declared:
+        return []
+    message = f"The bounds assume that no unit outweighs the heaviest one seen ({cap:g})."
+    return [info("unit_cap_assumed", message, "If heavier ones exist, set gate.max_unit_weight.")]
+
+
+def plan_for(log: Log, cap: float | None) -> Plan:
+    """Each outcome, against the logger."""
+    first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
+    return Plan(
+        outcomes=log.outcomes,
+        comparisons=comparisons_for(len(log.outcomes)),
+        pivot=float(first[len(first) // 2]) if first else 0.0,
+        unit_cap=cap,
+        propensity_floor=log.settings.propensity.floor,
+    )
+
+
+def against_champion(plan: Plan, target: Weighted, champion: Weighted | None) -> Plan:
+    if champion is None:
+        return plan
+    has_distance = False
+    if not (isinstance(target, Given) or isinstance(champion, Given)):
+        has_distance = target.encoder.space.has_distance(champion.spec.actions)
+    forms = champion_forms(plan.propensity_floor is not None, has_distance)
+    return plan.model_copy(update={"comparisons": comparisons_for(len(plan.outcomes), forms)})
+
+
+def against_reward_model(plan: Plan) -> Plan:
+    """For selection. Nothing reads Switch DR there, so any `switch` will do."""
+    return plan.model_copy(update={"switch": Diagnostics().clip, "against_reward_model": True})
+
+
+def with_diagnostics(plan: Plan, settings: Diagnostics, rows: int, has_model: bool, has_segments: bool = False) -> Plan:
+    """Every estimator, and the weights' histogram."""
+    update = {"clip": settings.clip, "smoothing": settings.smoothing or max(1, rows) ** -0.5, "histogram": True}
+    switch = (settings.switch or settings.clip) if has_model else None
+    return plan.model_copy(update=update | {"switch": switch, "always_grid": has_segments})

@@ -1,0 +1,43 @@
+"""Policies whose probabilities are in the log."""
+
+from pyspark.sql import Column
+
+from crm_spark.logs.checks.scan import RowCheck
+from crm_spark.logs.roles import Log
+from crm_spark.logs.values import INFINITY, ROUNDING, outside
+
+from ..measure import Given, ratio_from_log, ratio_of
+from .base import WeightSource
+
+
+class FromColumn(WeightSource):
+    def checks(self, log: Log) -> list[RowCheck]:
+        name = log.table.usable(self.settings.column, "evaluate", ("number", "text"), "a number")
+        low, high = (-INFINITY, ROUNDING) if self.settings.scale == "log" else (0.0, 1 + ROUNDING)
+        bad, problem = outside(log.number(name), low, high), f"have no valid probability in {name!r}"
+        remedy = f"It must be what {self.name!r} gives the logged action. For logarithms, set `scale: log` beside it."
+        return [RowCheck("policy_probability", bad, log.table.column(name), problem, remedy)]
+
+    def weights(self, log: Log, actions: int | None) -> Given:
+        given = log.number(self.settings.column or "")
+        return Given(ratio_from_log(given) if self.settings.scale == "log" else ratio_of(log, given))
+
+
+class FromDistribution(WeightSource):
+    def _listed(self, log: Log) -> Column:
+        name = log.table.usable(self.settings.distribution, "evaluate", ("list",), "a list of numbers")
+        return log.table.column(name).cast("array<double>")
+
+    def checks(self, log: Log) -> list[RowCheck]:
+        bad = log.actions.is_not_a_distribution(self._listed(log), self.settings.actions)
+        problem = f"have a {self.settings.distribution!r} that is not a distribution over the actions"
+        remedy = "Give one probability for each candidate, label or id in `actions` (by default 0, 1, 2…)."
+        return [RowCheck("policy_distribution", bad, self._listed(log), problem, remedy)]
+
+    def weights(self, log: Log, actions: int | None) -> Given:
+        listed, ids = self._listed(log), self.settings.actions
+        logarithm = log.actions.log_probability_in(listed, ids)
+        ratio = (
+            ratio_of(log, log.actions.probability_in(listed, ids)) if logarithm is None else ratio_from_log(logarithm)
+        )
+        return Given(ratio, distribution=listed, ids=log.actions.named_ids(listed, ids))
