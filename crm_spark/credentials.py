@@ -7,6 +7,13 @@ IN_URI = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|(?<=[?;&])(?=[\w.-]+=)[^\s'\"]*"
 SECRET_KEY = re.compile(r"(?i)pass|pwd|secret|token|credential|key")
 # These sections take any key, so no list of secret names could be complete.
 OPEN_SECTIONS = ("options", "spark")
+HIDDEN = "(hidden)"
+# Those that say how a file is parsed. A logged config needs them to give the same model again.
+HARMLESS = re.compile(
+    r"(?i)sep|delimiter|header|quote|escape|comment|encoding|charset|(null|nan|empty)Value|(posi|nega)tiveInf|multiLine"
+    r"|lineSep|locale|timeZone|mode|ignore\w+|allow\w+|\w+Format|\w+RebaseMode|recursiveFileLookup|pathGlobFilter"
+    r"|modified(Before|After)|mergeSchema|primitivesAsString|prefersDecimal|unescapedQuoteHandling|\w+AsOf"
+)
 
 
 def without_credentials(text: str) -> str:
@@ -17,7 +24,7 @@ def without_credentials(text: str) -> str:
 def redacted(settings: Any) -> Any:
     if isinstance(settings, dict):
         return {
-            key: dict.fromkeys(value, "(hidden)")
+            key: {name: given if HARMLESS.fullmatch(name) else HIDDEN for name, given in value.items()}
             if key in OPEN_SECTIONS and isinstance(value, dict)
             else redacted(value)
             for key, value in settings.items()

@@ -1,9 +1,11 @@
 """A folder, local or remote, in which a file appears whole or not at all."""
 
 import posixpath
+import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import url2pathname
 
 import pyarrow as pa
 from pyarrow.fs import FileSystem, FileType, LocalFileSystem
@@ -12,14 +14,23 @@ from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError
 
 
+def local_path(location: str) -> Path | None:
+    """None for a remote URI. In a plain path every character stands for itself, ? and # among them."""
+    if location.startswith("file:/"):
+        return Path(url2pathname(re.sub(r"^file:(//(localhost)?(?=/))?", "", location)))
+    return None if re.match(r"[a-zA-Z][\w+.-]+:/", location) else Path(location).expanduser().resolve()
+
+
 class Folder:
     def __init__(self, location: str) -> None:
-        self._location = without_credentials(location).rstrip("/") or "/"
+        self.local = local_path(location)
+        is_uri = self.local is None or location.startswith("file:/")
+        self._location = (str(self.local or without_credentials(location)) if is_uri else location).rstrip("/") or "/"
+        self._root: str
         try:
-            if "://" in location:
-                self._files, self._root = FileSystem.from_uri(location)
-            else:
-                self._files, self._root = LocalFileSystem(), str(Path(location).expanduser().resolve())
+            self._files, self._root = (
+                (LocalFileSystem(), str(self.local)) if self.local else FileSystem.from_uri(location)
+            )
             self._files.create_dir(self._root)
         except (OSError, pa.ArrowException) as error:
             raise ConfigError(f"Cannot use `output` as a folder: {without_credentials(str(error))}") from None

@@ -19,6 +19,7 @@ HOMES = {
     "cluster.scoring": "cluster.probabilities", "cluster.deciding": "cluster.sampling",
     "learning.objectives": "learning.losses", "learning.defaults": "objectives.banditnet",
     "policy.distributions": "policy.multilabel", "policy.network": "policy.candidates",
+    "policy.features": "policy.vocabulary",
     "estimation.rules": "estimation.rules.base estimation.rules.data estimation.rules.lifts",
 }  # fmt: skip
 for _old, _new, _names in (

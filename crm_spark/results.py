@@ -13,7 +13,7 @@ from crm_spark.estimation.summary import PolicySummary
 from crm_spark.findings import Finding, Record
 
 FOLDS = ("train", "select", "gate")
-TRAINING_FORMAT_VERSION = 1
+TRAINING_FORMAT_VERSION = 2
 
 
 class InitResult(Record):
@@ -22,11 +22,28 @@ class InitResult(Record):
     open_keys: tuple[str, ...]  # the config is refused until these are settled
 
 
+class RowCounts(Record):
+    """Where the source's rows went. `found` is the sum of the counts after it."""
+
+    files: int | None = None  # None for a DataFrame or a database
+    found: int
+    skipped: int = 0  # empty rows, and lines that are not labelled events
+    filtered: int = 0  # by `logs.where`
+    outside_window: int = 0  # of `since` and `until`, or of `evaluate.partitions`
+    immature: int = 0
+    quarantined: int = 0
+    other_folds: int = 0  # than `evaluate.fold`
+    used: int
+
+
 class ValidateResult(Record):
+    """What `validate` found. The log is usable if `is_valid`."""
+
     rows: int | None
     invalid_rows: int | None
     findings: tuple[Finding, ...]
     quarantined_rows: int = 0  # counted in `rows` and `invalid_rows` too
+    row_counts: RowCounts | None = None
 
     @property
     def is_valid(self) -> bool:
@@ -57,6 +74,7 @@ class EvaluateResult(Record):
     segments: tuple[EvaluatedSegment, ...] = ()
     findings: tuple[Finding, ...] = ()
     statistics: str
+    row_counts: RowCounts | None = None
 
 
 class SplitRule(Record):
@@ -69,6 +87,7 @@ class SplitRule(Record):
     seed: int
     select_from: float
     gate_from: float
+    columns: tuple[str, ...] = ()  # without an id, those by which a file is known, whatever its name
 
 
 class SweepRun(Record):
@@ -103,6 +122,15 @@ class SweepRun(Record):
         return " ".join([self.objective, *(f"{name}={value:g}" for name, value in settings if value is not None)])
 
 
+class Memory(Record):
+    """How to recognise the rows that a model was trained on, beside the hashes in its `seen_rows`."""
+
+    columns: tuple[str, ...]  # hashed as the table holds them, whatever their roles
+    by_chance: float = 0.0  # about the share of new rows that would match a hash
+    # Where rows are too alike for a sample: sums over all of them, of their hashes without and with their folds.
+    totals: tuple[int, int] | None = None
+
+
 class Training(Record):
     """Stored with a model: how it was trained, and which rows it has seen."""
 
@@ -115,6 +143,7 @@ class Training(Record):
     logged: float | None  # the logger's mean on the select fold
     sweep: tuple[SweepRun, ...]
     notes: tuple[Finding, ...] = ()
+    memory: Memory | None = None  # format version 1 has none
 
 
 class TrainResult(Training):
@@ -122,6 +151,7 @@ class TrainResult(Training):
     model_uri: str | None
     tracking_uri: str
     reused: bool = False  # the same config and data had been trained on already
+    row_counts: RowCounts | None = None
 
 
 class GateResult(Judgement):
@@ -130,6 +160,7 @@ class GateResult(Judgement):
     earlier_attempts: int = 0
     decision: str | None = None  # the stored decision's path
     report: str | None = None  # the review page's
+    row_counts: RowCounts | None = None
 
     @property
     def has_invalid_data(self) -> bool:
@@ -162,6 +193,7 @@ class ReadoutResult(Readout):
     champion_uri: str | None
     rows: int
     findings: tuple[Finding, ...] = ()
+    row_counts: RowCounts | None = None
 
 
 class ScoreResult(Record):

@@ -54,3 +54,10 @@ def of_kind(kind, rows):
         "candidates": ({"shown": shown}, {"candidates": "shown"}),
     }[kind]
     return log | columns, {"kind": kind} | keys
+
+
+def bits(rows, seed=0):
+    """Two actions at 0.5 each, and a click where the action equals the context's bit."""
+    rng = np.random.default_rng(seed)
+    bit, item = rng.integers(0, 2, (2, rows))
+    return {"id": np.arange(rows), "bit": bit, "item": item, "p": np.full(rows, 0.5), "click": (item == bit) * 1}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,10 @@ from pyspark.sql.types import DoubleType, StructField, StructType
 from torch import Tensor
 
 from crm_spark.policy.batch import Batch, tensor
-from crm_spark.policy.features import list_lengths, positions_in
+from crm_spark.policy.features import list_lengths
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.storage import PolicyFiles, from_files
+from crm_spark.policy.vocabulary import Vocabulary
 
 from .arrow import raw_columns, slices
 
@@ -84,8 +86,13 @@ class _Spread:
         """Those of `ids`, in that order. The rest are left out."""
         if ids is None or self.ids is None or ids == self.ids:
             return self.probabilities
-        position = positions_in(pa.array(ids), pa.array(self.ids))
+        position = _aligned(self.ids, ids)
         return torch.nn.functional.pad(self.probabilities, (0, 1))[..., position]
+
+
+@lru_cache(maxsize=64)
+def _aligned(known: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
+    return list(Vocabulary(known, "action").positions(pa.array(wanted)))
 
 
 def _read_alike(one: Policy, other: Policy) -> bool:

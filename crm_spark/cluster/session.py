@@ -76,7 +76,6 @@ def start_session(name: str, settings: Mapping[str, str | bool]) -> SparkSession
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.driver.memory": "3g",
             "spark.ui.enabled": False,
-            "spark.sql.session.timeZone": "UTC",
             "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
         }
     options["spark.ui.showConsoleProgress"] = False

@@ -15,7 +15,7 @@ from crm_spark.config import load_config
 from crm_spark.results import RunResult
 from crm_spark.stages.job import Progress
 from crm_spark.tracking.registry import pin
-from crm_spark.tracking.store import Store
+from crm_spark.tracking.store import Store, sqlite_in
 
 from .run import run
 
@@ -73,7 +73,7 @@ def demo(output: Path, seed: int = 0, on_progress: Progress | None = None) -> De
             "reward": {"column": "correct", "range": [0, 1]},
         },
         "train": {"epochs": 40},
-        "mlflow": {"tracking_uri": f"sqlite:///{output.resolve() / 'mlflow.db'}"},
+        "mlflow": {"tracking_uri": sqlite_in(output.resolve())},
     }
     (output / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
     config = load_config(output / "config.yaml")

@@ -9,7 +9,7 @@ from crm_spark.stages.output import Output
 from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.moves import PREVIOUS_TAG, ROLLED_BACK_TAG, move_alias
 from crm_spark.tracking.readouts import MESSAGE_TAG, VERDICT_TAG, tags_against
-from crm_spark.tracking.registry import CHAMPION, challenger_of, find_version, holder, version_uri
+from crm_spark.tracking.registry import CHAMPION, challenger_of, find_version, holder, pin, version_uri
 from crm_spark.tracking.store import Store
 
 FORCE = "To do it anyway, give --force and --reason."
@@ -35,6 +35,7 @@ def promote(
             config, "promote", MoveResult(champion_uri=uri, move=None, message=f"{uri} is the champion already.")
         )
 
+    pin(store, uri)  # every later job reads the champion, so even a forced one must be a model that they can read
     online = tags_against(candidate, champion_uri)
     if not force:
         _require_a_pass(store, candidate, champion_uri)
@@ -45,6 +46,8 @@ def promote(
             )
             return written(config, "promote", held)
     store.client.set_model_version_tag(store.name, candidate.version, PREVIOUS_TAG, champion_uri or "none")
+    if ROLLED_BACK_TAG in candidate.tags:
+        store.client.delete_model_version_tag(store.name, candidate.version, ROLLED_BACK_TAG)
     why = reason or f"It passed the gate{' and its online test' if online else ''}."
     move = move_alias(store, CHAMPION, champion, candidate, why, force)
     return written(config, "promote", MoveResult(champion_uri=uri, move=move, message=f"{uri} is now the champion."))

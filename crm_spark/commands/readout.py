@@ -9,6 +9,7 @@ from crm_spark.errors import ConfigError
 from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.estimators import Estimators
 from crm_spark.estimation.online import Design, read_out, unit_terms
+from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.checks.validation import validate_log
 from crm_spark.logs.roles import Log
@@ -42,12 +43,17 @@ def readout(
         job.stage("Reading the test")
         design = _design(config.gate, log, settings, latest_decision(job.store, challenger))
         totals = _totals(log, settings, design)
-        key = f"{profile.fingerprint}-{profile.segment_fingerprint}"
+        key = f"{profile.fingerprint}-{profile.gate_fingerprint}"
         found = read_out(
             design, totals, look_number(challenger, champion_uri, key, design.looks), round(totals["mixed"])
         )
         result = ReadoutResult(
-            **dict(found), model_uri=uri, champion_uri=champion_uri, rows=profile.rows, findings=profile.findings
+            **dict(found),
+            model_uri=uri,
+            champion_uri=champion_uri,
+            rows=profile.rows,
+            findings=profile.findings,
+            row_counts=count_rows(log.table, profile.rows),
         )
         record_readout(job.store, challenger, result, key, design.looks)
         job.output.write_result("readout", result)

@@ -6,7 +6,7 @@ from crm_spark.results import MoveResult
 from crm_spark.tracking.moves import PREVIOUS_TAG, ROLLED_BACK_TAG, move_alias
 from crm_spark.tracking.registry import CHALLENGER, CHAMPION, find_version, holder, version_uri
 
-from .promote import opened, written
+from .promote import FORCE, opened, written
 
 
 def rollback(
@@ -35,10 +35,14 @@ def rollback(
         raise CrmSparkError(
             f"{uri} has no predecessor in the registry. To leave no champion, give --force and --reason."
         )
+    if previous is not None and ROLLED_BACK_TAG in previous.tags and not force:
+        raise CrmSparkError(f"Its predecessor, {earlier}, was itself rolled back. {FORCE}")
     why = reason or "It was rolled back."
     store.client.set_model_version_tag(store.name, champion.version, ROLLED_BACK_TAG, "true")
     if (challenger := holder(store, CHALLENGER)) and version_uri(challenger) == uri:
         move_alias(store, CHALLENGER, challenger, None, why, force)
+    if previous is not None and ROLLED_BACK_TAG in previous.tags:
+        store.client.delete_model_version_tag(store.name, previous.version, ROLLED_BACK_TAG)
     move = move_alias(store, CHAMPION, champion, previous, why, force)
     message = f"{uri} was rolled back. The champion is now {move.after or 'unset'}."
     return written(config, "rollback", MoveResult(champion_uri=move.after, move=move, message=message))

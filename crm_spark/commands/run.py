@@ -15,7 +15,7 @@ def run(
     """Validate, train and gate, on one reading of the log."""
     config = load_config(config)
     trainer = Trainer.of(config)
-    with open_job(config, spark, data, on_progress) as job:
+    with open_job(config, spark, data, on_progress, alone=True) as job:
         profile = job.checked()
         trained = trainer.train(job, profile)
         result = RunResult(**dict(trained) | dict(gate_job(job, Gating.of(config), trained.model_uri, profile)))

@@ -5,17 +5,20 @@ from datetime import datetime, timezone
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, Observation
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_type
 
 from crm_spark.cluster.sampling import Arms, decide
 from crm_spark.config import Config, ConfigSource, load_config
-from crm_spark.config.logs import Source
+from crm_spark.config.logs import Logs, Source
 from crm_spark.config.serving import Online, Score
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.logs.actions.base import ids_in
 from crm_spark.logs.checks.features import feature_checks
 from crm_spark.logs.checks.scan import malformed_checks, scan
 from crm_spark.logs.sources.readers import for_spark, read_table
 from crm_spark.logs.table import Table, normalised
+from crm_spark.logs.values import as_id
 from crm_spark.online_test import unit_column
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM
 from crm_spark.results import ScoreResult
@@ -95,11 +98,31 @@ def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Col
     if config.score.online_test:
         added[online.arm] = F.when(model == 1, CHALLENGER_ARM).otherwise(CONTROL_ARM)
     if logs.propensity.distribution:
-        ids = logs.propensity.actions if isinstance(logs.propensity.actions, str) else "actions"
-        added |= {logs.propensity.distribution: F.col("probabilities")} | (
-            {} if ids == logs.action.offered else {ids: F.col("actions")}
-        )
+        added |= _distribution(logs, table, pinned)
     stale = [*added, online.arm, logs.weight, logs.feedback.column, *(one.column for one in config.gate.guardrails)]
     gone = {normalised(name) for name in stale if name}
     kept = [F.col(alias).alias(name) for name, alias in table.aliases.items() if normalised(name) not in gone]
     return [*kept, *(column.alias(name) for name, column in added.items())]
+
+
+def _distribution(logs: Logs, table: Table, pinned: list[Pinned]) -> dict[str, Column]:
+    """In the order in which `logs.propensity` will read it, which need not be the policy's."""
+    name, ids, probabilities = logs.propensity.distribution or "", logs.propensity.actions, F.col("probabilities")
+    if isinstance(ids, str) and normalised(ids) != normalised(logs.action.offered or ""):
+        return {name: probabilities, ids: F.col("actions")}
+    if logs.action.candidates:
+        return {name: probabilities} | ({} if isinstance(ids, str) else {"actions": F.col("actions")})
+    own = sorted({action for one in pinned for action in one.model.policy.spec.actions.ids})
+    if isinstance(ids, str):
+        order = ids_in(table, ids, logs.action.id_field)
+    else:
+        listed = ids or tuple(map(str, range(max(int(action) if action.isdigit() else 0 for action in own) + 1)))
+        if unlisted := [action for action in own if action not in listed]:
+            raise ConfigError(
+                f"logs.propensity.actions must list every action of the model, and lacks {unlisted[0]!r}."
+            )
+        order = F.lit(list(listed))
+    kind = from_arrow_type(pinned[0].model.policy.output_types()["actions"].value_type)
+    by_id = F.map_from_arrays(F.transform("actions", lambda action: as_id(action, kind)), probabilities)
+    in_order = F.transform(order, lambda action: F.coalesce(F.try_element_at(by_id, action), F.lit(0.0)))
+    return {name: in_order} | ({} if isinstance(ids, str) else {"actions": order})

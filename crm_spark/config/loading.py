@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from crm_spark.credentials import redacted
+from crm_spark.credentials import HIDDEN, redacted
 from crm_spark.errors import ConfigError
 
 from .schema import Config
@@ -84,6 +84,8 @@ def _override(assignment: str) -> dict[str, Any]:
 def _merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in layer.items():
+        if isinstance(value, str) and value == HIDDEN:  # from a logged config: the credential is the user's to add
+            continue
         if isinstance(value, Mapping):
             under = merged.get(key)
             if isinstance(under, str):  # the shorthand for {column: ...}

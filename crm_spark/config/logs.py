@@ -93,6 +93,8 @@ class Feedback(Section):
     def _rises(cls, bounds: tuple[float, float]) -> tuple[float, float]:
         if bounds[0] >= bounds[1]:
             raise ValueError("give [lowest, highest], with the lowest first")
+        if not 1e-100 < bounds[1] - bounds[0] < 1e100:
+            raise ValueError("double precision cannot square a range this wide or narrow, so change the units")
         return bounds
 
 
@@ -131,6 +133,7 @@ class Roles(Section):
     unit: Text | None = None
     time: Text | None = None
     time_unit: Literal["s", "ms", "us", "ns"] = "s"
+    time_format: Text | None = None
     weight: Text | None = None
     features: Names = ()
     categorical: Names = ()

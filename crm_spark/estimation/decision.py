@@ -1,13 +1,15 @@
 """A gate's decision, stored with the evidence from which it can be recomputed."""
 
+import json
 from typing import Any
 
 from pydantic import model_validator
 
+from crm_spark.errors import ConfigError
 from crm_spark.findings import Record
 
 from .advice import Advice, advise
-from .rules import Evidence, Rule, Verdict, apply_rules, verdict_of
+from .rules import RULE_SETS, Evidence, Rule, Verdict, apply_rules, verdict_of
 from .statistics import SegmentValue
 from .summary import PolicySummary, summarise
 
@@ -53,6 +55,13 @@ class Decision(Record):
         is_old = isinstance(stored, dict) and stored.get("format_version") == 1
         return stored | {"evidence": {"rule_set": 1} | dict(stored.get("evidence", {}))} if is_old else stored
 
+    @classmethod
+    def from_json(cls, content: bytes, name: str) -> "Decision":
+        stored = json.loads(content)
+        if stored["format_version"] > FORMAT_VERSION or dict(stored["evidence"]).get("rule_set", 1) not in RULE_SETS:
+            raise ConfigError(f"{name} was stored by a later release. Upgrade crm_spark.")
+        return cls.model_validate(stored)
+
     def recompute(self) -> Judgement:
         return judge(self.evidence, sum(self.lineage.folds.values()))
 
@@ -60,6 +69,9 @@ class Decision(Record):
 def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
     plan, confidence, rules = evidence.plan, evidence.settings.confidence, apply_rules(evidence)
     verdict = verdict_of(rules)
+    if verdict == "reject" and not evidence.statistics.rows:
+        flaws = tuple(rule for rule in rules if rule.limit is None)
+        return Judgement(verdict=verdict, findings=flaws, next_step=Advice(message="Mend the data, then gate again."))
     return Judgement(
         verdict=verdict,
         policy=summarise(plan, evidence.statistics, confidence),

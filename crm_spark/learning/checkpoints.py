@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from crm_spark.errors import CrmSparkError
@@ -59,8 +60,10 @@ class Checkpoints:
         if ranks.rank() == 0:
             with suppress(OSError):
                 content = self._folder.read(self._name(stage)) or b""
-        content = ranks.from_first(content)
-        return unpack(content) if content else None
+        try:
+            return unpack(ranks.from_first(content))
+        except SafetensorError:  # there is none, or it was cut short
+            return None
 
     def is_due(self) -> bool:
         return bool(ranks.add_up(torch.tensor(float(ranks.rank() == 0 and time.monotonic() >= self._due_at))))

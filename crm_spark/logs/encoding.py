@@ -11,13 +11,11 @@ from pyspark.sql import types as T
 
 from crm_spark import limits
 from crm_spark.config.schema import PolicySettings
+from crm_spark.errors import InvalidDataError
 from crm_spark.policy.spec import Feature, Inputs
 
 from .checks.features import width_of
-from .checks.validation import row_hash
 from .roles import Log
-from .sources.files import file_position
-from .table import POSITION
 from .values import as_id, shape_of
 
 SAMPLE_ROWS = 200_000
@@ -39,10 +37,12 @@ def row_order(log: Log) -> Column:
     """A hash that differs from row to row, the same under any partitioning."""
     if log.settings.id:
         return F.xxhash64("id")
-    if POSITION in log.frame.columns:
-        return F.xxhash64(*file_position())
-    offered = log.settings.action.offered
-    return row_hash(log, [*log.settings.features, *([offered] if offered else [])])
+    if "place" in log.frame.columns:
+        return F.col("place")
+    names = [*log.settings.features, *filter(None, [log.settings.action.offered])]
+    return F.xxhash64(
+        *log.roles_among("unit", "time", "weight"), "action", "log_propensity", "outcome0", *map(log.table.alias, names)
+    )
 
 
 def sample_of(log: Log, rows: int, wanted: int) -> DataFrame:
@@ -83,7 +83,7 @@ def fit_features(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings:
         width, is_sparse, norm = wide.get(raw.name, (1, False, 1.0))
         if is_sparse:
             limits.refuse_above(limits.SPARSE_WIDTH, width, f"indices in {raw.name!r}", "Hash them into fewer.")
-            scale = _rounded(norm) if settings.standardise else 1.0
+            scale = _rounded(_finite(norm, raw)) if settings.standardise else 1.0
             features[raw.name] = Feature(name=raw.name, kind="sparse", width=width, scales=(scale or 1.0,))
     dense = {raw.name: wide[raw.name][0] if raw.name in wide else 1 for raw in numeric if raw.name not in features}
     limits.refuse_above(
@@ -129,7 +129,7 @@ def _fit_named(frame: DataFrame, raw: Raw, settings: PolicySettings) -> Feature:
     if not settings.standardise:
         return feature.model_copy(update={"scales": (1.0,) * len(squares)})
     length = max(1.0, entries.count() / frame.count()) if feature.slots else 1.0
-    scales = tuple(_rounded(math.sqrt(square * length)) or 1.0 for square in squares)
+    scales = tuple(_rounded(math.sqrt(_finite(square * length, raw))) or 1.0 for square in squares)
     return feature.model_copy(update={"scales": scales, "limit": STANDARD_LIMIT})
 
 
@@ -181,6 +181,8 @@ def _fit_dense(sample: DataFrame, raws: list[Raw], widths: dict[str, int], stand
         absent = entries.pop(None, None)
         # A sparse vector does not list its zeros.
         present = rows - (absent.listed if absent else 0) if shape_of(raw.kind) == "vector" else 0
+        for entry in (entry for entry in entries.values() if entry.known):
+            _finite(entry.variance + entry.mean * entry.mean, raw)
         moments = [_moments(entries.get(index), present) for index in range(widths[raw.name])]
         centres, scales = zip(*(moments if standardise else [(0.0, 1.0)] * len(moments)), strict=True)
         features[raw.name] = Feature(
@@ -229,6 +231,13 @@ def _moments(entry: Row | None, rows_with_zeros: int) -> tuple[float, float]:
     # Scaled up, a rare 0/1 flag would drown the other inputs.
     scale = _rounded(spread) if entry.others else 1.0
     return round(mean / scale, 3) * scale, scale
+
+
+def _finite(square: float, raw: Raw) -> float:
+    if not math.isfinite(square):
+        message = f"{raw.name!r} holds numbers so large that double precision cannot square them."
+        raise InvalidDataError.of("feature_too_large", message, "Scale it down, or write null for a placeholder value.")
+    return square
 
 
 def _rounded(value: float, figures: int = 5) -> float:

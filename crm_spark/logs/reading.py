@@ -17,8 +17,9 @@ from crm_spark.findings import Finding
 from .roles import Log, logged_actions
 from .sources.readers import read_table
 from .table import normalised, wrong_type
+from .times import seconds_in
 from .timing import in_time, with_feedback
-from .values import FEATURE_SHAPES, FEATURE_WANTED, as_seconds, shape_of
+from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
 
 
 def outcomes_of(settings: Reading) -> tuple[Outcome, ...]:
@@ -31,7 +32,10 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     logs, action, outcomes = settings.logs, settings.logs.action, outcomes_of(settings)
     ids = [logs.id, logs.unit, action.offered, *logs.categorical, *_distribution_columns(logs)[1:]]
     ids += [action.column] if logged_actions(logs).is_one_id else []
-    table = read_table(spark, logs, cleanup, data, logs.where, list(filter(None, ids)), not (logs.id or logs.unit))
+    segments = [name for names in settings.segments for name in names]
+    table = read_table(
+        spark, logs, cleanup, data, logs.where, list(filter(None, ids)), not (logs.id or logs.unit), segments
+    )
     if action.eligible:
         table = replace(table, notes=tuple(note for note in table.notes if note.check != "eligible_unused"))
     if logs.feedback_table:
@@ -49,7 +53,8 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     log = Log(table.frame, table, logs.roles, outcomes, items, fills)
     if findings := list(_type_problems(log, settings)):
         raise InvalidDataError(findings)
-    table = in_time(table, logs)
+    if logs.time:
+        table = in_time(replace(table, frame=table.frame.withColumn("time", seconds_in(table, logs))), logs)
     return replace(log, frame=table.frame.withColumns(_canonical(log)), table=table)
 
 
@@ -95,8 +100,6 @@ def _canonical(log: Log) -> dict[str, Column]:
         value, is_null = log.number(outcome.name), table.column(outcome.name).isNull()
         columns[f"outcome{index}"] = value if fill is None else F.when(is_null, fill).otherwise(value)
     columns |= {role: table.ids(getattr(logs, role)) for role in log.roles_among("id", "unit")}
-    if logs.time:
-        columns["time"] = as_seconds(table.column(logs.time), table.type_of(logs.time), logs.time_unit)
     if logs.weight:
         columns["weight"] = log.number(logs.weight)
     return columns | log.actions.columns()

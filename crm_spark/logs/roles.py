@@ -31,9 +31,15 @@ class Log:
     items: Table | None = None
     fills: tuple[float | None, ...] = (None,)  # for each outcome, what a null counts as
     quarantined: int = 0
+    placed_by: tuple[str, ...] | None = None  # the columns behind `place`, where rows have no id or unit
 
     def where(self, condition: Column) -> "Log":
         return replace(self, frame=self.frame.where(condition))
+
+    def only(self, reason: str, condition: Column) -> "Log":
+        """Like `where`, for rows that the result must account for."""
+        table = replace(self.table, filters=(*self.table.filters, (reason, self.frame)))
+        return replace(self.where(condition), table=table)
 
     def number(self, name: str) -> Column:
         return as_number(self.table.column(name), self.table.type_of(name), self.table.decimal)

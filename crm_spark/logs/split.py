@@ -1,5 +1,8 @@
 """Train, select and gate folds. A row's fold depends on what identifies it, never on its outcome."""
 
+import json
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pyspark.sql import Column, Window
@@ -11,11 +14,13 @@ from crm_spark.results import FOLDS, SplitRule
 
 from .checks.propensities import unit_weights
 from .roles import Log
-from .sources.files import file_position
-from .table import POSITION, normalised
+from .table import FILE, POSITION, normalised
+from .values import canonical
 
 BUCKETS = 1 << 30
 TIME_BINS = 4096
+HEAD_ROWS = 64
+BY_PLACE, BY_FILE_NAME = "position in the file", "file and position"  # release 0.1.0 drew folds by the second
 
 
 @dataclass(frozen=True)
@@ -25,21 +30,45 @@ class FoldSize:
     largest_unit: float = 0.0
 
 
+def with_places(log: Log, columns: Sequence[str]) -> Log:
+    """For rows without an id or a unit, add `place`: a hash of a row's position, and of its file's first features.
+
+    So a file keeps its folds when it is renamed, copied or appended to, and when its feedback is filled in.
+    """
+    if POSITION not in log.frame.columns or log.roles_among("id", "unit") or log.placed_by == tuple(columns):
+        return log
+    whole, values = (
+        log.table.whole,
+        (canonical(log.table.column(n), log.table.type_of(n), log.table.decimal) for n in columns),
+    )
+    heads = whole.where(F.col(POSITION) < HEAD_ROWS).groupBy(FILE).agg(F.bit_xor(F.xxhash64(POSITION, *values)))
+    alike, keys = Counter[int](), []
+    for file, head in sorted(heads.collect()):
+        alike[head] += 1
+        keys.append({FILE: file, "head": f"{head} {alike[head]}"})
+    listed = F.from_json(F.lit(json.dumps(keys)), f"array<struct<{FILE}:string,head:string>>")
+    frame = log.frame.join(F.broadcast(whole.sparkSession.range(1).select(F.inline(listed))), FILE, "left")
+    return replace(
+        log, frame=frame.withColumn("place", F.xxhash64("head", POSITION)).drop("head"), placed_by=tuple(columns)
+    )
+
+
 def key_name(log: Log) -> str:
     if name := log.settings.unit or log.settings.id:
         return f"column {normalised(name)}"
     if POSITION in log.frame.columns:
-        return "file and position"
+        return BY_PLACE
     raise ConfigError(
         "The rows cannot be split into stable folds: they have no file position, and no id. Set logs.id to a column "
         "that is unique for each row, or logs.unit to the user or visit."
     )
 
 
-def key_share(log: Log, salt: str) -> Column:
+def key_share(log: Log, salt: str, by_file_name: bool = False) -> Column:
     """A number in [0, 1) for each unit (else each row), the same under any partitioning."""
     key_name(log)
-    key = list(map(F.col, log.roles_among("unit", "id")))[:1] or file_position()
+    key = list(map(F.col, log.roles_among("unit", "id")))[:1] or [F.col("place")]
+    key = [F.substring_index(FILE, "/", -1), F.col(POSITION)] if by_file_name else key
     return F.pmod(F.xxhash64(F.lit(salt), *key), F.lit(BUCKETS)) / BUCKETS
 
 
@@ -52,6 +81,7 @@ def split_rule(log: Log, settings: Split) -> SplitRule:
             seed=settings.seed,
             select_from=gate_from - settings.select,
             gate_from=gate_from,
+            columns=log.placed_by or (),
         )
     # Exact counts in fixed bins: an approximate quantile would depend on the partitioning.
     times = log.frame.select(_first_time(log).alias("time"))
@@ -85,12 +115,14 @@ def _first_time(log: Log) -> Column:
 def with_folds(log: Log, rule: SplitRule) -> Log:
     """Add the column `fold`. A rule that was stored with a model must name the same key."""
     key = key_name(log) if rule.by == "hash" else _time_key(log)
-    if key != rule.key:
+    by_file_name = (key, rule.key) == (BY_PLACE, BY_FILE_NAME)
+    if key != rule.key and not by_file_name:
         raise ConfigError(
             f"The model's folds were drawn by {rule.key}, but this config would draw them by {key or 'nothing'}, so "
             "its training rows could reach the gate. Use the same logs.unit, logs.id and logs.time as in training."
         )
-    place = key_share(log, f"fold {rule.seed}") if rule.by == "hash" else _first_time(log)
+    log = with_places(log, rule.columns) if rule.key == BY_PLACE else log
+    place = key_share(log, f"fold {rule.seed}", by_file_name) if rule.by == "hash" else _first_time(log)
     fold = F.when(place < rule.select_from, "train").when(place < rule.gate_from, "select").otherwise("gate")
     return replace(log, frame=log.frame.withColumn("fold", fold))
 

@@ -44,6 +44,19 @@ class Table:
     decimal: str = "."
     mostly_numbers: frozenset[str] = frozenset()  # text columns of a text file in which most cells are numbers
     notes: tuple[Finding, ...] = field(default_factory=tuple)
+    files: int | None = None
+    # Columns that cannot be read with one meaning, by their normalised names. They matter only if they are used.
+    disputed: Mapping[str, Finding] = field(default_factory=dict)
+    maps: frozenset[str] = frozenset()  # the frame's columns that the source holds as maps
+    skipped: int = 0  # lines that are not rows
+    filters: tuple[tuple[str, DataFrame], ...] = ()  # why rows were left out, with the frame before each time
+
+    def filtered(self, reason: str, kept: DataFrame) -> "Table":
+        return replace(self, frame=kept, filters=(*self.filters, (reason, self.frame)))
+
+    @property
+    def whole(self) -> DataFrame:
+        return self.filters[0][1] if self.filters else self.frame
 
     def noting(self, *notes: Finding) -> "Table":
         return replace(self, notes=(*self.notes, *notes))
@@ -90,7 +103,11 @@ class Table:
 
     def require(self, named_by: Mapping[str, str]) -> None:
         """Report every absent column at once. `named_by` maps each column to the config key that names it."""
-        findings = [self._absent(name, key) for name, key in named_by.items() if self.find(name) is None]
+        disputed = {name: self.disputed[normalised(name)] for name in named_by if normalised(name) in self.disputed}
+        absent = [
+            self._absent(name, key) for name, key in named_by.items() if not (self.find(name) or name in disputed)
+        ]
+        findings = [*disputed.values(), *absent]
         if findings:
             raise InvalidDataError(findings)
 

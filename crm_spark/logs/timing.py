@@ -15,7 +15,7 @@ from crm_spark.findings import Finding, info, invalid
 
 from .checks.scan import EXAMPLES, RowCheck, malformed_checks, scan
 from .table import Table
-from .values import LATEST_SECOND, as_number, as_seconds
+from .values import LATEST_SECOND, as_number
 
 
 def with_feedback(table: Table, feedback: Table, settings: Logs, outcomes: Sequence[str]) -> Table:
@@ -72,26 +72,23 @@ def with_feedback(table: Table, feedback: Table, settings: Logs, outcomes: Seque
 
 def in_time(table: Table, settings: Logs) -> Table:
     """Young rows all go, rewarded or not: keeping those whose reward came early would bias every estimate."""
-    if not settings.time or not (settings.since or settings.until or settings.maturity):
-        return table
-    seconds = as_seconds(table.column(settings.time), table.type_of(settings.time), settings.time_unit)
+    seconds, everything = F.col("time"), table.frame
     # A row without a usable time stays, for validation to report.
     is_unusable = seconds.isNull() | (F.abs(seconds) > LATEST_SECOND)
-    wanted = F.lit(True)
-    if settings.since:
-        wanted &= seconds >= settings.since.timestamp()
-    if settings.until:
-        wanted &= seconds < settings.until.timestamp()
-    if maturity := settings.maturity:
-        as_of = maturity.as_of.timestamp() if isinstance(maturity.as_of, datetime) else time.time()
-        if maturity.as_of == "latest":
-            latest = table.frame.where(seconds <= as_of).agg(F.max(seconds)).collect()[0][0]
-            as_of = as_of if latest is None else latest
-        is_mature = seconds <= as_of - maturity.seconds
-        if young := table.frame.where(wanted & ~is_mature & ~is_unusable).count():
-            when = datetime.fromtimestamp(max(as_of, 0), timezone.utc).isoformat(timespec="seconds")
-            message = f"{young:,} rows were younger than {maturity.window} at {when}, and were left out."
-            remedy = "If feedback was collected until later than that, set logs.maturity.as_of."
-            table = table.noting(info("immature_rows", message, remedy, young))
-        wanted &= is_mature
-    return replace(table, frame=table.frame.where(wanted | is_unusable))
+    ends = [seconds >= settings.since.timestamp()] if settings.since else []
+    ends += [seconds < settings.until.timestamp()] if settings.until else []
+    if ends:
+        table = table.filtered("outside_window", everything.where((ends[0] & ends[-1]) | is_unusable))
+    if not (maturity := settings.maturity):
+        return table
+    as_of = maturity.as_of.timestamp() if isinstance(maturity.as_of, datetime) else time.time()
+    if maturity.as_of == "latest":
+        latest = everything.where(seconds <= as_of).agg(F.max(seconds)).collect()[0][0]
+        as_of = as_of if latest is None else latest
+    is_mature = (seconds <= as_of - maturity.seconds) | is_unusable
+    if young := table.frame.where(~is_mature).count():
+        when = datetime.fromtimestamp(max(as_of, 0), timezone.utc).isoformat(timespec="seconds")
+        message = f"{young:,} rows were younger than {maturity.window} at {when}, and were left out."
+        remedy = "If feedback was collected until later than that, set logs.maturity.as_of."
+        table = table.noting(info("immature_rows", message, remedy, young))
+    return table.filtered("immature", table.frame.where(is_mature))

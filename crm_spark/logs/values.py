@@ -21,7 +21,7 @@ LATEST_SECOND = 1e11
 
 
 def number_pattern(decimal: str) -> str:
-    return rf"(?i)^[+-]?((\d+[{decimal}]?\d*|[{decimal}]\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
+    return rf"(?i)^[+-]?((\d+[{decimal}]?\d*|[{decimal}]\d+)(e[+-]?\d+)?|(?<![+-])nan|inf|infinity)$"
 
 
 def is_number(kind: T.DataType) -> bool:
@@ -67,13 +67,27 @@ def as_id(column: Column, kind: T.DataType) -> Column:
     return F.when(F.trim(column) != "", column) if shape_of(kind) == "text" else column.cast("string")
 
 
-def as_seconds(column: Column, kind: T.DataType, unit: str = "s") -> Column:
-    """Seconds since 1970. `unit` is that of a number."""
-    if isinstance(kind, T.NumericType):
-        return column.cast("double") / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[unit]
-    return (F.try_to_timestamp(column) if shape_of(kind) == "text" else column.cast("timestamp")).cast("double")
-
-
 def outside(column: Column, low: float, high: float) -> Column:
     """Also true of null and NaN, which Spark orders above every number."""
     return ~F.coalesce((column >= low) & (column <= high), F.lit(False))
+
+
+def hashed(column: Column, kind: T.DataType) -> Column:
+    """Spark's hash skips nulls and runs lists together, so (x, null) would equal (null, x). This one does not."""
+    if isinstance(kind, T.StructType):
+        return F.xxhash64(column.isNull(), *(hashed(column[field.name], field.dataType) for field in kind))
+    if not isinstance(kind, T.ArrayType):
+        return F.xxhash64(column.isNull(), column)
+    entries = F.transform(column, lambda entry: hashed(entry, kind.elementType))
+    if is_number(kind.elementType):  # a lambda on every entry is slow, and only a list with a null needs it
+        entries = F.when(F.array_contains(column.cast("array<double>"), INFINITY).isNull(), entries)
+        return F.xxhash64(column.isNull(), column, entries)
+    return F.xxhash64(column.isNull(), entries)
+
+
+def canonical(column: Column, kind: T.DataType, decimal: str) -> Column:
+    """A hash of a cell that is the same whether a text file's column was read as numbers or as text."""
+    if shape_of(kind) not in ("number", "text"):
+        return hashed(column, kind)
+    number = as_number(column, kind, decimal)
+    return F.xxhash64(number.isNull(), number, *([F.when(number.isNull(), column)] if shape_of(kind) == "text" else []))

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .features import as_ids
 from .spec import PolicyError
+from .vocabulary import as_ids
 
 CHALLENGER_ARM, CONTROL_ARM = "challenger", "control"
 

@@ -13,7 +13,9 @@ from .batch import Batch
 from .features import FeatureEncoder, as_lists, fields_of, list_lengths
 from .network import Tower, Weights
 from .space import ActionSpace, Columns
-from .spec import Actions, PolicyError, Spec
+from .spec import Actions, Feature, PolicyError, Spec
+from .values import read_feature
+from .vocabulary import Vocabulary, as_ids, in_any_width, meaning_of
 
 # The item tower runs once for every candidate, so it is kept small.
 ITEM_HIDDEN_LIMIT = 32
@@ -48,9 +50,10 @@ class CandidateSpace(ActionSpace):
     network = TwoTowers
 
     def __init__(self, spec: Spec, items: pa.Table | None = None) -> None:
-        super().__init__(spec)
+        super().__init__(spec, items)
         self._item = FeatureEncoder(spec.actions.item_inputs)
         self._items = {} if items is None else {name: items[name].combine_chunks() for name in items.column_names}
+        self._catalogue = Vocabulary(items[spec.actions.id_field].to_pylist() if items else (), spec.actions.id_field)
 
     def types(self) -> dict[str, pa.DataType]:
         return {"items": pa.large_list(pa.struct(self._item.types())), "action": pa.int64()}
@@ -64,7 +67,7 @@ class CandidateSpace(ActionSpace):
         if self.actions.offered_column is None:
             return super().offered(columns, rows)
         listed = self.listed(columns)
-        return as_lists(list_lengths(listed), self.listed_ids(listed))
+        return as_lists(list_lengths(listed), as_ids(self.listed_ids(listed)))
 
     def served(self, chosen: NDArray[np.generic], offered: pa.Array) -> pa.Array:
         # With an id listed twice, the propensity of one position would not be that action's.
@@ -82,15 +85,25 @@ class CandidateSpace(ActionSpace):
 
     def _encode_items(self, columns: Columns, offered: pa.Array) -> pa.Array:
         ids, fields = offered.flatten(), {}
-        if self._items:
-            found = pc.index_in(ids, self._items[self.actions.id_field])
-            fields = {name: values.take(found) for name, values in self._items.items()}
         if self.actions.offered_column is not None:
-            entries = self.listed(columns).flatten()
-            if pa.types.is_struct(entries.type):
-                fields |= fields_of(entries)
+            listed = self.listed(columns)
+            ids, entries = self.listed_ids(listed), listed.flatten()
+            fields = fields_of(entries) if pa.types.is_struct(entries.type) else {}
+        if self._items:
+            found = self._catalogue.positions(ids)
+            for feature in (one for one in self.actions.item_inputs.features if one.name in self._items):
+                stored = self._items[feature.name].take(pa.array(found, mask=found < 0))
+                fields[feature.name] = _own_or_stored(feature, fields.get(feature.name), stored)
         encoded = self._item.encode(fields | {self.actions.id_field: ids}, len(ids))
         return as_lists(list_lengths(offered), pa.StructArray.from_arrays(list(encoded.values()), list(encoded)))
+
+
+def _own_or_stored(feature: Feature, own: pa.Array | None, stored: pa.Array) -> pa.Array:
+    """One new candidate that carries a feature must not hide the item table from the others."""
+    if own is None or own.null_count == len(own):
+        return stored
+    pairs = zip(own.to_pylist(), stored.to_pylist(), strict=True) if own.null_count else None
+    return own if pairs is None else read_feature(feature, [theirs if ours is None else ours for ours, theirs in pairs])
 
 
 def _position_among(offered: pa.Array, action: pa.Array) -> pa.Array:
@@ -99,4 +112,7 @@ def _position_among(offered: pa.Array, action: pa.Array) -> pa.Array:
     matches = np.flatnonzero(np.asarray(pc.equal(offered.flatten(), action.cast(pa.string()).take(row))))
     position = np.full(len(offered), -1)
     position[row[matches]] = matches - (np.cumsum(lengths) - lengths)[row[matches]]
+    for missed in np.flatnonzero(position < 0):  # Spark and Arrow spell some numbers differently
+        wanted, *listed = (in_any_width(meaning_of(one)) for one in (str(action[missed]), *offered[missed].as_py()))
+        position[missed] = listed.index(wanted) if wanted in listed else -1
     return pa.array(position)

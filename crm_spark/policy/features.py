@@ -1,6 +1,5 @@
 """Raw Arrow columns to dense inputs and embedding slots."""
 
-import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,6 +8,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from .spec import Feature, Inputs, PolicyError
+from .values import read_feature, read_ids
+from .vocabulary import Vocabulary, buckets_of, positions_in
 
 Bag = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]  # row, slot, amount
 
@@ -29,26 +30,10 @@ def fields_of(structs: pa.Array) -> dict[str, pa.Array]:
     return {field.name: values for field, values in zip(structs.type, structs.flatten(), strict=True)}
 
 
-def as_ids(values: pa.Array) -> pa.Array:
-    """One spelling for an id. pandas turns whole numbers into floats as soon as one is missing."""
-    if pa.types.is_decimal(values.type):
-        return pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$|^(0)\.?E-\d+$", r"\1")
-    if not pa.types.is_floating(values.type):
-        return values.cast(pa.string())
-    is_whole = pc.and_(pc.equal(values, pc.floor(values)), pc.less(pc.abs(values), 2.0**53))
-    whole = pc.if_else(is_whole, values, None).cast(pa.int64()).cast(pa.string())
-    return pc.coalesce(whole, pc.if_else(pc.is_nan(values), None, values).cast(pa.string()))
-
-
-def positions_in(values: pa.Array, known: pa.Array) -> NDArray[np.int64]:
-    """Each value's position among the known strings, or -1."""
-    return np.asarray(pc.index_in(as_ids(values), known).fill_null(-1), dtype=np.int64)
-
-
 class FeatureEncoder:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
-        self._vocabularies = {f.name: pa.array(f.vocabulary, pa.string()) for f in inputs.features}
+        self._vocabularies = {f.name: Vocabulary(f.vocabulary, f.name) for f in inputs.features}
 
     def types(self) -> dict[str, pa.DataType]:
         bag = {"slots": pa.large_list(pa.int64()), "amounts": pa.large_list(pa.float32())}
@@ -62,11 +47,13 @@ class FeatureEncoder:
             if feature.name not in columns:
                 raise PolicyError(f"The policy needs the feature {feature.name!r}; it was given {sorted(columns)}.")
             block = dense[:, first_input : first_input + feature.dense_width]
+            column = read_feature(feature, columns[feature.name])
             try:
                 if feature.kind in ("number", "list"):
-                    _standardise(feature, _numbers(feature, columns[feature.name]), block)
+                    _standardise(feature, _numbers(feature, column), block)
                 else:
-                    row, slot, amount = self._bag(feature, columns[feature.name])
+                    row, slot, amount = self._bag(feature, column)
+                    _require_finite(feature, amount)
                     if feature.slots:
                         bags.append((row, slot + first_slot, amount))
                     else:
@@ -87,11 +74,10 @@ class FeatureEncoder:
         return row, slot[row], np.ones(len(row), np.float32)
 
     def _slots(self, feature: Feature, values: pa.Array) -> NDArray[np.int64]:
-        if not feature.hash_buckets:
-            return positions_in(values, self._vocabularies[feature.name])
-        coded = as_ids(values).dictionary_encode()
-        buckets = [zlib.crc32(value.encode()) % feature.hash_buckets for value in coded.dictionary.to_pylist()]
-        return np.array([*buckets, -1])[np.asarray(coded.indices.fill_null(-1), dtype=np.int64)]
+        values, vocabulary = read_ids(values), self._vocabularies[feature.name]
+        if feature.hash_buckets:
+            return buckets_of(values, feature.hash_buckets, feature.by_meaning, feature.name)
+        return vocabulary.positions(values) if feature.by_meaning else positions_in(values, vocabulary.ids)
 
     def _named(self, feature: Feature, column: pa.Array) -> Bag:
         if column.null_count == len(column):
@@ -149,6 +135,13 @@ def _standardise(feature: Feature, values: NDArray[np.float64], out: NDArray[np.
     if feature.limit is not None:
         standard.clip(-feature.limit, feature.limit, out=standard)
     out[:, : feature.width] = standard
+    if feature.limit is None:
+        _require_finite(feature, out)
+
+
+def _require_finite(feature: Feature, values: NDArray[np.float32]) -> None:
+    if not np.isfinite(values).all():
+        raise PolicyError(f"Feature {feature.name!r} holds a number too large for the network. Scale it down.")
 
 
 def _entries(feature: Feature, column: pa.Array) -> Bag:
@@ -159,7 +152,7 @@ def _entries(feature: Feature, column: pa.Array) -> Bag:
     if pa.types.is_struct(column.type):
         indices, values = pc.struct_field(column, "indices").cast(indices.type), pc.struct_field(column, "values")
     lengths, indexed = list_lengths(values), np.asarray(indices.is_valid())
-    if (list_lengths(indices) != lengths)[indexed].any():
+    if (list_lengths(indices) != lengths)[indexed].any() or indices.flatten().null_count:
         raise PolicyError(f"Feature {feature.name!r} has a row whose indices and values differ in length.")
     row = np.repeat(np.arange(len(column)), lengths)
     index = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]

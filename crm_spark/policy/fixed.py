@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from .features import as_rows, list_lengths, positions_in
+from .features import as_rows, list_lengths
 from .space import ActionSpace, Columns
 from .spec import Actions
 
@@ -15,13 +15,13 @@ class FixedSpace(ActionSpace):
 
     def encode(self, columns: Columns, rows: int, action: pa.Array | None) -> dict[str, pa.Array]:
         eligible = {"eligible": self._eligible(self.listed(columns))} if self.actions.offered_column else {}
-        return eligible | ({} if action is None else {"action": pa.array(positions_in(action, self.ids))})
+        return eligible | ({} if action is None else {"action": pa.array(self.vocabulary.positions(action))})
 
     def has_distance(self, other: Actions) -> bool:
         return True
 
     def _eligible(self, listed: pa.Array) -> pa.Array:
-        position = positions_in(self.listed_ids(listed), self.ids)
+        position = self.vocabulary.positions(self.listed_ids(listed))
         row = np.repeat(np.arange(len(listed)), list_lengths(listed))
         eligible = np.zeros((len(listed), len(self.ids)), np.uint8)
         eligible[row[position >= 0], position[position >= 0]] = 1

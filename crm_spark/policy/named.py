@@ -1,6 +1,7 @@
 """Named features, from the two notations that Vowpal Wabbit's logs use. Readers and serving share these rules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 from .spec import PolicyError
@@ -65,14 +66,17 @@ def _entries(prefix: str, key: str, value: Any) -> Iterator[tuple[str, float]]:
         yield prefix + key, float(value)
 
 
-def as_named(value: Any) -> Named | None:
-    """Whatever a caller sends for a named feature."""
+def as_named(value: Any, known: Collection[str] = ()) -> Named:
+    """Whatever a caller sends for a named feature. JSON may hold the value of a `known` name as text."""
     if isinstance(value, str):
-        return from_text(value.strip())
-    if not isinstance(value, Mapping):
-        return None
-    if set(value) == {"names", "values"}:
-        return {key: list(entries) for key, entries in value.items()}
-    if all(isinstance(entry, int | float) for entry in value.values()):  # a map column, whose every key counts
-        return {"names": list(value), "values": [float(entry) for entry in value.values()]}
-    return from_json(value)
+        # As in Vowpal Wabbit, what comes before the first | is a label, a tag or `shared`.
+        return from_text(value[max(0, value.find("|")) :].strip())
+    if not isinstance(value, Mapping):  # a map, as Arrow and pandas list it
+        pairs = [(pair["key"], pair["value"]) if isinstance(pair, Mapping) else pair for pair in value]
+        if any(isinstance(pair, str) or len(pair) != 2 for pair in pairs):
+            raise PolicyError("a list must hold pairs of a name and a number")
+        return {"names": [name for name, _ in pairs], "values": [entry for _, entry in pairs]}
+    if set(value) == {"names", "values"} and not isinstance(value["names"], str | Number):
+        return {key: [] if entries is None else list(entries) for key, entries in value.items()}
+    is_map = (key in known if isinstance(entry, str) else not hasattr(entry, "__len__") for key, entry in value.items())
+    return {"names": list(value), "values": list(value.values())} if all(is_map) else from_json(value)

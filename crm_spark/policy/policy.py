@@ -57,9 +57,12 @@ class Policy:
         if batch.offered is not None and not batch.offered.any(1).all():
             column = self.spec.actions.offered_column
             raise PolicyError(f"A row of {column!r} lists no action that this policy was trained on.")
-        offered = self.encoder.space.offered(columns, rows).cast(
-            pa.large_list(self.output_types()["actions"].value_type)
-        )
+        try:
+            offered = self.encoder.space.offered(columns, rows).cast(
+                pa.large_list(self.output_types()["actions"].value_type)
+            )
+        except pa.ArrowInvalid as error:
+            raise PolicyError(f"This policy's actions are of the type {self.spec.actions.id_type}. {error}") from None
         generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
         chosen, propensity = self.distribution.sample(probabilities, generator)
         lengths = list_lengths(offered)

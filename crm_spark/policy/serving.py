@@ -5,19 +5,25 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from .named import as_named
+from .kinds import KINDS, resolve
 from .policy import Policy
-from .spec import Inputs, PolicyError, Spec
+from .spec import PolicyError
+from .values import Raw, read_feature
+
+# Now, and not on first use: a model's copy of this package may lie in a folder that is deleted once it is loaded.
+for _kind in KINDS.values():
+    resolve(_kind.space)
 
 # Bounds the memory of one forward pass, however many rows a caller sends.
 CHUNK_ROWS = 4096
 
 
 def predict(policy: Policy, frame: pd.DataFrame, seed: int | None = None) -> pd.DataFrame:
+    features = {feature.name: feature for feature in policy.spec.inputs.features}
+    raw = {name: _raw(name, frame[name]) for name in policy.spec.columns if name in frame}
     columns = {
-        name: _to_arrow(name, _with_names(policy.spec, name, frame[name]))
-        for name in policy.spec.columns
-        if name in frame
+        name: read_feature(features[name], column) if name in features else policy.encoder.space.read(column)
+        for name, column in raw.items()
     }
     decisions: dict[str, list[Any]] = {"action": [], "propensity": [], "actions": [], "probabilities": []}
     for start in range(0, len(frame), CHUNK_ROWS):
@@ -28,36 +34,8 @@ def predict(policy: Policy, frame: pd.DataFrame, seed: int | None = None) -> pd.
     return pd.DataFrame(decisions, index=frame.index)
 
 
-def _with_names(spec: Spec, name: str, column: pd.Series) -> pd.Series:
-    def named_in(inputs: Inputs) -> list[str]:
-        return [feature.name for feature in inputs.features if feature.kind == "named"]
-
-    def candidate(position: int, entry: Any) -> dict[str, Any]:
-        # As in Vowpal Wabbit, a candidate may be its features alone, and is then known by its position.
-        if not (isinstance(entry, dict) and spec.actions.id_field in entry and set(fields) <= set(entry)):
-            entry = {spec.actions.id_field: position, fields[0]: entry}
-        return dict(entry) | {field: as_named(entry[field]) for field in fields}
-
-    if name in named_in(spec.inputs):
-        return column.map(as_named)
-    if name == spec.actions.offered_column and (fields := named_in(spec.actions.item_inputs)):
-        return column.map(lambda entries: [candidate(*pair) for pair in enumerate(entries)], na_action="ignore")
-    return column
-
-
-def _to_arrow(name: str, column: pd.Series) -> pa.Array:
-    if column.dtype == object:
-        column = column.map(_plain)
-    try:
-        values = pa.array(column, from_pandas=True)
-    except pa.ArrowException as error:
-        raise PolicyError(f"Column {name!r} mixes values of different types: {error}") from error
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-
-
-def _plain(value: Any) -> Any:
-    """Spark ML vectors as {indices, values}, recognised without importing pyspark."""
-    if hasattr(value, "toArray"):
-        return {"indices": getattr(value, "indices", None), "values": value.values}
-    return value
+def _raw(name: str, column: pd.Series) -> Raw:
+    if column.ndim > 1:
+        raise PolicyError(f"The frame has {column.shape[1]} columns named {name!r}. Keep the one that is meant.")
+    is_loose = column.dtype == object or isinstance(column.dtype, pd.CategoricalDtype | pd.SparseDtype | pd.PeriodDtype)
+    return column.tolist() if is_loose else pa.array(column, from_pandas=True)

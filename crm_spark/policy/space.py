@@ -8,9 +8,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .distributions import Distribution, OneOfMany
-from .features import as_ids, as_lists, fields_of, list_lengths
+from .features import as_lists, fields_of, list_lengths
 from .network import Network, Perceptron
 from .spec import Actions, PolicyError, Spec
+from .values import Raw, read_ids, read_offer
+from .vocabulary import Vocabulary
 
 Columns = Mapping[str, pa.Array]
 
@@ -22,7 +24,9 @@ class ActionSpace(ABC):
     network: Callable[[Spec], Network] = Perceptron
 
     def __init__(self, spec: Spec, items: pa.Table | None = None) -> None:
-        self.spec, self.actions, self.ids = spec, spec.actions, pa.array(spec.actions.ids, pa.string())
+        self.spec, self.actions, self._has_items = spec, spec.actions, items is not None
+        self.vocabulary = Vocabulary(spec.actions.ids, spec.actions.offered_column or "action")
+        self.ids = self.vocabulary.ids
 
     @abstractmethod
     def types(self) -> dict[str, pa.DataType]:
@@ -56,10 +60,14 @@ class ActionSpace(ABC):
         """About how many a row's actions take in a forward pass."""
         return len(self.ids)
 
+    def read(self, column: Raw) -> pa.Array:
+        """The column that lists each row's actions, as it is encoded."""
+        actions = self.actions
+        return read_offer(actions.offered_column or "", column, actions.id_field, actions.item_inputs, self._has_items)
+
     def listed(self, columns: Columns) -> pa.Array:
-        name = self.actions.offered_column
-        listed = columns.get(name or "")
-        if listed is None or not hasattr(listed, "value_lengths") or not list_lengths(listed).all():
+        name = self.actions.offered_column or ""
+        if name not in columns or not list_lengths(listed := self.read(columns[name])).all():
             raise PolicyError(f"The policy needs the column {name!r}, with a list of one action or more in each row.")
         return listed
 
@@ -68,4 +76,4 @@ class ActionSpace(ABC):
         ids = fields_of(entries).get(self.actions.id_field) if pa.types.is_struct(entries.type) else entries
         if ids is None or ids.null_count:
             raise PolicyError(f"Every entry of {self.actions.offered_column!r} needs an id.")
-        return as_ids(ids)
+        return read_ids(ids)

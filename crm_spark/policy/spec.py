@@ -32,6 +32,7 @@ class Feature(Frozen):
     flags_missing: bool = False
     vocabulary: tuple[str, ...] = ()
     hash_buckets: int = 0
+    by_meaning: bool = True  # a model of format version 1 matches values by their spelling alone
 
     @property
     def slots(self) -> int:

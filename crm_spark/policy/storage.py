@@ -11,7 +11,7 @@ import safetensors.torch
 from .policy import Policy
 from .spec import PolicyError, Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PolicyFiles = Mapping[str, bytes]
 
@@ -34,6 +34,9 @@ def from_files(files: PolicyFiles) -> Policy:
             f"This policy has format version {description['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade crm_spark."
         )
+    if description["format_version"] == 1:
+        for inputs in (description["spec"]["inputs"], description["spec"]["actions"]["item_inputs"]):
+            inputs["features"] = [feature | {"by_meaning": False} for feature in inputs["features"]]
     items = pq.read_table(pa.BufferReader(files["items.parquet"])) if "items.parquet" in files else None
     weights = safetensors.torch.load(files["weights.safetensors"])
     return Policy(Spec.model_validate(description["spec"]), weights, description["sharpness"], items)

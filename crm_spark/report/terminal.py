@@ -22,7 +22,7 @@ from crm_spark.results import (
 )
 
 from .failure import printable
-from .text import number, run_status, segment_name, with_error
+from .text import number, run_status, segment_name, where_rows_went, with_error
 
 COLOURS = {"error": "red", "reject": "red", "warning": "yellow", "inconclusive": "yellow", "promote": "green"}
 COLOURS |= {"go": "green", "stop": "red", "wait": "yellow"}
@@ -48,6 +48,8 @@ def print_table(console: Console, title: str, headers: Sequence[str], rows: Iter
 
 
 def show(console: Console, result: Record) -> None:
+    if counts := getattr(result, "row_counts", None):
+        say(console, where_rows_went(counts))
     if isinstance(result, ValidateResult):
         show_validation(console, result)
     if isinstance(result, EvaluateResult):

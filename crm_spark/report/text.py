@@ -5,7 +5,7 @@ from crm_spark.estimation.estimators import ESTIMATORS, Estimate
 from crm_spark.estimation.rules import segment_label
 from crm_spark.estimation.statistics import SegmentValue
 from crm_spark.estimation.summary import Lift, PolicySummary
-from crm_spark.results import SweepRun
+from crm_spark.results import RowCounts, SweepRun
 
 
 def number(value: float | None, figures: int = 4) -> str:
@@ -27,6 +27,13 @@ def estimates_of(policy: PolicySummary) -> dict[str, Estimate]:
 
 def segment_name(key: dict[str, SegmentValue]) -> str:
     return ", ".join(f"{column} = {segment_label(value)}" for column, value in key.items())
+
+
+def where_rows_went(counts: RowCounts) -> str:
+    files = "" if counts.files is None else f" in {counts.files:,} file{'s' * (counts.files != 1)}"
+    parts = counts.model_dump(exclude={"files", "found"})
+    went = ", ".join(f"{rows:,} {name.replace('_', ' ')}" for name, rows in parts.items() if rows)
+    return f"Found {counts.found:,} rows{files}: {went}."
 
 
 def run_status(run: SweepRun) -> str:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pyspark.sql import functions as F
+from safetensors import SafetensorError
 
 from crm_spark.cluster.session import barrier_obstacle, check_workers, is_local, task_slots
 from crm_spark.cluster.training import LostWorkerError, train_on_spark
@@ -102,8 +104,9 @@ def fit(
         frame = frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
     job.stage(stage)
     names = [f"{CHECKPOINTS}/{key}/{name}.safetensors" for name in settings.learners]
-    if key and all(finished := [job.output.read(name) or b"" for name in names]):
-        return [replace(SweepOutcome.from_bytes(content), was_stored=True) for content in finished]
+    with suppress(SafetensorError):  # one that was cut short costs only the time to train again
+        if key and all(finished := [job.output.read(name) or b"" for name in names]):
+            return [replace(SweepOutcome.from_bytes(content), was_stored=True) for content in finished]
     checkpoints = Checkpoints(job.output, f"{CHECKPOINTS}/{key}") if key else None
     inputs, on_gpus, retries = model_inputs(log, [template]), settings.device == "cuda", 0
     while True:

@@ -1,8 +1,8 @@
 """What every command needs: a session, the log and somewhere to write."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
@@ -14,14 +14,16 @@ from crm_spark.config import Config
 from crm_spark.config.logs import VW_DEFAULTS
 from crm_spark.config.schema import Attempts
 from crm_spark.config.stages import Reading
-from crm_spark.credentials import secrets_in, without_credentials
+from crm_spark.credentials import HIDDEN, secrets_in, without_credentials
 from crm_spark.errors import CrmSparkError, InvalidDataError
 from crm_spark.findings import warning
+from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.checks.quarantine import quarantined
 from crm_spark.logs.checks.validation import Profile, validate_log
 from crm_spark.logs.reading import read_log
 from crm_spark.logs.roles import Log
 from crm_spark.logs.sources.readers import describe
+from crm_spark.logs.split import with_places
 from crm_spark.results import ValidateResult
 
 from .output import Output
@@ -37,6 +39,10 @@ Data = DataFrame | None
 
 SQL_SETTINGS = {
     "spark.sql.legacy.parquet.nanosAsLong": "true",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+    "spark.sql.files.ignoreCorruptFiles": "false",
+    "spark.sql.files.ignoreMissingFiles": "false",
     # Past the default of 100 columns, Spark stops compiling the aggregation.
     "spark.sql.codegen.maxFields": "400",
 }
@@ -67,11 +73,17 @@ class Job:
     def store(self) -> "Store":
         return self.open_store()
 
+    @cached_property
+    def placed_log(self) -> Log:
+        """Ready for folds."""
+        return with_places(self.log, self.log.settings.features)
+
     def checked(self, more_features: Sequence[str] = (), fingerprint: bool = True) -> Profile:
-        log = self.log
+        log = self.placed_log if fingerprint else self.log
         self.stage("Validating")
         features = list(dict.fromkeys([*log.settings.features, *more_features]))
         profile = validate_log(log, features, segments=self.reading.segments, fingerprint=fingerprint).or_raise()
+        profile = replace(profile, counts=count_rows(log.table, profile.rows))
         self.output.write_result("validate", profile.result())
         return profile
 
@@ -110,7 +122,10 @@ class Job:
 
 
 @contextmanager
-def open_job(config: Config, spark: Spark, data: Data, on_progress: Progress | None) -> Iterator[Job]:
+def open_job(
+    config: Config, spark: Spark, data: Data, on_progress: Progress | None, alone: bool = False
+) -> Iterator[Job]:
+    """`alone` is for the commands that register or judge a version."""
     # By shape, since Spark 3.5's Connect classes do not derive from the classic ones.
     data = cast(DataFrame, spark) if hasattr(spark, "schema") else data
     given = data.sparkSession if data is not None else cast(SparkSession | None, spark)
@@ -124,6 +139,7 @@ def open_job(config: Config, spark: Spark, data: Data, on_progress: Progress | N
         return Store.open(config)
 
     with ExitStack() as cleanup:
+        cleanup.enter_context(output.alone() if alone else nullcontext())
         session = cleanup.enter_context(spark_session(config.name, config.spark, given))
         cleanup.enter_context(sql_settings(session, SQL_SETTINGS))
         job = Job(
@@ -145,7 +161,7 @@ def open_job(config: Config, spark: Spark, data: Data, on_progress: Progress | N
             # A source's own messages may repeat its options.
             message = str(error)
             for secret in secrets_in(config.model_dump()):
-                message = message.replace(secret, "(hidden)")
+                message = message.replace(secret, HIDDEN)
             if message == str(error):
                 raise
             raise (type(error) if isinstance(error, CrmSparkError) else RuntimeError)(message) from None

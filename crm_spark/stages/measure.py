@@ -17,6 +17,7 @@ from crm_spark.estimation.statistics import Cell
 from crm_spark.estimation.terms import MAX_WEIGHT
 from crm_spark.logs.roles import Log
 from crm_spark.logs.table import with_columns
+from crm_spark.logs.values import shape_of
 
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
@@ -118,8 +119,14 @@ def measure(
         {name: subject(name, plan) for name, plan in plans.items()},
         unit=F.col("unit") if log.settings.unit else None,
         group=None if group is None else F.col("group"),
-        segments=[{name: log.table.column(name) for name in names} for names in segments],
+        segments=[{name: _segment_key(log, name) for name in names} for names in segments],
     )
+
+
+def _segment_key(log: Log, name: str) -> Column:
+    """A time as text, since Python would receive it in the driver's own zone, where two instants can read alike."""
+    column = log.table.column(name)
+    return column.cast("string") if shape_of(log.table.type_of(name)) == "time" else column
 
 
 def _scored(

@@ -1,13 +1,15 @@
 """The results and statistics in the `output` folder."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
 
-from crm_spark.errors import ConfigError
+from crm_spark.errors import ConfigError, CrmSparkError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell, Statistics
 from crm_spark.findings import Record
@@ -26,6 +28,18 @@ class Output(Folder):
     def write_result(self, step: str, result: Record) -> None:
         """Cluster deploy modes hide a job's stdout and its exit code, so each result is also a file."""
         self.write(f"{step}.json", result.model_dump_json(indent=2).encode())
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Refuse a second job on a local folder. The system frees the lock if its holder dies."""
+        try:
+            lock = FileLock(self.local / ".lock", timeout=0).acquire() if self.local else nullcontext()
+        except Timeout:
+            raise CrmSparkError(
+                f"Another job is training or gating in {self.path('')}. Run again once it ends."
+            ) from None
+        with lock:
+            yield
 
 
 def statistics_to_parquet(cells: Iterable[Cell], plans: Mapping[str, Plan], extra: Mapping[str, Any] = {}) -> bytes:

@@ -3,7 +3,7 @@
 import math
 
 from crm_spark.config.schema import Diagnostics
-from crm_spark.estimation.plan import Plan, champion_forms, comparisons_for
+from crm_spark.estimation.plan import Outcome, Plan, champion_forms, comparisons_for
 from crm_spark.findings import Finding, info
 from crm_spark.logs.roles import Log
 
@@ -30,13 +30,14 @@ def cap_assumption(cap: float | None, declared: float | None) -> list[Finding]:
 def plan_for(log: Log, cap: float | None) -> Plan:
     """Each outcome, against the logger."""
     first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
-    return Plan(
-        outcomes=log.outcomes,
-        comparisons=comparisons_for(len(log.outcomes)),
-        pivot=float(first[len(first) // 2]) if first else 0.0,
-        unit_cap=cap,
-        propensity_floor=log.settings.propensity.floor,
+    pivot, floor = float(first[len(first) // 2]) if first else 0.0, log.settings.propensity.floor
+    return plan_without_rows(log.outcomes).model_copy(
+        update={"pivot": pivot, "unit_cap": cap, "propensity_floor": floor}
     )
+
+
+def plan_without_rows(outcomes: tuple[Outcome, ...]) -> Plan:
+    return Plan(outcomes=outcomes, comparisons=comparisons_for(len(outcomes)))
 
 
 def against_champion(plan: Plan, target: Weighted, champion: Weighted | None) -> Plan:

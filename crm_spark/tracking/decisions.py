@@ -7,7 +7,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from crm_spark.estimation.decision import Decision
 
-from .moves import make_challenger
+from .moves import follow_verdict
 from .runs import metrics_of
 from .store import STEP_TAG, Store
 
@@ -33,7 +33,7 @@ def latest_decision(store: Store, version: ModelVersion) -> Decision | None:
     if not (uri := version.tags.get("decision")):
         return None
     _, run_id, artifact = uri.split("/", 2)
-    return Decision.model_validate_json(store.read(run_id, artifact))
+    return Decision.from_json(store.read(run_id, artifact), uri)
 
 
 def record_decision(
@@ -73,6 +73,5 @@ def record_decision(
     for name, value in tags.items():
         client.set_model_version_tag(version.name, version.version, name, value)
     # The alias moves after these, so a challenger always has its decision on record.
-    if judgement.verdict == "promote":
-        make_challenger(store, version, f"It passed the gate: {tags['decision']}")
+    follow_verdict(store, version, judgement.verdict == "promote", tags["decision"])
     client.set_model_version_tag(version.name, version.version, KEY_TAG, keys[1])

@@ -36,15 +36,14 @@ class PolicyModel(PythonModel):
         # MLflow 3.1 also calls this while saving, before the model's code is on the path.
         if importlib.util.find_spec("{package}") is None:
             return
-        from {package} import storage
+        from {package} import serving, storage
 
+        self.serving = serving
         self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
 
     def predict(self, context, model_input, params=None):
-        from {package} import serving
-
         seed = (params or {{}}).get("seed", -1)
-        return serving.predict(self.policy, model_input, None if seed < 0 else seed)
+        return self.serving.predict(self.policy, model_input, None if seed < 0 else seed)
 
 
 set_model(PolicyModel())

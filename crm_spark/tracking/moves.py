@@ -53,9 +53,11 @@ def move_alias(
     return move
 
 
-def make_challenger(store: Store, version: ModelVersion, why: str) -> None:
-    """Unless it is past that stage: a rerun of the gate must not bring back a champion, old or present."""
-    current = holder(store, CHALLENGER)
-    holders = {version_uri(one) for one in (current, holder(store, CHAMPION)) if one}
-    if version_uri(version) not in holders and not {ROLLED_BACK_TAG, PREVIOUS_TAG} & set(version.tags):
-        move_alias(store, CHALLENGER, current, version, why)
+def follow_verdict(store: Store, version: ModelVersion, has_passed: bool, decision_uri: str) -> None:
+    """The challenger is the version that last passed the gate, and only for as long as that is its latest verdict."""
+    current, champion = holder(store, CHALLENGER), holder(store, CHAMPION)
+    holds, reigns = (one is not None and version_uri(one) == version_uri(version) for one in (current, champion))
+    if holds and not has_passed:
+        move_alias(store, CHALLENGER, version, None, f"It did not pass a later gate: {decision_uri}")
+    elif has_passed and not (holds or reigns or ROLLED_BACK_TAG in version.tags):
+        move_alias(store, CHALLENGER, current, version, f"It passed the gate: {decision_uri}")

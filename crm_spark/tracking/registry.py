@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,17 @@ from pathlib import Path
 from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.pyfunc import PyFuncModel
+from mlflow.pyfunc import load_model as load_pyfunc
 
 from crm_spark.errors import ConfigError, CrmSparkError
 from crm_spark.policy.storage import to_files
 
 from .model import Model, load_model, save_model
-from .store import Store
+from .store import Store, unless_it_exists
 
 CHALLENGER, CHAMPION = "challenger", "champion"
+TRAINING_KEY_TAG = "training_key"
 REGISTRY_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>\d+|latest)|@(?P<alias>[\w-]+))")
 ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
 
@@ -45,16 +49,26 @@ def log_model(store: Store, run_id: str, model: Model) -> None:
         store.client.log_artifacts(run_id, str(Path(scratch) / "model"), "model")
 
 
-def register(store: Store, run_id: str, model: Model) -> str:
+def versions_with(store: Store, key: str) -> list[ModelVersion]:
+    """Those trained under this key, the earliest first."""
+    found = store.client.search_model_versions(f"tags.{TRAINING_KEY_TAG} = '{key}'")
+    return sorted(
+        (version for version in found if version.name == store.name), key=lambda version: int(version.version)
+    )
+
+
+def register(store: Store, run_id: str, model: Model, key: str) -> str | None:
+    """None if another job has registered the same training meanwhile. MLflow has no lock, so the later one yields."""
     client = store.client
     log_model(store, run_id, model)
-    try:
+    with unless_it_exists():
         client.create_registered_model(store.name)
-    except MlflowException as error:
-        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
-            raise
-    source = f"{client.get_run(run_id).info.artifact_uri}/model"
-    return version_uri(client.create_model_version(store.name, source, run_id, tags={"verdict": "not_gated"}))
+    source, tags = f"{client.get_run(run_id).info.artifact_uri}/model", {"verdict": "not_gated", TRAINING_KEY_TAG: key}
+    version = client.create_model_version(store.name, source, run_id, tags=tags)
+    if any(int(other.version) < int(version.version) for other in versions_with(store, key)):
+        client.delete_model_version(store.name, version.version)
+        return None
+    return version_uri(version)
 
 
 def find_version(store: Store, uri: str) -> ModelVersion | None:
@@ -85,6 +99,16 @@ def pin(store: Store, uri: str) -> Pinned:
     with tempfile.TemporaryDirectory() as scratch:
         folder = download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri)
         return Pinned(uri, load_model(Path(folder)), version)
+
+
+def load_as_a_user(store: Store, version: ModelVersion) -> PyFuncModel:
+    """With the model's own code."""
+    source, search_path = store.client.get_model_version_download_uri(version.name, version.version), list(sys.path)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            return load_pyfunc(download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri), True)
+        finally:
+            sys.path[:] = search_path
 
 
 def holder(store: Store, alias: str) -> ModelVersion | None:

@@ -7,10 +7,9 @@ from pathlib import Path
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.results import SweepRun, Training, ValidateResult
 
-from .registry import version_uri
+from .registry import TRAINING_KEY_TAG, version_uri, versions_with
 from .store import STEP_TAG, Store
 
-TRAINING_KEY_TAG = "training_key"
 SWEEP_PARAMS = {"learner", "objective", "translation", "variance_penalty", "clip", "smoothing"}
 SWEEP_PARAMS |= {"weight_decay", "input_noise", "embedding_rate"}
 
@@ -64,15 +63,13 @@ def log_training(
 
 def earlier_training(store: Store, key: str) -> tuple[str, str | None, Training] | None:
     """The run, the version and the record of a training with this key, if one got as far as its result."""
-    for run in store.client.search_runs([store.experiment_id()], f"tags.{TRAINING_KEY_TAG} = '{key}'"):
-        run_id = run.info.run_id
-        versions = store.client.search_model_versions(f"run_id = '{run_id}'")
-        uri = next((version_uri(version) for version in versions if version.name == store.name), None)
-        if uri is None and run.info.status != "FINISHED":
-            continue
-        training = Training.model_validate_json(store.read(run_id, "training.json"))
-        if uri is not None or not any(one.selected for one in training.sweep):  # else its version was deleted
-            if run.info.status != "FINISHED":
-                store.end_run(run_id)
-            return run_id, uri, training
+    for version in versions_with(store, key)[:1]:
+        if store.client.get_run(run_id := str(version.run_id)).info.status != "FINISHED":
+            store.end_run(run_id)
+        return run_id, version_uri(version), Training.model_validate_json(store.read(run_id, "training.json"))
+    finished = f"tags.{TRAINING_KEY_TAG} = '{key}' and attributes.status = 'FINISHED'"
+    for run in store.client.search_runs([store.experiment_id()], finished):
+        training = Training.model_validate_json(store.read(run.info.run_id, "training.json"))
+        if not any(one.selected for one in training.sweep):  # else its version was deleted
+            return run.info.run_id, None, training
     return None

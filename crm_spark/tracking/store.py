@@ -15,13 +15,36 @@ from urllib.parse import urlsplit
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL, make_url
 
 from crm_spark.config import Config
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError
+from crm_spark.folder import local_path
 
 STEP_TAG = "crm_spark_step"
 OUTPUT_TAG = "crm_spark_output"
+
+
+@contextmanager
+def unless_it_exists() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+
+
+def sqlite_in(folder: Path | None) -> str:
+    if folder is None:
+        raise ConfigError("SQLite cannot live under a remote `output`. Set mlflow.tracking_uri.")
+    folder.mkdir(parents=True, exist_ok=True)
+    uri = URL.create("sqlite", database=str(folder / "mlflow.db")).render_as_string()
+    if make_url(uri).database != str(folder / "mlflow.db"):
+        raise ConfigError(
+            f"This SQLAlchemy cannot open a database in {folder}. Leave the ? out of `output`, or upgrade it."
+        )
+    return uri
 
 
 @dataclass(frozen=True)
@@ -36,19 +59,14 @@ class Store:
     @classmethod
     def open(cls, config: Config) -> "Store":
         uri = config.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        is_remote = "://" in config.output and not config.output.startswith("file://")
-        folder = Path(config.output.removeprefix("file://")).expanduser().resolve()
-        if uri is None:
-            if is_remote:
-                raise ConfigError("SQLite cannot live under a remote `output`. Set mlflow.tracking_uri.")
-            folder.mkdir(parents=True, exist_ok=True)
-            uri = f"sqlite:///{folder / 'mlflow.db'}"
+        folder = local_path(config.output)
+        uri = uri or sqlite_in(folder)
         # A database holds no files, and MLflow's default would put them in whatever folder the job started in.
         is_database = urlsplit(uri).scheme.partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
-        artifacts = f"{config.output.rstrip('/')}/mlartifacts" if is_remote else str(folder / "mlartifacts")
+        artifacts = f"{config.output.rstrip('/')}/mlartifacts" if folder is None else (folder / "mlartifacts").as_uri()
         registry = config.mlflow.registry_uri or os.environ.get("MLFLOW_REGISTRY_URI")
         client = MlflowClient(uri, registry or (None if uri.startswith("databricks") else uri))
-        place = without_credentials(config.output).rstrip("/") if is_remote else str(folder)
+        place = without_credentials(config.output).rstrip("/") if folder is None else str(folder)
         key = hashlib.sha256(place.encode()).hexdigest()[:16]
         experiment = config.mlflow.experiment or config.name
         return cls(client, uri, config.name, experiment, artifacts if is_database else None, key)
@@ -60,7 +78,9 @@ class Store:
     def experiment_id(self) -> str:
         found = self.client.get_experiment_by_name(self.experiment)
         if found is None:
-            return self.client.create_experiment(self.experiment, self.artifact_root)
+            with unless_it_exists():
+                self.client.create_experiment(self.experiment, self.artifact_root)
+            return self.experiment_id()
         if found.lifecycle_stage != "active":
             raise ConfigError(
                 f"The MLflow experiment {self.experiment!r} was deleted. Restore it, or use another name."

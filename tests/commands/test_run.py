@@ -14,6 +14,7 @@ import yaml
 from pytest import approx
 
 from crm_spark import ConfigError, CrmSparkError, evaluate, gate, load_config, recompute, run, train
+from crm_spark.config.stages import Reading
 from crm_spark.logs.reading import read_log
 from crm_spark.logs.split import in_fold, with_folds
 from tests import oracle, worlds
@@ -68,7 +69,11 @@ def test_a_better_policy_is_promoted_and_its_bound_is_true(result, config, clien
 
 def test_the_gate_scored_exactly_the_served_probabilities(spark, result, config, load_pyfunc):
     with ExitStack() as cleanup:
-        rows = in_fold(with_folds(read_log(spark, config, cleanup), result.split), "gate").frame.select("id").collect()
+        rows = (
+            in_fold(with_folds(read_log(spark, config.narrowed(Reading), cleanup), result.split), "gate")
+            .frame.select("id")
+            .collect()
+        )
     held_out = frame_of(LOG).iloc[[int(row.id) for row in rows]]
     served = load_pyfunc(result.model_uri).predict(held_out)
     chosen = [
@@ -168,6 +173,7 @@ def test_the_gate_refuses_another_key_and_rejects_bad_data(spark, result, config
         gate(load_config(config, {"logs": {"unit": None}}), spark)
     rejected = gate(load_config(config, {"logs": {"reward": {"range": [0, 0.5]}}}), spark)
     assert (rejected.verdict, rejected.has_invalid_data) == ("reject", True)
+    assert gate(config, spark).verdict == "promote"
 
 
 def test_a_successor_must_beat_the_champion(spark, result, config, client):

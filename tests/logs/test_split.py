@@ -8,8 +8,9 @@ from pytest import approx
 
 from crm_spark import ConfigError
 from crm_spark.cluster.session import sql_settings
+from crm_spark.config.stages import Reading
 from crm_spark.logs.reading import read_log
-from crm_spark.logs.split import split_rule, with_folds
+from crm_spark.logs.split import split_rule, with_folds, with_places
 from tests import worlds
 
 LOG = worlds.shop(3000)
@@ -17,7 +18,7 @@ LOG = worlds.shop(3000)
 
 def folds(spark, config, data=None):
     with ExitStack() as cleanup:
-        log = read_log(spark, config, cleanup, data)
+        log = with_places(read_log(spark, config.narrowed(Reading), cleanup, data), config.logs.features)
         frame = with_folds(log, split_rule(log, config.split)).frame
         return {int(key): fold for key, fold in frame.select(log.table.alias("id"), "fold").collect()}
 
@@ -63,3 +64,18 @@ def test_a_split_by_time_puts_the_latest_rows_in_the_gate(spark, configure):
     log = LOG | {"at": np.datetime64("2026-12-01T00:00:00", "us") + LOG["id"] * np.timedelta64(1, "m")}
     found = folds(spark, configure(log, {"split": {"by": "time"}}, time="at"))
     assert [found[row] for row in range(3000)] == ["train"] * 2100 + ["select"] * 450 + ["gate"] * 450
+
+
+def test_without_a_key_rows_keep_their_folds_under_any_name_with_other_feedback_and_beside_new_rows(
+    spark, configure, tmp_path
+):
+    def written(folder, files):
+        for name, (start, end) in files.items():
+            columns = LOG | {"click": 1 - LOG["click"]} if folder == "later" else LOG
+            worlds.write(tmp_path / folder / name, {key: values[start:end] for key, values in columns.items()})
+        return folds(spark, configure(tmp_path / folder, features=["age"]))
+
+    first = written("first", {"a.parquet": (0, 1000), "b.parquet": (1000, 2000)})
+    later = written("later", {"z.parquet": (0, 1000), "y.parquet": (1000, 2500), "a.parquet": (2500, 3000)})
+    assert first.items() <= later.items()
+    assert np.mean([first[row] == first[row + 1000] for row in range(1000)]) < 0.6

@@ -1,5 +1,9 @@
 """`evaluate`: what each policy would have earned on the log."""
 
+from dataclasses import replace
+
+from pyspark.sql import functions as F
+
 from crm_spark.config import Config as Config
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.gate import Gate
@@ -8,8 +12,9 @@ from crm_spark.errors import ConfigError
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
 from crm_spark.estimation.statistics import merge_cells
+from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.roles import Log
-from crm_spark.logs.split import in_fold, split_rule, with_folds
+from crm_spark.logs.split import split_rule, with_folds
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
 from crm_spark.stages.job import Job as Job
@@ -27,24 +32,28 @@ def evaluate(
     settings = Scanning.of(config)
     with open_job(config, spark, data, on_progress) as job:
         scanner = Scanner(job, settings)
-        log = _chosen_rows(scanner)
+        log, fold = _with_folds(scanner), settings.evaluate.fold
+        notes = [
+            one for source in scanner.sources.values() for one in source.findings(log if fold == "gate" else job.log)
+        ]
+        log = log if fold == "all" else log.only("other_folds", F.col("fold") == fold)
         scanned = scan_changes(scanner, log) if settings.evaluate.partitions else scanner.scan(log, scanner.check(log))
-        result = _result(scanner, scanned, config.gate)
+        result = _result(scanner, replace(scanned, findings=(*scanned.findings, *notes)), config.gate)
         job.output.write_result("evaluate", result)
         return result
 
 
-def _chosen_rows(scanner: Scanner) -> Log:
-    log, split, rules = (
-        scanner.job.log,
+def _with_folds(scanner: Scanner) -> Log:
+    job, split, rules = (
+        scanner.job,
         scanner.settings.split,
         {one.model.training.split for one in scanner.pinned.values()},
     )
     if split is None:
-        return log
+        return job.log
     if len(rules) > 1:
         raise ConfigError("evaluate.fold: these models were trained under different splits, so they share no fold.")
-    return in_fold(with_folds(log, rules.pop() if rules else split_rule(log, split)), scanner.settings.evaluate.fold)
+    return with_folds(job.log, rules.pop()) if rules else with_folds(job.placed_log, split_rule(job.placed_log, split))
 
 
 def _result(scanner: Scanner, scanned: Scanned, gate: Gate) -> EvaluateResult:
@@ -75,5 +84,6 @@ def _result(scanner: Scanner, scanned: Scanned, gate: Gate) -> EvaluateResult:
         policies=policies,
         segments=tuple(segments.values()),
         findings=scanned.findings,
+        row_counts=count_rows(scanned.table, total.rows),
         statistics=job.output.write("statistics/evaluate.parquet", statistics_to_parquet(scanned.cells, scanned.plans)),
     )

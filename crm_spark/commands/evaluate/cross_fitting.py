@@ -9,7 +9,7 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.learning.learners import NetworkLearner
 from crm_spark.learning.sweep import best_of
 from crm_spark.logs.roles import Log
-from crm_spark.logs.split import fold_sizes, in_fold, key_share
+from crm_spark.logs.split import fold_sizes, in_fold, key_share, with_places
 from crm_spark.objectives import REWARD_MODEL
 from crm_spark.policy.policy import Policy
 from crm_spark.stages.fitting import describe_fold, fit, untrained_policy, worker_count
@@ -19,6 +19,7 @@ HELD_OUT_SHARE = 0.15
 
 
 def with_halves(log: Log) -> Log:
+    log = with_places(log, log.settings.features)
     return replace(log, frame=log.frame.withColumn("half", (key_share(log, "half") >= 0.5).cast("long")))
 
 

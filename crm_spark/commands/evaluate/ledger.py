@@ -40,7 +40,12 @@ class Ledger:
 
     @classmethod
     def open(cls, output: Output, key: str) -> "Ledger":
-        return cls.read(output, f"statistics/partitions/{key}.parquet")
+        """A file that was cut short is only a lost shortcut: its partitions are scanned again."""
+        name = f"statistics/partitions/{key}.parquet"
+        try:
+            return cls.read(output, name)
+        except (OSError, ValueError, KeyError, TypeError):
+            return cls(name)
 
     @classmethod
     def read(cls, output: Output, name: str) -> "Ledger":

@@ -9,7 +9,6 @@ from pyspark.sql.types import DataType
 
 from crm_spark.config.logs import Logs
 from crm_spark.config.schema import Evaluate, Partitions
-from crm_spark.config.stages import Scanning
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation import audit
 from crm_spark.findings import info
@@ -33,9 +32,13 @@ def scan_changes(scanner: Scanner, log: Log) -> Scanned:
     assert settings is not None
     log.table.require({settings.column: "evaluate.partitions"})
     kind = log.table.type_of(settings.column)
-    if reason := _obstacle(job.reading.logs, scanner.settings, log):
-        log = log.where(_in_window(log.table.column(settings.column), kind, settings))
-        scanned = scanner.scan(log, scanner.check(log))
+    has_window, in_window = (
+        (settings.first, settings.last) != (None, None),
+        _in_window(log.table.column(settings.column), kind, settings),
+    )
+    window = log.only("outside_window", in_window) if has_window else log
+    if reason := _obstacle(scanner, log):
+        scanned = scanner.scan(window, scanner.check(window))
         note = info("full_scan", f"Every partition was scanned, because {reason}.")
         return replace(scanned, findings=(*scanned.findings, note))
 
@@ -65,7 +68,9 @@ def scan_changes(scanner: Scanner, log: Log) -> Scanned:
         )
         rows, audits = scanned.rows, _audits(part, profile, list(changed))
         # The audit is run again on the merged window, where it has the power of a full scan.
-        warnings = [one for one in profile.findings if not (audits and one.check in audit.CHECKS)]
+        warnings = [
+            one for one in profile.findings if not (audits and one.check in audit.CHECKS) and one not in log.table.notes
+        ]
         for name, ledger in behind.items():
             cells = [replace(cell, policy="policy") for cell in scanned.cells if cell.policy == name]
             ledger.put(scanned.plans[name], cells, changed, scanner.concerning(warnings, name))
@@ -80,13 +85,14 @@ def scan_changes(scanner: Scanner, log: Log) -> Scanned:
         one for ledger in ledgers.values() for label in sorted(wanted) for one in ledger.findings[label]
     )
     first = next(iter(ledgers.values()))
-    notes = cap_assumption(first.plan.unit_cap if first.plan else None, scanner.settings.max_unit_weight)
+    notes = [*log.table.notes]
+    notes += cap_assumption(first.plan.unit_cap if first.plan else None, scanner.settings.max_unit_weight)
     if totals := [first.audits[label] for label in sorted(wanted) if label in first.audits]:
         notes += audit.audit(audit.merge_totals(totals), log.settings.propensity.floor)
     if log.settings.id and rows < sum(c.statistics.rows for c in first.cells if c.group in wanted and not c.segment):
         message = "Ids were checked for repeats within each scan, but not against the stored partitions."
         notes.append(info("ids_partly_checked", message, "`validate` checks all."))
-    return Scanned(rows, plans, cells, (*findings, *notes))
+    return Scanned(rows, plans, cells, (*findings, *notes), window.table)
 
 
 def _audits(part: Log, profile: Profile, labels: list[str]) -> dict[str, audit.AuditTotals]:
@@ -95,7 +101,8 @@ def _audits(part: Log, profile: Profile, labels: list[str]) -> dict[str, audit.A
     return audit_totals(part, F.col("table_partition"), len(labels))
 
 
-def _obstacle(logs: Logs, settings: Scanning, log: Log) -> str | None:
+def _obstacle(scanner: Scanner, log: Log) -> str | None:
+    logs, settings = scanner.job.reading.logs, scanner.settings
     if log.settings.unit:
         return "a unit's rows may span partitions, and merging them as if independent would understate the variance"
     if settings.fitting:
@@ -108,8 +115,9 @@ def _obstacle(logs: Logs, settings: Scanning, log: Log) -> str | None:
         return "late feedback and the quarantine can change a partition's rows although its files stay the same"
     if CLOCK.search(logs.where or ""):
         return "logs.where depends on the clock; use evaluate.partitions.first and last instead"
-    if settings.split and settings.split.by == "time":
-        return "folds by time move as the table grows"
+    rules = [one.model.training.split.by for one in scanner.pinned.values()] if settings.split else []
+    if settings.split and (settings.split.by == "time" or "time" in rules or "place" in log.frame.columns):
+        return "folds by time, or without logs.id, may move as the table grows"
     return None
 
 
@@ -142,4 +150,4 @@ def _key(scanner: Scanner, name: str) -> str:
     reading = job.reading.model_copy(update={"logs": job.reading.logs.narrowed(Logs, features=())})
     policies = [scanner.sources[one].identity() for one in dict.fromkeys((name, evaluate.champion)) if one]
     splits = settings.split and sorted(one.model.training.split.model_dump_json() for one in scanner.pinned.values())
-    return own.key(reading.key(), policies, splits, job.spark.conf.get("spark.sql.session.timeZone"))
+    return own.key(reading.key(), policies, splits)

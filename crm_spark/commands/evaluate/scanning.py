@@ -13,6 +13,7 @@ from crm_spark.logs.checks.rows import LARGEST
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.checks.validation import Profile, validate_log
 from crm_spark.logs.roles import Log
+from crm_spark.logs.table import Table
 from crm_spark.logs.values import outside
 from crm_spark.stages import plans
 from crm_spark.stages.job import Job
@@ -29,6 +30,7 @@ class Scanned:
     plans: dict[str, Plan]
     cells: list[Cell]
     findings: tuple[Finding, ...]
+    table: Table  # which knows the rows that were left out
 
 
 class Scanner:
@@ -101,4 +103,4 @@ class Scanner:
         first = next(iter(planned))
         job.require_rows(profile.rows, sum(c.statistics.rows for c in cells if c.policy == first and c.segment is None))
         assumed = plans.cap_assumption(shared.unit_cap, self.settings.max_unit_weight)
-        return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed))
+        return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed), log.table)

@@ -13,7 +13,7 @@ from crm_spark.cluster.session import spark_session, sql_settings
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
-from crm_spark.logs.sources.readers import format_of, located, read_table
+from crm_spark.logs.sources.readers import format_of, read_table
 from crm_spark.logs.survey import survey_columns
 from crm_spark.logs.table import Table
 from crm_spark.results import InitResult
@@ -55,7 +55,7 @@ def init(
     if on_progress is not None:
         on_progress("Looking at the table", None)
     with spark_session("init", {}, spark) as session, sql_settings(session, SQL_SETTINGS), ExitStack() as cleanup:
-        kind = None if is_table else format_of(session, located(session, source))
+        kind = None if is_table else format_of(session, source)
         table = read_table(session, source, cleanup)
         table.require({name: f"--{key}" for key, name in (("reward", reward), ("loss", loss)) if name})
         columns = survey_columns(table)

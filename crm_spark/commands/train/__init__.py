@@ -1,6 +1,7 @@
 """`train`: sweep, check, select, log and register."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mlflow.exceptions import MlflowException
 
@@ -12,9 +13,9 @@ from crm_spark.findings import Finding, info, invalid
 from crm_spark.learning.learners import LEARNERS
 from crm_spark.learning.sweep import SweepOutcome
 from crm_spark.logs.checks.validation import Profile
-from crm_spark.logs.identity import seen_rows
+from crm_spark.logs.identity import remember
 from crm_spark.logs.roles import Log
-from crm_spark.logs.split import FoldSize, fold_sizes, in_fold, split_rule, with_folds
+from crm_spark.logs.split import BY_FILE_NAME, BY_PLACE, FoldSize, fold_sizes, in_fold, split_rule, with_folds
 from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.policy import Policy
 from crm_spark.report.plots import sweep_plot
@@ -23,11 +24,14 @@ from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, untrained_
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.measure import require_inputs
 from crm_spark.tracking.model import Model
-from crm_spark.tracking.registry import Pinned, log_model, pin, register
-from crm_spark.tracking.runs import TRAINING_KEY_TAG, earlier_training, log_sweep_run, log_training
+from crm_spark.tracking.registry import TRAINING_KEY_TAG, Pinned, log_model, pin, register
+from crm_spark.tracking.runs import earlier_training, log_sweep_run, log_training
 from crm_spark.tracking.store import STEP_TAG
 
 from .choosing import Choice, at_confidence, choose
+
+# The other notes are about the log, which is checked afresh when a training is reused.
+OWN_NOTES = ("sweep_edge", "resumed")
 
 
 def train(
@@ -36,7 +40,7 @@ def train(
     """Train the sweep and register its winner. The gate fold is not used."""
     config = load_config(config)
     trainer = Trainer.of(config)
-    with open_job(config, spark, data, on_progress) as job:
+    with open_job(config, spark, data, on_progress, alone=True) as job:
         return trainer.train(job, job.checked())
 
 
@@ -55,11 +59,16 @@ class Trainer:
 
     def train(self, job: Job, profile: Profile) -> TrainResult:
         job.stage("Splitting, and fitting the encoder")
-        rule, start_from = split_rule(job.log, self.settings.split), self.settings.fitting.train.start_from
-        log = with_folds(job.log, rule)
+        start_from = self.settings.fitting.train.start_from
+        start, rule = (
+            pin(job.store, start_from) if start_from else None,
+            split_rule(job.placed_log, self.settings.split),
+        )
+        if start and rule.key == BY_PLACE and start.model.training.split.key in (BY_PLACE, BY_FILE_NAME):
+            rule = rule.model_copy(update=start.model.training.split.model_dump(include={"key", "columns"}))
+        log = with_folds(job.placed_log, rule)
         sizes = fold_sizes(log)
         job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
-        start = pin(job.store, start_from) if start_from else None
         key = self.settings.key(
             profile.fingerprint, rule.model_dump(), [size.rows for size in sizes.values()], start and start.digest
         )
@@ -69,7 +78,10 @@ class Trainer:
         run_id, uri, training = earlier or self._afresh(job, log, profile, rule, sizes, start, key)
         job.output.remove(CHECKPOINTS)
         sweep = tuple(at_confidence(run, self.confidence, sizes) for run in training.sweep)
-        stated = dict(training.model_copy(update={"sweep": sweep}))
+        notes = (*profile.findings, *(note for note in training.notes if note.check in OWN_NOTES))
+        stated: dict[str, Any] = dict(
+            training.model_copy(update={"sweep": sweep, "notes": notes}), row_counts=profile.counts
+        )
         result = TrainResult(
             **stated, run_id=run_id, model_uri=uri, tracking_uri=job.store.public_uri, reused=bool(earlier)
         )
@@ -97,7 +109,7 @@ class Trainer:
 
         job.stage("Scoring the sweep")
         choice = choose(settings.train, log, sizes, template, learners, outcomes)
-        seen = seen_rows(log, profile.rows, template.spec.columns)
+        memory, seen = remember(log, profile.rows, template.spec.columns)
         training = Training(
             source=job.source,
             data_fingerprint=profile.fingerprint,
@@ -106,6 +118,7 @@ class Trainer:
             outcome=log.outcomes[0],
             logged=choice.logged,
             sweep=choice.runs,
+            memory=memory,
             notes=(*profile.findings, *choice.notes, *_resumption(outcomes[0])),
         )
         parameters: dict[str, object] = {"workers": workers}
@@ -141,7 +154,9 @@ class Trainer:
             for index, policy in choice.policies.items() if self.settings.fitting.train.keep_runs else ():
                 log_model(store, ids[index], Model(policy, None, training, seen))
             winner = next((choice.policies[index] for index, run in enumerate(runs) if run.selected), None)
-            uri = register(store, run_id, Model(winner, choice.reward_model, training, seen)) if winner else None
+            uri = register(store, run_id, Model(winner, choice.reward_model, training, seen), key) if winner else None
+            if winner and uri is None:
+                raise CrmSparkError("Another job has just registered this same training. Run again to reuse it.")
             return run_id, uri, training
 
 

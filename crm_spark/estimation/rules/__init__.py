@@ -5,7 +5,7 @@ from typing import Literal
 
 from .base import Evidence, Rule
 from .data import data_rule, data_rules, usable_ess, weight_rules
-from .lifts import Requirement, lift_rules, requirements, segment_label, settle_guardrail_bounds
+from .lifts import Requirement, lift_rules, lift_rules_by_label, requirements, segment_label, settle_guardrail_bounds
 
 __all__ = [
     "RULE_SETS", "Evidence", "Requirement", "Rule", "Verdict", "apply_rules", "data_rule", "requirements",
@@ -15,7 +15,10 @@ __all__ = [
 Verdict = Literal["promote", "reject", "inconclusive"]
 
 # A decision is recomputed by the set that made it, so a released set never changes: add the next one.
-RULE_SETS: dict[int, tuple[Callable[[Evidence], Iterable[Rule]], ...]] = {1: (data_rules, weight_rules, lift_rules)}
+RULE_SETS: dict[int, tuple[Callable[[Evidence], Iterable[Rule]], ...]] = {
+    1: (data_rules, weight_rules, lift_rules_by_label),
+    2: (data_rules, weight_rules, lift_rules),
+}
 
 
 def apply_rules(evidence: Evidence) -> list[Rule]:

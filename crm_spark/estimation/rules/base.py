@@ -10,7 +10,7 @@ from ..statistics import SegmentStatistics, Statistics
 
 Consequence = Literal["reject", "inconclusive", "warning"]
 Bound = Literal["finite_sample", "asymptotic"]
-LATEST_RULE_SET = 1
+LATEST_RULE_SET = 2
 
 
 class Rule(Finding):

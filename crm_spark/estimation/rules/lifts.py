@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from crm_spark.config.gate import Gate
+from crm_spark.config.gate import Gate, Protected
 
 from ..betting import lift_lower_bound
 from ..estimators import Estimators, quantile
@@ -41,8 +41,24 @@ def settle_guardrail_bounds(settings: Gate, plan: Plan, pilot: Statistics) -> Ga
     return settings.model_copy(update={"guardrails": tuple(guardrails)})
 
 
-def segment_label(value: SegmentValue) -> str:
+def _spelled(value: SegmentValue) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def segment_label(value: SegmentValue) -> str:
+    return repr(value) if value in ("null", "") else _spelled(value)
+
+
+def _protected(protected: Protected, evidence: Evidence) -> Iterator[tuple[str, Statistics]]:
+    found = [
+        (one.key[protected.column], one.statistics) for one in evidence.segments if list(one.key) == [protected.column]
+    ]
+    for wanted in [None] if protected.values is None else map(_spelled, protected.values):
+        # The config holds 1 as text, and a column of fractions spells it 1.0.
+        named = [pair for pair in found if wanted is None or _spelled(pair[0]) in (wanted, f"{wanted}.0")]
+        yield from (
+            (segment_label(value), rows) for value, rows in named or ([(wanted, Statistics())] if wanted else [])
+        )
 
 
 def requirements(evidence: Evidence) -> Iterator[Requirement]:
@@ -58,20 +74,20 @@ def requirements(evidence: Evidence) -> Iterator[Requirement]:
             continue
         yield Requirement(f"{prefix}lift", f"lift {against}", total, comparison, settings.min_lift)
         for protected in settings.protected:
-            found = {
-                segment_label(segment.key[protected.column]): segment.statistics
-                for segment in evidence.segments
-                if list(segment.key) == [protected.column]
-            }
-            for label in found if protected.values is None else map(segment_label, protected.values):
+            for label, rows in _protected(protected, evidence):
                 subject = f"lift {against} where {protected.column} is {label}"
-                rows = found.get(label, Statistics())
                 yield Requirement(f"{prefix}segment", subject, rows, comparison, -protected.margin, is_segment=True)
 
 
 def lift_rules(evidence: Evidence) -> Iterator[Rule]:
     for required in requirements(evidence) if evidence.statistics.rows else ():
         yield from _rules_for(required, evidence)
+
+
+def lift_rules_by_label(evidence: Evidence) -> Iterator[Rule]:
+    """Rule set 1 knew a segment by its label, so that the text "null" and a real null were one."""
+    last = {(*one.key, *map(_spelled, one.key.values())): one for one in evidence.segments}
+    return lift_rules(evidence.model_copy(update={"segments": tuple(last.values())}))
 
 
 def _rules_for(required: Requirement, evidence: Evidence) -> Iterator[Rule]:

@@ -10,7 +10,9 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from crm_spark import limits
 from crm_spark.config.schema import PolicySettings
+from crm_spark.estimation.audit import AuditTotals
 from crm_spark.findings import Finding
 from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.spec import Actions, IdType
@@ -18,7 +20,7 @@ from crm_spark.policy.spec import Actions, IdType
 from ..checks.scan import RowCheck, Width
 from ..roles import Log
 from ..survey import ColumnFacts
-from ..table import wrong_type
+from ..table import Table, wrong_type
 from ..values import INFINITY, INTEGER, ROUNDING, SUM_TOLERANCE, as_id, outside, shape_of
 
 # What a list of probabilities follows: these ids, a column of ids, or by default 0, 1, 2…
@@ -48,9 +50,18 @@ class LoggedActions(ABC):
         """A logged action that a stored policy could not learn to take."""
         return None
 
+    def shown_ids(self, totals: AuditTotals) -> list[str]:
+        """Those in the log, if they are few enough to list."""
+        if self.log_count() is None:
+            return [label.removeprefix("action ") for label in totals.by_label]
+        is_text = self.is_one_id and shape_of(self.table.type_of(self.settings.column)) == "text"
+        return (
+            [row[0] for row in self.log.frame.select("action").distinct().take(limits.FIXED_ACTIONS)] if is_text else []
+        )
+
     def type_problems(self) -> Iterator[Finding]:
         yield from self.table.expect(
-            [self.settings.column], ("number", "text"), "one id a row (a list needs another `kind`)"
+            [self.settings.column], ("number", "text"), "one id a row (a list needs `kind: multilabel`)"
         )
         if name := self.settings.offered:
             entry, needed = self.table.entry_type(name), [self.settings.id_field, *(self.settings.features or ())]
@@ -63,15 +74,12 @@ class LoggedActions(ABC):
 
     def columns(self) -> dict[str, Column]:
         """`action`, and `offered` if rows list their ids."""
-        offered = {"offered": self._ids_in(self.settings.offered)} if self.settings.offered else {}
+        offered = (
+            {"offered": ids_in(self.table, self.settings.offered, self.settings.id_field)}
+            if self.settings.offered
+            else {}
+        )
         return {"action": self.table.ids(self.settings.column)} | offered
-
-    def _ids_in(self, name: str) -> Column:
-        listed, entry = self.table.column(name), self.table.entry_type(name) or T.StringType()
-        if isinstance(entry, T.StructType):
-            listed, entry = listed[self.settings.id_field], entry[self.settings.id_field].dataType
-        is_fractional = isinstance(entry, T.FractionalType)
-        return F.transform(listed, lambda one: as_id(one, entry)) if is_fractional else listed.cast("array<string>")
 
     def checks(self) -> Iterator[RowCheck]:
         name, action, offered = self.settings.column, F.col("action"), F.col("offered")
@@ -96,7 +104,13 @@ class LoggedActions(ABC):
         return F.log(F.size("offered")) if self.settings.offered else None
 
     def listed_ids(self, ids: ListedIds) -> Column | None:
-        return self._ids_in(ids) if isinstance(ids, str) else F.lit(list(ids)) if ids else None
+        return (
+            ids_in(self.table, ids, self.settings.id_field)
+            if isinstance(ids, str)
+            else F.lit(list(ids))
+            if ids
+            else None
+        )
 
     def named_ids(self, listed: Column, ids: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """Those that a list of probabilities follows in every row. None means the row's own candidates or labels."""
@@ -147,3 +161,12 @@ class LoggedActions(ABC):
 
 def has_no_probabilities(listed: Column) -> Column:
     return listed.isNull() | F.exists(listed, lambda p: outside(p, 0, 1 + ROUNDING))
+
+
+def ids_in(table: Table, name: str, id_field: str) -> Column:
+    """From a list of ids, or of structs that have one."""
+    listed, entry = table.column(name), table.entry_type(name) or T.StringType()
+    if isinstance(entry, T.StructType):
+        listed, entry = listed[id_field], entry[id_field].dataType
+    is_fractional = isinstance(entry, T.FractionalType)
+    return F.transform(listed, lambda one: as_id(one, entry)) if is_fractional else listed.cast("array<string>")

@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 from crm_spark import limits
 from crm_spark.findings import Finding, invalid
 from crm_spark.logs.roles import Log
+from crm_spark.logs.values import hashed
 
 from .features import feature_checks, width_of
 from .scan import EXAMPLES, RowCheck, Width, malformed_checks, scan
@@ -22,7 +23,9 @@ def item_frame(log: Log) -> DataFrame:
 
 def item_fingerprint(log: Log) -> str:
     assert log.items is not None and log.settings.action.items is not None
-    rows = F.xxhash64("id", *map(log.items.alias, log.settings.action.items.features))
+    rows = F.xxhash64(
+        "id", *(hashed(log.items.column(n), log.items.type_of(n)) for n in log.settings.action.items.features)
+    )
     return f"{(item_frame(log).agg(F.bit_xor(rows)).collect()[0][0] or 0) % (1 << 64):016x}"
 
 
@@ -58,7 +61,7 @@ def check_items(log: Log) -> tuple[list[Finding], int]:
             limits.CANDIDATES_PER_ROW, found.rows, "items", "List each row's in logs.action.candidates."
         )
     duplicates = duplicate_ids(frame, "item_duplicate_id", "Give each item one row of the item table.")
-    return [*found.findings, *duplicates, *_unlisted(log, frame)], found.rows
+    return [*items.notes, *found.findings, *duplicates, *_unlisted(log, frame)], found.rows
 
 
 def _unlisted(log: Log, items: DataFrame) -> list[Finding]:

@@ -56,7 +56,7 @@ def quarantined(log: Log, settings: Quarantine, default_path: str) -> Log:
     numbers = {
         table.alias(n): parse_number(table.column(n), table.decimal) for n in worded if not log.is_categorical(n)
     }
-    table = replace(table, frame=with_columns(table.frame, numbers)).noting(*notes)
+    table = table.filtered("quarantined", with_columns(table.frame, numbers)).noting(*notes)
     kept = with_columns(frame.where(~is_bad).drop("copies"), numbers)
     return replace(log, frame=kept, table=table, quarantined=found.invalid_rows)
 

@@ -25,8 +25,17 @@ def log_checks(log: Log) -> Iterator[RowCheck]:
     for role in ("id", "unit", "time"):
         if name := getattr(log.settings, role):
             bad = outside(F.col(role), -LARGEST, LARGEST) if role == "time" else F.col(role).isNull()
-            remedy = "Write times as 2026-12-01 or 2026-12-01T09:30:00." if role == "time" else "Fill it in upstream."
+            remedy = (
+                "Write times as 2026-12-01 or 2026-12-01T09:30:00, or set logs.time_format."
+                if role == "time"
+                else "Fill it in upstream."
+            )
             yield RowCheck(f"{role}_missing", bad, log.table.column(name), f"have no usable {role} in {name!r}", remedy)
+    for name in filter(None, (log.settings.id, log.settings.unit, log.settings.action.column)):
+        if bits := {"float": 24, "double": 53}.get(log.table.type_of(name).typeName()):
+            raw, problem = log.table.column(name), f"have a floating-point {name!r} too large to be an exact id"
+            remedy = "Different ids may have become one. Write the column as integers or as text."
+            yield RowCheck("id_precision", (F.abs(raw) >= 2.0**bits) & (F.abs(raw) < INFINITY), raw, problem, remedy)
     if name := log.settings.time:
         yield RowCheck(
             "time_range",

@@ -1,5 +1,6 @@
 """Running row checks: one scan for all the counts, and a short look for examples only where a check fails."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -28,6 +29,11 @@ class RowCheck:
     remedy: str
     severity: Severity = "error"
     model: str | None = None
+    by_chance: float = 0.0  # the share of good rows that it may be true of
+
+    def tolerates(self, count: int, rows: int) -> bool:
+        expected = self.by_chance * rows
+        return count <= expected + 5 * math.sqrt(expected) + 2 * bool(expected)
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ def scan(frame: DataFrame, checks: Sequence[RowCheck], widths: Sequence[Width], 
     aggregates = [F.count(F.lit(1)), *(F.count_if(check.bad) for check in checks), *extremes, *measures.values()]
     found = iter(frame.agg(*(column.alias(f"a{index}") for index, column in enumerate(aggregates))).collect()[0])
     rows = next(found)
-    failed = [(check, count) for check in checks if (count := next(found))]
+    failed = [(check, count) for check in checks if not check.tolerates(count := next(found), rows)]
     for width in widths:
         if next(found) != next(found):
             check = _ragged(frame, width)

@@ -7,16 +7,20 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from crm_spark import limits
+from crm_spark.config.stages import digest
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.audit import UnitSizes, audit
 from crm_spark.findings import Finding, invalid, warning
+from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.roles import Log
-from crm_spark.results import ValidateResult
+from crm_spark.logs.values import hashed
+from crm_spark.results import RowCounts, ValidateResult
 
 from .drift import drift_findings
 from .features import input_checks
 from .items import check_items, duplicate_ids, item_fingerprint
 from .leaks import leak_findings, leak_measures
+from .oddities import oddity_findings, oddity_measures, spelling_findings
 from .propensities import audit_totals
 from .rows import log_checks
 from .scan import RowCheck, any_error, scan
@@ -33,7 +37,8 @@ class Profile:
     findings: tuple[Finding, ...]
     fingerprint: str | None = None
     sizes: UnitSizes | None = None
-    segment_fingerprint: int | None = None
+    gate_fingerprint: int | None = None  # of what training does not read: the guardrails and the segments
+    counts: RowCounts | None = None
     quarantined: int = 0  # further rows, which were set aside
     actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
 
@@ -44,7 +49,11 @@ class Profile:
     def result(self) -> ValidateResult:
         aside = self.quarantined
         return ValidateResult(
-            rows=self.rows + aside, invalid_rows=aside, quarantined_rows=aside, findings=self.findings
+            rows=self.rows + aside,
+            invalid_rows=aside,
+            quarantined_rows=aside,
+            row_counts=self.counts,
+            findings=self.findings,
         )
 
     def or_raise(self) -> "Profile":
@@ -53,11 +62,27 @@ class Profile:
         return self
 
 
-def row_hash(log: Log, features: Sequence[str] = ()) -> Column:
-    """Of everything in a row that a job reads. Never used for folds, since it depends on the outcome."""
-    roles = log.roles_among("id", "unit", "time", "weight")
-    outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
-    return F.xxhash64(*roles, "action", "log_propensity", *outcomes, *map(log.table.alias, features))
+def _digests(log: Log, features: Sequence[str], segments: Sequence[Sequence[str]]) -> tuple[dict[str, Column], str]:
+    """Aggregates over everything in the rows that a job reads, and a digest of those columns' names and types."""
+    names = [*features, *filter(None, [log.settings.action.offered])]
+    roles = [*log.roles_among("id", "unit", "time", "weight"), "action", "log_propensity", "outcome0"]
+    roles += ["place"] if "place" in log.frame.columns else []
+    others = [
+        *(f"outcome{index}" for index in range(1, len(log.outcomes))),
+        *(log.table.alias(n) for ns in segments for n in ns),
+    ]
+    read = [hashed(F.col(name), log.frame.schema[name].dataType) for name in (*map(log.table.alias, names), *others)]
+    row = F.xxhash64(*roles, *read[: len(names)])  # valid roles hold no null
+    # The sum tells repeated rows apart, which the exclusive or cancels.
+    sums = {
+        name: F.sum(F.pmod(one, F.lit(1 << 24)))
+        for name, one in (("sum", row), ("gate", F.xxhash64(row, *read[len(names) :])))
+    }
+    types = [
+        (log.table.spelling(name), log.table.type_of(name).simpleString())
+        for name in (*names, log.settings.action.column)
+    ]
+    return sums | {"xor": F.bit_xor(row)}, digest(types)[:8]
 
 
 def validate_log(
@@ -71,26 +96,26 @@ def validate_log(
     measures = {
         "least_propensity": F.min("propensity"),
         "nearly_certain": F.count_if(F.col("propensity") >= NEARLY_CERTAIN),
-        "least_feedback": F.min("outcome0"),
-        "most_feedback": F.max("outcome0"),
     }
-    measures |= leak_measures(log, features)
+    measures |= leak_measures(log, features) | oddity_measures(log)
     if offered := log.settings.action.offered:
         measures["offered"] = F.max(F.size(log.table.column(offered)))
     for index, names in enumerate(segments):
         measures[f"segments{index}"] = F.approx_count_distinct(F.xxhash64(*map(log.table.alias, names)), 0.02)
-    if fingerprint:
-        digest = row_hash(log, [*features, *([offered] if offered else [])])
-        # The sum tells repeated rows apart, which the exclusive or cancels.
-        measures |= {"xor": F.bit_xor(digest), "sum": F.sum(F.pmod(digest, F.lit(1 << 24)))}
-        keys = [log.table.alias(name) for names in segments for name in names]
-        measures["segment_sum"] = F.sum(F.pmod(F.xxhash64(digest, *keys), F.lit(1 << 24)))
+    sums, types = _digests(log, features, segments) if fingerprint else ({}, "")
+    measures |= sums
 
     found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
     seen, invalid_rows = found.measures, found.invalid_rows
     findings = [_with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
     if not found.rows:
-        remedy = "Check the path, and any logs.where, since, until or maturity."
+        left_out = count_rows(log.table, 0).model_dump(exclude={"files", "found", "used"})
+        causes = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in left_out.items() if count)
+        remedy = (
+            f"All were left out: {causes}. Check logs.where, since, until and maturity."
+            if causes
+            else "Check the path."
+        )
         empty = invalid("empty", "The log has no rows.", remedy, 0)
         return Profile(0, 0, (empty, *findings))
     limits.refuse_above(limits.CANDIDATES_PER_ROW, seen.get("offered") or 0, "actions listed in a row", "List fewer.")
@@ -112,9 +137,10 @@ def validate_log(
     if (rows := found.rows - found.invalid_rows) > 0:
         whole = scan(sound.frame, [], [], measures).measures if found.errors else seen
         findings += [*_whole_log_findings(log, rows, whole), *leak_findings(sound, features, rows, whole)]
+        findings += oddity_findings(sound, whole)
         findings += drift_findings(sound) if log.settings.time else []
 
-    digests = f"{found.rows}-{seen['xor'] % (1 << 64):016x}-{seen['sum']:x}" if fingerprint else None
+    digests = f"{found.rows}-{seen['xor'] % (1 << 64):016x}-{seen['sum']:x}-{types}" if fingerprint else None
     if digests and log.items is not None:
         digests += f"-{item_fingerprint(log)}"
     profile = Profile(
@@ -123,20 +149,21 @@ def validate_log(
         tuple(findings),
         digests,
         quarantined=log.quarantined,
-        segment_fingerprint=seen.get("segment_sum"),
+        gate_fingerprint=seen.get("gate"),
     )
     if not profile.is_valid:
         return profile
     totals = audit_totals(log)[""]
     actions = catalogue_size or (len(totals.by_label) if log.actions.log_count() is None else None)
     audited = audit(totals, log.settings.propensity.floor)
+    audited += spelling_findings(log.actions.shown_ids(totals))
     return replace(profile, findings=(*findings, *audited), sizes=totals.sizes, actions=actions)
 
 
 def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
     if (finding.check, finding.severity) != ("feedback_range", "error"):
         return finding
-    extremes = f" The log has {seen['least_feedback']:g} to {seen['most_feedback']:g}."
+    extremes = f" The log has {seen['least0']:g} to {seen['most0']:g}."
     return finding.model_copy(update={"message": finding.message + extremes})
 
 
@@ -149,8 +176,8 @@ def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Fin
     elif (certain := int(seen["nearly_certain"])) > NEARLY_CERTAIN * rows:
         message = f"{certain:,} of {rows:,} rows have a propensity of {NEARLY_CERTAIN} or more: they hardly explore."
         findings.append(warning("nearly_deterministic", message, explore, certain))
-    if seen["least_feedback"] == seen["most_feedback"] and rows > 1:
-        message = f"{log.outcomes[0].name!r} is {seen['most_feedback']:g} in every row, so no action looks better."
+    if seen["least0"] == seen["most0"] and rows > 1:
+        message = f"{log.outcomes[0].name!r} is {seen['most0']:g} in every row, so no action looks better."
         remedy = "Check that the feedback was joined to the log."
         findings.append(warning("constant_feedback", message, remedy, rows))
     return findings

@@ -1,5 +1,6 @@
 """CSV and TSV files. Cells are read as text, then each column takes the one type that fits all of its cells."""
 
+import csv
 import math
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -11,11 +12,12 @@ from pyspark.sql.types import StringType, StructField, StructType
 
 from crm_spark import limits
 from crm_spark.errors import InvalidDataError
-from crm_spark.findings import Finding, warning
-from crm_spark.logs.table import MALFORMED, READER_COLUMNS, normalised, quoted
+from crm_spark.findings import invalid, warning
+from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised, quoted
 from crm_spark.logs.values import BOOLEAN, INTEGER, number_pattern, parse_number
 
 from .files import literal_path, with_position
+from .inventory import shown
 
 OPTIONS = {
     "header": "true",
@@ -25,29 +27,49 @@ OPTIONS = {
     "ignoreLeadingWhiteSpace": "true",
     "ignoreTrailingWhiteSpace": "true",
 }
+SEPARATORS = ",;\t|"
 MAX_HEADER_LAYOUTS = 50
+# Not 1,234, which may be a thousand and more.
+COMMA_FRACTION = r"^[+-]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][+-]?\d+)?$"
 WHOLE_FRACTION = r"^(0|-?[1-9]\d{0,17})\.0$"
 
 
 def read_cells(
-    spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool, cleanup: ExitStack
-) -> DataFrame:
-    """Every cell as text. Spark binds columns by position, so files with different headers are read apart."""
+    spark: SparkSession, paths: list[str], options: Mapping[str, str], kind: str, positions: bool, cleanup: ExitStack
+) -> tuple[DataFrame, str]:
+    """Every cell as text, and the separator. Spark binds columns by position, so other headers are read apart."""
     options = {key.lower(): value for key, value in (OPTIONS | dict(options)).items()}
+    options["sep"] = options.get("sep") or options.get("delimiter") or _separator(spark, paths, options, kind)
     frames = _read_listed(spark, paths, options, positions)
     names = [{normalised(name) for name in frame.columns} for frame in frames]
     if uneven := set.union(*names) - set.intersection(*names):
-        raise InvalidDataError.of(
-            "file_columns",
-            f"The files do not all have the same columns: some lack {', '.join(map(repr, sorted(uneven)[:10]))}.",
-            "Give every file the same header, in any order, or list in logs.path only the files that belong together.",
+        lacking = [
+            file for frame, own in zip(frames, names, strict=True) if uneven - own for file in frame.inputFiles()
+        ]
+        message = f"The files do not all have the same columns: some lack {', '.join(map(repr, sorted(uneven)[:10]))}."
+        remedy = (
+            "Give every file the same header, in any order, or list in logs.path only the files that belong together."
         )
+        raise InvalidDataError([invalid("file_columns", message, remedy, len(lacking), shown(lacking))])
     spelling = {normalised(name): name.strip() for name in frames[0].columns}
     frames = [frame.toDF(*(spelling[normalised(name)] for name in frame.columns)) for frame in frames]
     # Parsed once, and with every column: Spark notices a short or long row only when none is pruned.
     cells = reduce(DataFrame.unionByName, frames).persist()
     cleanup.callback(cells.unpersist)
-    return cells
+    return cells, options["sep"]
+
+
+def _separator(spark: SparkSession, paths: list[str], options: Mapping[str, str], kind: str) -> str:
+    lines = spark.read.options(**options).text(paths).where(F.trim("value") != "")
+    header = (
+        lines.where(~F.col("value").startswith(options.get("comment") or "\0"))
+        .select(F.substring("value", 1, 1 << 16))
+        .take(1)
+    )
+    try:
+        return "\t" if kind == "tsv" else csv.Sniffer().sniff(header[0][0] if header else "", SEPARATORS).delimiter
+    except csv.Error:
+        return ","
 
 
 def _read_listed(spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool) -> list[DataFrame]:
@@ -82,7 +104,7 @@ def _by_header(lines: DataFrame, paths: list[str], options: Mapping[str, str]) -
 
 def _read_alike(spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool) -> DataFrame:
     header = spark.read.options(**options).csv(paths).schema
-    _check_header(header.names, options.get("sep", options.get("delimiter", ",")))
+    _check_header(header.names, options["sep"])
     schema = StructType([*header, StructField(MALFORMED, StringType())])
     return with_position(spark.read.options(**options).schema(schema).csv(paths), positions, has_row_index=False)
 
@@ -93,7 +115,7 @@ def _check_header(names: list[str], separator: str) -> None:
     named = [name for name in names if not (name.startswith("_c") and name[2:].isdigit())]
     if len(named) != 1:
         return
-    other = next((mark for mark in ";\t|," if mark != separator and named[0].count(mark) > 1), None)
+    other = next((mark for mark in SEPARATORS if mark != separator and named[0].count(mark) > 1), None)
     if other:
         mark = '"\\t"' if other == "\t" else f'"{other}"'
         remedy = f'Set logs.options.sep: {mark}, and logs.decimal: "," if numbers are written as 0,5.'
@@ -105,17 +127,15 @@ def _check_header(names: list[str], separator: str) -> None:
     raise InvalidDataError.of("header", f"The first line, {named[0][:80]!r}, names only one column.", remedy)
 
 
-def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFrame, frozenset[str], list[Finding]]:
-    """The typed rows, the text columns that are mostly numbers, and a note on the empty rows left out.
-
-    Spark's own inference would read the id 007 as 7. Columns in `ids` are whole numbers or else text.
-    """
+def typed(cells: DataFrame, decimal: str, ids: Collection[str], keys: Collection[str], may_use_commas: bool) -> Table:
+    """Spark's own inference would read the id 007 as 7. Columns in `ids` are whole numbers or else text."""
     names = [field.name for field in cells.schema if field.name not in READER_COLUMNS]
     texts = [quoted(name).cast("string") for name in names]
     is_empty = F.coalesce(*texts).isNull()
     patterns = {"integer": INTEGER, "number": number_pattern(decimal), "boolean": BOOLEAN, "list": r"^\[[^\[]*\]$"}
     patterns |= {"padded": r"^(0\d+|\d{19,})$", "worded_list": r"^\[.*[^-+.,\deE\s].*\]$"}
     patterns |= {"whole": WHOLE_FRACTION, "absent": r"(?i)^(n/?a|null|none|[-?])$"}
+    patterns |= {"pointed": r"^[+-]?\d*\.\d+([eE][+-]?\d+)?$", "comma": COMMA_FRACTION} if may_use_commas else {}
     counts = [
         F.struct(F.count(text).alias("cells"), *(F.count_if(text.rlike(p)).alias(kind) for kind, p in patterns.items()))
         for text in texts
@@ -127,7 +147,13 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFra
             remedy = "Look for a quote that is never closed."
             limits.refuse_above(limits.LINE_CHARACTERS, math.inf, "characters in a cell", remedy)
         raise
-    id_names = set(map(normalised, ids))
+    if may_use_commas and decimal == "." and any(one.comma for one in found) and not any(one.pointed for one in found):
+        return typed(cells, ",", ids, keys, may_use_commas=False)
+    id_names, key_names = set(map(normalised, ids)), set(map(normalised, keys))
+    for name, text, count in zip(names, texts, found, strict=True):
+        if normalised(name) in key_names and count.integer < count.number == count.cells:
+            spellings, numbers = cells.agg(*map(F.count_distinct, (text, parse_number(text, decimal)))).collect()[0]
+            id_names |= {normalised(name)} if spellings > numbers else set()
     columns = [
         _typed(text, count, decimal, normalised(name) in id_names).alias(name)
         for name, text, count in zip(names, texts, found, strict=True)
@@ -140,7 +166,7 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str]) -> tuple[DataFra
     message = f"{empty:,} rows have every cell empty, and were skipped."
     notes = [warning("empty_rows", message, count=empty)] if empty else []
     frame = cells.where(~is_empty).select(*columns, *(name for name in READER_COLUMNS if name in cells.columns))
-    return frame, mostly_numbers, notes
+    return Table(frame, {}, True, decimal, mostly_numbers, tuple(notes), skipped=empty)
 
 
 def _typed(text: Column, count: Row, decimal: str, is_id: bool) -> Column:

@@ -4,8 +4,6 @@ import re
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-from pyarrow.fs import FileSystem
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
@@ -16,12 +14,11 @@ from crm_spark.logs.table import FILE, POSITION, quoted
 
 def literal_path(uri: str) -> str:
     """A path that Spark reads as exactly the file at this URI, and not as a glob."""
-    return re.sub(r"([*?\[\]{}\\])", r"\\\1", unquote(uri))
+    return without_globs(unquote(uri))
 
 
-def file_position() -> list[Column]:
-    """What identifies a row without an id. The folder is left out, so that a log can be moved."""
-    return [F.substring_index(FILE, "/", -1), F.col(POSITION)]
+def without_globs(path: str) -> str:
+    return re.sub(r"([*?\[\]{}\\])", r"\\\1", path)
 
 
 def with_position(frame: DataFrame, positions: bool, has_row_index: bool) -> DataFrame:
@@ -48,14 +45,9 @@ def as_listed_now(table: DataFrame) -> DataFrame:
     return table.where(F.col(FILE).isin([row[0] for row in table.select(FILE).distinct().collect()]))
 
 
-def with_nanosecond_timestamps(frame: DataFrame) -> DataFrame:
+def with_nanosecond_timestamps(frame: DataFrame, stored: pa.Schema) -> DataFrame:
     """Spark reads them as plain numbers, and only a file's footer tells them from others."""
     longs = {field.name for field in frame.schema if isinstance(field.dataType, LongType)}
-    try:
-        files, path = FileSystem.from_uri(re.sub(r"^s3[an]:", "s3:", frame.inputFiles()[0]))
-        stored = pq.read_schema(path, filesystem=files)
-    except (OSError, IndexError, pa.ArrowException):
-        return frame  # a store that only Spark can open: `logs.time_unit` says what the numbers mean
     times = longs & {field.name for field in stored if pa.types.is_timestamp(field.type)}
 
     def column(name: str) -> Column:

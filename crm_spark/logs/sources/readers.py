@@ -1,41 +1,30 @@
 """From a path, a catalog table or a DataFrame to a `Table`."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import MapType, StructField, UserDefinedType
+from pyspark.sql.types import DataType, MapType, StructField, UserDefinedType
 
 from crm_spark.cluster.session import is_local
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
-from crm_spark.findings import Finding
-from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table
+from crm_spark.findings import info, invalid
+from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised
 from crm_spark.logs.values import is_number
 
 from . import delimited
-from .files import as_listed_now, with_nanosecond_timestamps, with_position
+from .files import as_listed_now, with_nanosecond_timestamps, with_position, without_globs
+from .inventory import EXTENSIONS, FOOTERS, check_files, disagreements, files_under, format_by_extension, stored_schemas
 
-EXTENSIONS = {
-    "parquet": "parquet",
-    "pq": "parquet",
-    "orc": "orc",
-    "csv": "csv",
-    "tsv": "tsv",
-    "json": "json",
-    "jsonl": "json",
-    "ndjson": "json",
-    "vw": "vw",
-    "ldf": "vw_adf",
-    "dsjson": "dsjson",
-}
-COMPRESSED = re.compile(r"\.(gz|bz2|zst|deflate|lz4|snappy)$")
+FILE_FORMATS = (*EXTENSIONS.values(), "avro")
 
 
 def describe(source: Source) -> str:
@@ -50,73 +39,146 @@ def read_table(
     where: str | None = None,
     ids: Collection[str] = (),
     positions: bool = False,
+    keys: Collection[str] = (),
 ) -> Table:
-    """`ids` names the columns of a text file that must keep their spelling; `positions` asks for row positions."""
-    source = located(spark, source)
-    mostly_numbers: frozenset[str] = frozenset()
-    notes: list[Finding] = []
-    kind = None
+    """In a text file, `ids` keep their spelling, and so do `keys` where two spellings would become one number."""
     options = {key: str(value).lower() if isinstance(value, bool) else value for key, value in source.options.items()}
     try:
         if data is not None:
-            frame = data
+            table = Table(data, {}, decimal=source.decimal)
         elif source.table:
             frame = with_position(spark.read.options(**options).table(source.table), positions, has_row_index=False)
-            frame = as_listed_now(frame)
-        elif (kind := format_of(spark, source)) in VW_DEFAULTS:
-            from .vowpal.reader import read_events
-
-            frame, notes = read_events(spark, kind, list(source.path or ()), options, cleanup)
-        elif kind in ("csv", "tsv"):
-            options = ({"sep": "\t"} if kind == "tsv" else {}) | options
-            cells = delimited.read_cells(spark, list(source.path or ()), options, positions, cleanup)
-            frame, mostly_numbers, notes = delimited.typed(cells, source.decimal, ids)
+            table = Table(as_listed_now(frame), {}, decimal=source.decimal, files=len(frame.inputFiles()) or None)
         else:
-            reader = spark.read.format(kind).options(**{"columnNameOfCorruptRecord": MALFORMED} | options)
-            paths = list(source.path or ())
-            frame = with_position(
-                reader.load(paths[0] if len(paths) == 1 else paths or None), positions, kind == "parquet"
-            )
-            if kind == "parquet":
-                frame = with_nanosecond_timestamps(frame)
-            if kind == "json":  # Spark will not count malformed lines without the whole row in hand
-                frame = frame.persist()
-                cleanup.callback(frame.unpersist)
-        fields = frame.schema.fields
+            table = _read_paths(spark, source, options, cleanup, positions, ids, keys)
+        fields = table.frame.schema.fields
     except AnalysisException as error:
         raise _unreadable(source, error) from None
     if where:
-        try:
-            # A row that could not be parsed stays, to be reported: the filter cannot know whether it belongs.
-            wanted = F.expr(where)
-            frame = frame.where(wanted | F.col(MALFORMED).isNotNull() if MALFORMED in frame.columns else wanted)
-            frame.schema  # noqa: B018 - Spark Connect resolves columns only now
-        except (AnalysisException, ParseException) as error:
-            raise ConfigError(f"logs.where is not a valid filter: {_first_line(error)}") from None
-        frame = delimited.retyped(frame, mostly_numbers, source.decimal, ids)
+        table = _filtered(table, where, ids)
 
     names = [field.name if field.name in READER_COLUMNS else f"c{index}" for index, field in enumerate(fields)]
-    frame = frame.toDF(*names).select(*(_unwrapped(name, field) for name, field in zip(names, fields, strict=True)))
     aliases = {field.name: name for field, name in zip(fields, names, strict=True) if name not in READER_COLUMNS}
-    mostly_numbers = frozenset(aliases[name] for name in mostly_numbers)
-    return Table(
-        frame, aliases, kind in ("csv", "tsv", "json", *VW_DEFAULTS), source.decimal, mostly_numbers, tuple(notes)
+    if not aliases:
+        raise InvalidDataError.of(
+            "format", f"No line of {describe(source)} can be parsed.", "Check `format` beside the path."
+        )
+    repeated = {
+        normalised(name): invalid(
+            "column_twice", f"The table has {count} columns named {name!r}.", "Drop or rename all but one.", count
+        )
+        for name, count in Counter(field.name for field in fields).items()
+        if count > 1
+    }
+
+    def renamed(frame: DataFrame) -> DataFrame:
+        return frame.toDF(*names).select(*(_unwrapped(name, field) for name, field in zip(names, fields, strict=True)))
+
+    return replace(
+        table,
+        frame=renamed(table.frame),
+        filters=tuple((reason, renamed(frame)) for reason, frame in table.filters),
+        aliases=aliases,
+        mostly_numbers=frozenset(aliases[name] for name in table.mostly_numbers),
+        maps=frozenset(name for name, field in zip(names, fields, strict=True) if _is_map_of_numbers(field.dataType)),
+        disputed={**table.disputed, **repeated},
     )
+
+
+def _read_paths(
+    spark: SparkSession,
+    source: Source,
+    options: dict[str, str],
+    cleanup: ExitStack,
+    positions: bool,
+    ids: Collection[str],
+    keys: Collection[str],
+) -> Table:
+    """Under the source's own column names."""
+    paths, kind = located(spark, source), format_of(spark, source)
+    is_files = bool(paths) and kind in FILE_FORMATS
+    files, notes = check_files(spark, paths, options, kind) if is_files else ([], [])
+    if kind in VW_DEFAULTS:
+        from .vowpal.reader import read_events
+
+        frame, more = read_events(spark, kind, paths, options, cleanup)
+        skipped = sum(note.count or 0 for note in more if note.check == "skipped_events")
+        table = Table(frame, {}, True, notes=tuple(more), skipped=skipped)
+    elif kind in ("csv", "tsv"):
+        cells, separator = delimited.read_cells(spark, paths, options, kind, positions, cleanup)
+        table = delimited.typed(cells, source.decimal, ids, keys, may_use_commas=separator != ",")
+    else:
+        options = (
+            {"columnNameOfCorruptRecord": MALFORMED}
+            | (_json_layout(spark, paths, options) if kind == "json" else {})
+            | options
+        )
+        frame = spark.read.format(kind).options(**options).load(paths[0] if len(paths) == 1 else paths or None)
+        frame, schemas = with_position(frame, positions, kind == "parquet"), stored_schemas(files, kind)
+        if schemas:
+            frame = with_nanosecond_timestamps(frame, next(iter(schemas.values())))
+        elif len(files) > 1 and kind in FOOTERS:
+            message = "Only Spark can open these files, so their columns and types were not compared with each other."
+            notes.append(info("files_not_compared", message, "A column that one of them lacks is read as null there."))
+        if kind == "json":  # Spark will not count malformed lines without the whole row in hand
+            frame = frame.persist()
+            cleanup.callback(frame.unpersist)
+        is_merged = {key.lower(): value for key, value in options.items()}.get("mergeschema") == "true"
+        disputed = {
+            name: one for name, one in disagreements(schemas).items() if not (is_merged and one.check == "file_columns")
+        }
+        table = Table(frame, {}, kind == "json", source.decimal, disputed=disputed)
+    return replace(table, files=len(files) if is_files else None).noting(*notes)
+
+
+def _json_layout(spark: SparkSession, paths: list[str], options: dict[str, str]) -> dict[str, str]:
+    """An indented array, and not an object on each line."""
+    first = (
+        spark.read.options(**options)
+        .text(paths)
+        .where(F.trim("value") != "")
+        .select(F.substring("value", 1, 99))
+        .take(1)
+    )
+    return {"multiLine": "true"} if first and first[0][0].lstrip("\ufeff \t").startswith("[") else {}
+
+
+def _filtered(table: Table, where: str, ids: Collection[str]) -> Table:
+    if disputed := [one for name, one in table.disputed.items() if re.search(rf"(?i)\b{re.escape(name)}\b", where)]:
+        raise InvalidDataError(disputed)
+    try:
+        # A row that could not be parsed stays, to be reported: the filter cannot know whether it belongs.
+        wanted = F.expr(where)
+        frame = table.frame.where(wanted | F.col(MALFORMED).isNotNull() if MALFORMED in table.frame.columns else wanted)
+        frame.schema  # noqa: B018 - Spark Connect resolves columns only now
+    except (AnalysisException, ParseException) as error:
+        raise ConfigError(f"logs.where is not a valid filter: {_first_line(error)}") from None
+    return table.filtered("filtered", delimited.retyped(frame, table.mostly_numbers, table.decimal, ids))
 
 
 def for_spark(spark: SparkSession, path: str) -> str:
     """A local JVM keeps the working directory that it started in, wherever Python has gone since."""
-    return str(Path(path).expanduser().absolute()) if is_local(spark) and not urlsplit(path).scheme else path
+    return (
+        str(Path(path).expanduser().absolute())
+        if is_local(spark) and not re.match(r"[a-zA-Z][\w+.-]+:/", path)
+        else path
+    )
 
 
-def located(spark: SparkSession, source: Source) -> Source:
-    return source.model_copy(update={"path": source.path and tuple(for_spark(spark, path) for path in source.path)})
+def located(spark: SparkSession, source: Source) -> list[str]:
+    """A path that names a local file or folder as it stands is no glob, even if it holds [ or ?."""
+    paths = [for_spark(spark, path) for path in source.path or ()]
+    return [without_globs(path) if Path(path).is_absolute() and Path(path).exists() else path for path in paths]
+
+
+def _is_map_of_numbers(kind: DataType) -> bool:
+    return isinstance(kind, MapType) and is_number(kind.valueType)
 
 
 def _unwrapped(name: str, field: StructField) -> Column:
     """Spark ML vectors as the structs that they are stored as, and maps of numbers as named features."""
     column, kind = F.col(name), field.dataType
-    if isinstance(kind, MapType) and is_number(kind.valueType):
+    if _is_map_of_numbers(kind):
         names, values = F.map_keys(column).cast("array<string>"), F.map_values(column).cast("array<double>")
         return F.when(column.isNotNull(), F.struct(names.alias("names"), values.alias("values"))).alias(name)
     return F.unwrap_udt(column).alias(name) if isinstance(kind, UserDefinedType) else column
@@ -128,18 +190,12 @@ def format_of(spark: SparkSession, source: Source) -> str:
     if not source.path:
         raise ConfigError("Set logs.path or logs.table, or pass a DataFrame.")
 
-    def by_extension(paths: Collection[str]) -> set[str | None]:
-        names = (COMPRESSED.sub("", urlsplit(path).path.rstrip("/").lower()) for path in paths)
-        return {EXTENSIONS.get(name.rpartition(".")[2]) for name in names}
-
-    formats = by_extension(source.path)
+    formats = set(map(format_by_extension, source.path))
     if None in formats:
-        files = (
-            spark.read.format("binaryFile").option("recursiveFileLookup", "true").load(list(source.path)).inputFiles()
-        )
+        files = files_under(spark, located(spark, source), {key: str(value) for key, value in source.options.items()})
         if not files:
             raise InvalidDataError.of("empty", f"There are no files in {describe(source)}.", "Check the path.")
-        formats = by_extension(files)
+        formats = set(map(format_by_extension, files))
     if len(formats) > 1 or None in formats:
         raise ConfigError(
             f"The files in {describe(source)} do not share one known extension. Set `format` beside the path, and "

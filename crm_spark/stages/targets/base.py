@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from crm_spark.config.schema import Target
+from crm_spark.findings import Finding
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.roles import Log
 
@@ -24,6 +25,10 @@ class WeightSource(ABC):
 
     def checks(self, log: Log) -> list[RowCheck]:
         """They run in validation's scan."""
+        return []
+
+    def findings(self, log: Log) -> list[Finding]:
+        """About the log as a whole, which has folds if only its gate fold is evaluated."""
         return []
 
     @abstractmethod

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from crm_spark.config.schema import Target
+from crm_spark.findings import Finding
 from crm_spark.logs.checks.scan import RowCheck
-from crm_spark.logs.identity import in_sample_check
+from crm_spark.logs.identity import in_sample_checks, in_sample_findings
 from crm_spark.logs.roles import Log
 
 from ..job import Job
@@ -13,6 +14,8 @@ from .base import WeightSource
 
 if TYPE_CHECKING:
     from crm_spark.tracking.registry import Pinned
+
+REMEDY = "Set evaluate.fold: gate, or choose later rows with logs.where."
 
 
 class FromModel(WeightSource):
@@ -27,8 +30,10 @@ class FromModel(WeightSource):
         self.features = require_inputs(job.log, self.pinned.model.policy, self.pinned.uri)
 
     def checks(self, log: Log) -> list[RowCheck]:
-        model, remedy = self.pinned.model, "Set evaluate.fold: gate, or choose later rows with logs.where."
-        return [in_sample_check(log, model.seen_rows, model.policy.spec.columns, self.pinned.uri, remedy)]
+        return in_sample_checks(log, self.pinned, REMEDY)
+
+    def findings(self, log: Log) -> list[Finding]:
+        return in_sample_findings(log, self.pinned, REMEDY)
 
     def weights(self, log: Log, actions: int | None) -> Weighted:
         return self.pinned.model.policy

@@ -20,5 +20,6 @@ class Uniform(WeightSource):
             raise ConfigError(f"{key}: give the number of actions, as in `uniform: {actions or 10}`.")
         count = actions if stated is True else stated
         if count is None or count < (actions or 0):
-            raise ConfigError(f"{key} is uniform over {count} actions, but the log shows {actions}.")
+            ids = [ascii(row[0][:40]) for row in log.frame.select("action").distinct().orderBy("action").take(12)]
+            raise ConfigError(f"{key} is uniform over {count} actions, but the log shows {actions}: {', '.join(ids)}.")
         return Given(ratio_of(log, F.lit(1 / count)), uniform=F.lit(1 / count))

@@ -1,7 +1,10 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pytest
 from pytest import approx
 
 from crm_spark import evaluate, load_config
@@ -88,3 +91,25 @@ def test_the_audit_covers_exactly_the_days_in_the_window(spark, configure, tmp_p
         return "propensity_audit" in [finding.check for finding in result.findings]
 
     assert (is_flagged(), is_flagged(last=1)) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_guardrails_fill_and_a_store_that_was_cut_short_each_cause_a_rescan(spark, configure, tmp_path):
+    log = worlds.bits(4000)
+    log |= {
+        "p_new": np.where(log["click"], 0.99, 0.01),
+        "country": log["bit"],
+        "spam": pa.array(log["bit"] * 0, mask=log["click"] == 1),
+    }
+    worlds.write(tmp_path / "day=1/part.parquet", log)
+    config = configure(tmp_path, SETTINGS)
+
+    def judged(missing, margin=0.1):
+        guardrail = {"column": "spam", "kind": "loss", "margin": margin, "missing": missing}
+        result = evaluate(load_config(config, {"gate": {"guardrails": [guardrail]}}), spark)
+        return result.rows_scanned, result.policies["mine"].verdict
+
+    assert [judged(0), judged(0, margin=0.2), judged(1)] == [(4000, "promote"), (0, "promote"), (4000, "reject")]
+    for path in Path(config.output).glob("statistics/partitions/*"):
+        path.write_bytes(path.read_bytes()[:-100])
+    assert judged(0) == (4000, "promote")

@@ -57,7 +57,7 @@ def vw_config(configure, tmp_path):
         (path := tmp_path / "log.txt").write_bytes(text.encode())
         base = configure(path).model_dump(exclude_unset=True, exclude={"logs"})
         one_run = {"train": {"objectives": ["banditnet"], "translations": [0.7]}}
-        example = Path(__file__).parents[2] / "conf/vw_adf.yaml"
+        example = Path(__file__).parents[3] / "conf/vw_adf.yaml"
         return load_config(example, base, one_run, {"logs": {"path": path, "format": kind}})
 
     return build

@@ -74,6 +74,13 @@ def test_a_bad_propensity_is_passed_on_as_written(label, probability):
         ("dsjson", ['{"c": {"_multi": [{}]}, "_label_cost": 0, "_labelIndex": 1}'], 1, "_labelIndex"),
         ("dsjson", ['{"c": {"_slots": []}}'], 1, "slots"),
         ("dsjson", ['{"c": {'], 1, "JSON"),
+        ("dsjson", ['12:00 INFO {"_label_cost": 0}'], 1, "start its line"),
+        ("vw", ["# exported on Monday"], 1, "no comments"),
+        ("vw_adf", ["| a", "#0:1:0.5 | b"], 2, "no comments"),
+        ("vw_adf", ["ccb shared | a", "ccb action | b"], 1, "slots"),
+        ("vw_adf", ["slates shared 0.8 | a"], 1, "slate"),
+        ("vw", ["ca 185.1:0.6:6e-5 | a"], 1, "continuous"),
+        ("vw_adf", ["0:1:0.5 | a", "| b", "save_model.vw|"], 3, "`save`"),
     ],
 )
 def test_a_malformed_event_names_its_line_and_cause(kind, lines, line, hint):
@@ -128,3 +135,10 @@ def test_a_mistyped_shared_line_is_not_read_as_a_candidate(head):
     candidates = ["0:-1:0.5 |item hat", "|item mug"]
     assert head.strip() in parse("vw_adf", [f"{head}|user a", *candidates], 7)["problem"]
     assert parse("vw_adf", ["first|item pen", *candidates], 7)["action"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"), [("vw", "save"), ("vw_adf", "save_now.vw|"), ("dsjson", "# checkpoint"), ("dsjson", "[1, 2]")]
+)
+def test_lines_that_vowpal_wabbit_passes_over_are_skipped_with_a_reason(kind, line):
+    assert set(parse(kind, [line], 1)) == {"skipped", "line"}

@@ -1,6 +1,7 @@
 """One event's text to one row. Values are passed on as written, for validation to judge."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ Label = tuple[str, float | None, float | None]  # action, cost, probability
 
 UNLABELLED = "have no label"
 OTHER_PROBLEMS = ("_slots", "_outcomes", "_label_ca")
+OTHER_MODES = {"ccb": "slots", "slates": "a slate", "ca": "a continuous action"}
+# A tag that starts with "save", and no features, tells Vowpal Wabbit to write its model.
+SAVE_COMMAND = re.compile(r"\s*'?save[^\s|]*(\|\s*)?")
 
 
 class FormatError(ValueError):
@@ -26,6 +30,12 @@ class FormatError(ValueError):
 def _split(line: str) -> tuple[list[str], str]:
     """The label's tokens without the tag, and the features."""
     head, bar, features = line.partition("|")
+    if head.lstrip().startswith("#") and (not bar or len(head.split()) > 1 or head[-1].isspace()):
+        raise FormatError("Vowpal Wabbit's text has no comments, and would read this one as a label. Remove the line")
+    if (mode := next(iter(head.split()), "")) in OTHER_MODES and head != mode:
+        raise FormatError(f"`{mode}` marks {OTHER_MODES[mode]}, which this format does not hold")
+    if SAVE_COMMAND.fullmatch(line):
+        raise FormatError("a `save` command inside an event. Put a blank line before and after it")
     if not bar:
         raise FormatError("there is no | before the features")
     tokens = head.split()
@@ -102,14 +112,16 @@ def _with_candidates(event: Event) -> Event:
 
 
 def parse_dsjson(lines: Sequence[str]) -> Event:
-    if not lines[0].lstrip().startswith(("{", "[")):
-        raise FormatError("not a JSON object")
+    if not lines[0].lstrip().startswith("{"):
+        if "_label_cost" in lines[0]:  # Vowpal Wabbit would skip it, and lose an event
+            raise FormatError("an event that does not start its line with {. Write one JSON object on each line")
+        return {"skipped": "are lines that do not start with {"}
     try:
         logged = json.loads(lines[0])
     except (ValueError, RecursionError) as error:
         raise FormatError(f"not one JSON object on one line: {error}") from None
-    if not isinstance(logged, dict) or "c" not in logged:
-        if isinstance(logged, dict) and "_label_cost" in logged:
+    if "c" not in logged:
+        if "_label_cost" in logged:
             raise FormatError("a labelled event without its context, `c`")
         return {"skipped": "are not decisions, but rewards or checkpoints"}
     context = logged["c"]
@@ -176,6 +188,8 @@ def parse(kind: str, lines: Sequence[str], first_line: int) -> Event:
                 raise FormatError(f"longer than {limits.LINE_CHARACTERS:,} characters, which is the limit", number)
             if "\ufffd" in line or "\0" in line:
                 raise FormatError("not UTF-8 text. Save the file as UTF-8", number)
+        if all(map(SAVE_COMMAND.fullmatch, lines)):
+            return {"skipped": "are `save` commands", "line": first_line}
         return PARSERS[kind](lines) | {"line": first_line}
     except (FormatError, PolicyError, OverflowError, RecursionError) as error:
         return {"problem": str(error), "line": first_line + getattr(error, "line", 0)}

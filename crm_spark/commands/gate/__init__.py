@@ -1,0 +1,173 @@
+"""`gate`: judge a registered version on the gate fold, and move `challenger` if it passes."""
+
+import json
+from datetime import datetime, timezone
+from typing import Any
+
+from mlflow.entities.model_registry import ModelVersion
+
+from crm_spark import __version__
+from crm_spark.config import ConfigSource, load_config
+from crm_spark.config.stages import Gating, digest
+from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.estimation.advice import Advice
+from crm_spark.estimation.betting import place_bets as place_bets
+from crm_spark.estimation.decision import Decision, Lineage, judge
+from crm_spark.estimation.rules import Evidence, Rule
+from crm_spark.estimation.rules import data_rule as data_rule
+from crm_spark.estimation.rules import settle_guardrail_bounds as settle_guardrail_bounds
+from crm_spark.estimation.statistics import Statistics
+from crm_spark.estimation.statistics import merge_cells as merge_cells
+from crm_spark.findings import Finding as Finding
+from crm_spark.findings import warning as warning
+from crm_spark.logs.checks.scan import scan as scan
+from crm_spark.logs.checks.validation import Profile
+from crm_spark.logs.identity import gate_sketch
+from crm_spark.logs.reading import outcomes_of
+from crm_spark.logs.roles import Log as Log
+from crm_spark.logs.split import FoldSize as FoldSize
+from crm_spark.logs.split import fold_sizes, with_folds
+from crm_spark.logs.split import in_fold as in_fold
+from crm_spark.report.page import review_page
+from crm_spark.report.text import version_summary
+from crm_spark.results import GateResult
+from crm_spark.stages import plans
+from crm_spark.stages.job import Data, Job, Progress, Spark, open_job, refusal
+from crm_spark.stages.measure import measure as measure
+from crm_spark.stages.measure import require_inputs
+from crm_spark.stages.output import statistics_to_parquet as statistics_to_parquet
+from crm_spark.tracking.decisions import KEY_TAG, earlier_attempts, latest_decision, record_decision
+from crm_spark.tracking.moves import follow_verdict
+from crm_spark.tracking.registry import Pinned, load_as_a_user, pin, pin_champion
+
+from .evidence import gather, leak_findings, reuse_findings
+from .parity import serving_findings
+
+
+def gate(
+    config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
+) -> GateResult:
+    """Judge `gate.model`, or else the model that `train` last registered. Invalid data is a rejection."""
+    config = load_config(config)
+    with open_job(config, spark, data, on_progress, alone=True) as job:
+        trained = job.output.read("train.json")
+        last = json.loads(trained)["model_uri"] if trained else f"models:/{config.name}/latest"
+        uri, settings = config.gate.model or last, Gating.of(config)
+        try:
+            return gate_job(job, settings, uri)
+        except InvalidDataError as error:
+            job.report_validation(refusal(error))
+            result = _rejected(job, settings, uri, error)
+            job.output.write_result("gate", result)
+            return result
+
+
+def gate_job(job: Job, settings: Gating, model_uri: str | None, profile: Profile | None = None) -> GateResult:
+    result = _without_model() if model_uri is None else _decide(job, settings, model_uri, profile)
+    job.output.write_result("gate", result)
+    return result
+
+
+def _without_model() -> GateResult:
+    message = "Every run of the sweep was discarded, so there is no model to judge."
+    rule = Rule(check="model", severity="error", message=message, passed=False, on_failure="inconclusive")
+    advice = Advice(message="Read the runs' reasons. Add `reward_model` to train.objectives, or log more rows.")
+    return GateResult(verdict="inconclusive", findings=(rule,), next_step=advice)
+
+
+def _candidate(job: Job, model_uri: str) -> tuple[Pinned, ModelVersion]:
+    job.stage("Loading the models")
+    candidate, name = pin(job.store, model_uri), job.store.name
+    if candidate.version is None or candidate.version.name != name:
+        raise ConfigError(f"gate.model must be a version of {name!r}, such as models:/{name}/1.")
+    return candidate, candidate.version
+
+
+def _lineage(job: Job, candidate: Pinned, **more: Any) -> Lineage:
+    now, run_id = (
+        datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        candidate.version and candidate.version.run_id,
+    )
+    known: dict[str, Any] = {"name": job.store.name, "model_uri": candidate.uri, "run_id": run_id, "source": job.source}
+    return Lineage(**known | more, decided_at=now, software_version=__version__)
+
+
+def _rejected(job: Job, settings: Gating, model_uri: str, error: InvalidDataError) -> GateResult:
+    """Recorded like any decision, so that an earlier pass cannot stand beside it."""
+    candidate, version = _candidate(job, model_uri)
+    plan = plans.plan_without_rows(outcomes_of(job.reading))
+    evidence = Evidence(plan=plan, settings=settings.gate, statistics=Statistics(), data_findings=tuple(error.findings))
+    decision = Decision(lineage=_lineage(job, candidate, folds={}), evidence=evidence, judgement=judge(evidence))
+    attempt = digest([str(finding) for finding in error.findings])
+    return _recorded(job, candidate, version, decision, (attempt, "invalid data"), [])
+
+
+def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None) -> GateResult:
+    (candidate, version), champion = _candidate(job, model_uri), pin_champion(job.store)
+    is_champion = champion is not None and champion.uri == candidate.uri
+    champion = None if is_champion else champion
+    champion_uri, training = champion.uri if champion else None, candidate.model.training
+    features = [
+        name for one in (candidate, champion) if one for name in require_inputs(job.log, one.model.policy, one.uri)
+    ]
+    if profile is None or not set(features) <= set(settings.roles.features):
+        profile = job.checked(features)
+
+    job.stage("Judging")
+    log = with_folds(job.placed_log, training.split)
+    sizes = fold_sizes(log)
+    job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
+    sketch, flaws = gate_sketch(log), [(one.check, one.count) for one in profile.findings if one.severity != "info"]
+    # Without the champion, which is compared below: a version that has become it keeps its decision.
+    key = settings.key(profile.fingerprint, profile.gate_fingerprint, flaws, candidate.uri, sketch)
+    earlier = latest_decision(job.store, version) if version.tags.get(KEY_TAG) == key else None
+    if earlier is not None and (is_champion or earlier.lineage.champion_uri == champion_uri):
+        follow_verdict(job.store, version, earlier.judgement.verdict == "promote", version.tags["decision"])
+        result = _stored(job, earlier, digest(key, earlier.lineage.champion_uri), review_page(earlier, training))
+        return result.model_copy(update={"row_counts": profile.counts})
+
+    job.require_package_on_executors()
+    attempt = digest(key, champion_uri)
+    attempts = earlier_attempts(job.store, sketch, attempt)
+    served = serving_findings(log, candidate.model.policy, load_as_a_user(job.store, version).predict)
+    findings = (*profile.findings, *reuse_findings(attempts), *leak_findings(log, candidate), *served)
+    evidence, statistics = gather(settings, log, sizes, candidate, champion, findings)
+    folds = {name: size.rows for name, size in sizes.items()}
+    lineage = _lineage(
+        job,
+        candidate,
+        champion_uri=champion_uri,
+        data_fingerprint=profile.fingerprint,
+        folds=folds,
+        earlier_attempts=attempts,
+    )
+    decision = Decision(lineage=lineage, evidence=evidence, judgement=judge(evidence, profile.rows))
+    job.output.write(f"statistics/gate-{_stem(decision, attempt)}.parquet", statistics)
+    return _recorded(job, candidate, version, decision, (attempt, key), sketch).model_copy(
+        update={"row_counts": profile.counts}
+    )
+
+
+def _recorded(
+    job: Job, candidate: Pinned, version: ModelVersion, decision: Decision, keys: tuple[str, str], sketch: list[str]
+) -> GateResult:
+    job.stage("Recording the decision")
+    page = review_page(decision, candidate.model.training)
+    result = _stored(job, decision, keys[0], page)
+    record_decision(job.store, version, decision, keys, sketch, page, version_summary(decision))
+    return result
+
+
+def _stem(decision: Decision, attempt: str) -> str:
+    return f"v{decision.lineage.model_uri.rpartition('/')[2]}-{attempt}"
+
+
+def _stored(job: Job, decision: Decision, attempt: str, page: str) -> GateResult:
+    return GateResult(
+        **dict(decision.judgement),
+        **decision.lineage.model_dump(include={"model_uri", "champion_uri", "earlier_attempts"}),
+        decision=job.output.write(
+            f"decisions/{_stem(decision, attempt)}.json", decision.model_dump_json(indent=2).encode()
+        ),
+        report=job.output.write("report.html", page.encode()),
+    )

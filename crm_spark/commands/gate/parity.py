@@ -1,0 +1,53 @@
+"""Whether the model that a user loads gives the probabilities that Spark judges."""
+
+import json
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from crm_spark.cluster.arrow import collect_table
+from crm_spark.cluster.sampling import decide
+from crm_spark.findings import Finding, invalid
+from crm_spark.logs.encoding import row_order
+from crm_spark.logs.roles import Log
+from crm_spark.policy.policy import Policy
+from crm_spark.stages.measure import model_inputs
+
+SAMPLE_ROWS = 200
+TOLERANCE = 1e-6
+ROUTES: dict[str, Callable[[pa.Table], pd.DataFrame]] = {
+    "pandas": lambda rows: rows.to_pandas(integer_object_nulls=True),
+    "JSON": lambda rows: pd.DataFrame(json.loads(json.dumps(rows.to_pylist(), default=float)), dtype=object),
+}
+
+
+def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame], pd.DataFrame]) -> list[Finding]:
+    if not (inputs := model_inputs(log, [policy])):
+        return []
+
+    def as_in_the_source(alias: str) -> Column:
+        column = F.col(alias)
+        return F.map_from_arrays(column["names"], column["values"]).alias(alias) if alias in log.table.maps else column
+
+    sample = log.frame.orderBy(row_order(log)).select(*inputs.values()).limit(SAMPLE_ROWS)
+    decided = decide(sample, [policy], inputs, None, listed=True)
+    rows = collect_table(decided.select(*map(as_in_the_source, inputs.values()), "probabilities"))
+    judged, rows = np.asarray(rows["probabilities"].combine_chunks().flatten()), rows.drop_columns("probabilities")
+    findings = []
+    for route, as_frame in ROUTES.items():
+        try:
+            probabilities = np.concatenate(
+                predict(as_frame(rows.rename_columns(list(inputs))))["probabilities"].tolist()
+            )
+            gap = np.abs(probabilities - judged).max()
+            problem = None if gap <= TOLERANCE else f"its probabilities differ from those judged by up to {gap:.3g}."
+        except Exception as error:  # the model's own code runs here, and may raise anything
+            problem = f"it fails: {str(error)[:300]}"
+        if problem:
+            remedy = "It would not act as it is judged. Train it again with this release."
+            findings.append(invalid("serving_mismatch", f"Given rows of the log through {route}, {problem}", remedy))
+    return findings

@@ -1,0 +1,29 @@
+"""Policies with random weights, to serve without training."""
+
+import pandas as pd
+import torch
+
+from crm_spark.policy.network import build_network
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.serving import predict
+from crm_spark.policy.spec import Actions, Feature, Inputs, Spec
+
+AGE = Feature(name="age", kind="number", centres=(40,), scales=(10,), flags_missing=True)
+TASTE = Feature(name="taste", kind="list", width=2, centres=(0, 0), scales=(1, 1))
+SHOP = Feature(name="shop", kind="category", vocabulary=("1", "2"))
+USER = Feature(name="user", kind="category", hash_buckets=97)
+WORDS = Feature(name="words", kind="sparse", width=5000, scales=(1,))
+FIXED = Actions(kind="fixed", ids=("a", "b", "c"))
+ITEM = Inputs(features=(Feature(name="id", kind="category", vocabulary=("x", "y")), AGE))
+CANDIDATES = Actions(kind="candidates", offered_column="shown", item_inputs=ITEM)
+
+
+def random_policy(features=(AGE,), actions=FIXED, exploration=0.06, **extra):
+    spec = Spec(inputs=Inputs(features=features), actions=actions, hidden=(8,), exploration=exploration)
+    torch.manual_seed(0)
+    weights = {name: torch.randn_like(value) / 2 for name, value in build_network(spec).initial_weights(0).items()}
+    return Policy(spec, weights, **extra).in_double_precision()
+
+
+def probabilities(policy, **columns):
+    return predict(policy, pd.DataFrame(columns))["probabilities"].tolist()
