@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: install demo test test-slow test-cluster test-installs test-lowest check peers
+.PHONY: install demo test test-slow test-cluster test-installs test-lowest check docs peers
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ peers: install
 
 demo: install
 	$(BIN)/crm-spark demo
+
+docs: install
+	$(BIN)/python scripts/api_reference.py
 
 test: install
 	$(BIN)/pytest -m 'not slow'
