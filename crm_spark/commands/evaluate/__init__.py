@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from pyspark.sql import functions as F
 
-from crm_spark.config import Config as Config
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.gate import Gate
 from crm_spark.config.stages import Scanning
@@ -17,7 +16,6 @@ from crm_spark.logs.roles import Log
 from crm_spark.logs.split import split_rule, with_folds
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
-from crm_spark.stages.job import Job as Job
 from crm_spark.stages.output import statistics_to_parquet
 
 from .partitions import scan_changes

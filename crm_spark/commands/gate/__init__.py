@@ -11,31 +11,19 @@ from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.stages import Gating, digest
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.advice import Advice
-from crm_spark.estimation.betting import place_bets as place_bets
 from crm_spark.estimation.decision import Decision, Lineage, judge
 from crm_spark.estimation.rules import Evidence, Rule
-from crm_spark.estimation.rules import data_rule as data_rule
-from crm_spark.estimation.rules import settle_guardrail_bounds as settle_guardrail_bounds
 from crm_spark.estimation.statistics import Statistics
-from crm_spark.estimation.statistics import merge_cells as merge_cells
-from crm_spark.findings import Finding as Finding
-from crm_spark.findings import warning as warning
-from crm_spark.logs.checks.scan import scan as scan
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import gate_sketch
 from crm_spark.logs.reading import outcomes_of
-from crm_spark.logs.roles import Log as Log
-from crm_spark.logs.split import FoldSize as FoldSize
 from crm_spark.logs.split import fold_sizes, with_folds
-from crm_spark.logs.split import in_fold as in_fold
 from crm_spark.report.page import review_page
 from crm_spark.report.text import version_summary
 from crm_spark.results import GateResult
 from crm_spark.stages import plans
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job, refusal
-from crm_spark.stages.measure import measure as measure
 from crm_spark.stages.measure import require_inputs
-from crm_spark.stages.output import statistics_to_parquet as statistics_to_parquet
 from crm_spark.tracking.decisions import KEY_TAG, earlier_attempts, latest_decision, record_decision
 from crm_spark.tracking.moves import follow_verdict
 from crm_spark.tracking.registry import Pinned, load_as_a_user, pin, pin_champion
