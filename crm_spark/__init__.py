@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from crm_spark.commands.promote import promote
     from crm_spark.commands.readout import readout
     from crm_spark.commands.recompute import recompute
+    from crm_spark.commands.register import register
     from crm_spark.commands.rollback import rollback
     from crm_spark.commands.run import run
     from crm_spark.commands.score import score
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "evaluate", "gate", "init",
-    "load_config", "promote", "readout", "recompute", "rollback", "run", "score", "train", "validate",
+    "load_config", "promote", "readout", "recompute", "register", "rollback", "run", "score", "train", "validate",
 ]  # fmt: skip
 
 _HOMES = {"Config": "config", "load_config": "config", "OnlineTest": "online_test"}

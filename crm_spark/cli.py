@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -31,6 +32,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+class Example(str, Enum):
+    campaign = "campaign"
+    digits = "digits"
+
 
 Configs = Annotated[list[Path], typer.Option("--config", "-c", help="A YAML config. Later ones override earlier ones.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
@@ -55,6 +62,7 @@ def init(
     items: Annotated[str | None, typer.Option(help="A table of the items' features.")] = None,
     reward: Annotated[str | None, typer.Option(help="The feedback column, if higher is better.")] = None,
     loss: Annotated[str | None, typer.Option(help="The feedback column, if lower is better.")] = None,
+    action: Annotated[str | None, typer.Option(help="The column of what was chosen.")] = None,
     as_json: Json = False,
 ) -> None:
     """Look at a table, and write a commented config for it."""
@@ -65,7 +73,7 @@ def init(
         options = dict(one.partition("=")[::2] for one in option or ())
         result = crm_spark.init(
             path, is_table=table, format=format, options=options, decimal=decimal,
-            items=items, reward=reward, loss=loss, on_progress=progress,
+            items=items, reward=reward, loss=loss, action=action, on_progress=progress,
         )  # fmt: skip
         if write:
             write.write_text(result.config, encoding="utf-8")
@@ -114,6 +122,17 @@ _reading_command("readout", "Read the challenger's online test so far: go, stop 
 
 
 @app.command()
+def register(
+    config: Configs,
+    policy: Annotated[str, typer.Option(help="An entry of evaluate.policies, or `baseline`: the best single action.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Make a constant, a rule or a foreign model a version that `gate` can judge."""
+    _step("register", config, overrides, as_json, policy=policy)
+
+
+@app.command()
 def promote(
     config: Configs,
     overrides: Overrides = None,
@@ -156,19 +175,22 @@ def recompute(decision: Annotated[Path, typer.Argument(help="A stored decision."
 
 @app.command()
 def demo(
+    example: Annotated[
+        Example, typer.Argument(help="A simulated email campaign, or handwritten digits.")
+    ] = Example.digits,
     output: Annotated[Path, typer.Option(help="Where to write the log, the config and the results.")] = Path(
         "out/demo"
     ),
     seed: Annotated[int, typer.Option(min=0)] = 0,
     as_json: Json = False,
 ) -> None:
-    """Run everything on handwritten digits, replayed as bandit logs."""
+    """Run everything on a made-up log whose truth is known."""
 
     def work(progress: "Progress") -> "Record":
-        progress("Replaying the digits as a log", None)
+        progress("Making the log", None)
         from crm_spark.commands.demo import demo
 
-        return demo(output, seed, progress)
+        return demo(output, seed, progress, example.value)
 
     result = _call(work, as_json)
     _show(result, as_json)

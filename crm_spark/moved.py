@@ -9,7 +9,8 @@ from typing import Any
 # Each module of 0.1.0 that has gone or lost names, and the modules that have them now.
 HOMES = {
     "steps": "",
-    "steps.starting": "commands.init", "steps.guessing": "commands.init.guessing", "steps.demo": "commands.demo",
+    "steps.starting": "commands.init", "steps.guessing": "commands.init.guessing commands.init.lines",
+    "steps.demo": "commands.demo commands.demo.digits",
     "steps.validation": "commands.validate", "steps.evaluation": "commands.evaluate", "steps.gating": "commands.gate",
     "steps.training": "commands.train", "steps.choosing": "commands.train.choosing", "steps.pipeline": "commands.run",
     "steps.scoring": "commands.score", "steps.review": "commands.recompute", "steps.reading_out": "commands.readout",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,10 @@ from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM, in_challenger_arm
+from crm_spark.policy.outside import constant_policy
+from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving import predict
-from crm_spark.tracking.registry import Pinned, challenger_of, pin, pin_champion, version_uri
+from crm_spark.tracking.registry import challenger_of, pin, pin_champion, version_uri
 from crm_spark.tracking.store import Store
 
 Decider = Callable[[pd.DataFrame], pd.DataFrame]
@@ -25,13 +28,14 @@ def unit_column(config: Config) -> str:
     return name
 
 
-def _decider(pinned: Pinned) -> Decider:
-    policy = pinned.model.policy.in_double_precision()
-    return lambda frame: predict(policy, frame)
+def _decider(policy: Policy) -> Decider:
+    return partial(predict, policy.in_double_precision())
 
 
 @dataclass(frozen=True)
 class OnlineTest:
+    """Serves the challenger to a random share of the units, and the policy in use to the rest."""
+
     challenger: Decider
     control: Decider
     challenger_uri: str
@@ -43,16 +47,19 @@ class OnlineTest:
     def start(cls, config: ConfigSource, logger: Decider | None = None) -> "OnlineTest":
         """Pin today's challenger and champion. Until there is a champion, `logger` is the control: the policy in
         use, as a function from a frame to a frame with `action` and `propensity`.
+        A constant `gate.incumbent` needs none.
         """
         config = load_config(config)
         store = Store.open(config)
         challenger, champion = pin(store, version_uri(challenger_of(store))), pin_champion(store)
         if champion is not None and champion.uri == challenger.uri:
             raise ConfigError(f"{champion.uri} is the champion already, so there is nothing to test.")
-        if (control := _decider(champion) if champion else logger) is None:
+        if not (champion or logger) and (incumbent := config.gate.incumbent) and incumbent.shares:
+            logger = _decider(constant_policy(challenger.model.policy.spec.actions, incumbent.shares))
+        if (control := _decider(champion.model.policy) if champion else logger) is None:
             raise ConfigError("There is no champion yet, so pass the policy in use as `logger`.")
         uris = challenger.uri, champion.uri if champion else LOGGER
-        return cls(_decider(challenger), control, *uris, unit_column(config), config.online or Online())
+        return cls(_decider(challenger.model.policy), control, *uris, unit_column(config), config.online or Online())
 
     def decide(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Each row's `action` and `propensity`, its arm and its model's URI. Log them all.

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from crm_spark.estimation.advice import Advice
-from crm_spark.estimation.decision import Judgement
+from crm_spark.estimation.decision import Explanation, Judgement
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.online import OnlineVerdict, Readout
 from crm_spark.estimation.plan import Outcome
@@ -17,6 +17,8 @@ TRAINING_FORMAT_VERSION = 2
 
 
 class InitResult(Record):
+    """A drafted config."""
+
     config: str  # YAML
     guesses: tuple[str, ...]
     open_keys: tuple[str, ...]  # the config is refused until these are settled
@@ -66,6 +68,8 @@ class EvaluatedSegment(Record):
 
 
 class EvaluateResult(Record):
+    """Each policy's estimates, on the whole log and in each segment."""
+
     rows: int
     rows_scanned: int
     outcome: Outcome
@@ -91,6 +95,8 @@ class SplitRule(Record):
 
 
 class SweepRun(Record):
+    """One run of a sweep, with its S_j check and its value on the select fold."""
+
     run_id: str | None = None
     learner: str = "network"
     objective: str
@@ -147,6 +153,8 @@ class Training(Record):
 
 
 class TrainResult(Training):
+    """A sweep, and the version that its winner became."""
+
     run_id: str
     model_uri: str | None
     tracking_uri: str
@@ -155,6 +163,10 @@ class TrainResult(Training):
 
 
 class GateResult(Judgement):
+    """A judgement, with where it is stored."""
+
+    summary: tuple[str, ...] = ()  # the plain sentences that open the review page
+    explanation: Explanation | None = None
     model_uri: str | None = None
     champion_uri: str | None = None
     earlier_attempts: int = 0
@@ -168,7 +180,7 @@ class GateResult(Judgement):
 
 
 class RunResult(TrainResult, GateResult):
-    pass
+    """What `train` and `gate` return, together."""
 
 
 class Move(Record):
@@ -182,6 +194,8 @@ class Move(Record):
 
 
 class MoveResult(Record):
+    """What `promote` or `rollback` did."""
+
     champion_uri: str | None
     move: Move | None  # None if nothing was changed
     message: str
@@ -189,6 +203,8 @@ class MoveResult(Record):
 
 
 class ReadoutResult(Readout):
+    """One look at an online test."""
+
     model_uri: str
     champion_uri: str | None
     rows: int
@@ -196,7 +212,17 @@ class ReadoutResult(Readout):
     row_counts: RowCounts | None = None
 
 
+class RegisterResult(Record):
+    """The version that `register` made."""
+
+    model_uri: str
+    policy: str  # in words
+    reused: bool = False
+
+
 class ScoreResult(Record):
+    """Where `score` wrote its decisions."""
+
     rows: int
     path: str
     model_uris: tuple[str, ...]

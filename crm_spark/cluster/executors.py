@@ -30,7 +30,7 @@ def check_executors(spark: SparkSession) -> None:
 
         absent = [
             name
-            for name in ("crm_spark", "torch", "pydantic", "safetensors", "scipy")
+            for name in ("crm_spark", "torch", "pydantic", "safetensors", "scipy", "sklearn")
             if not importlib.util.find_spec(name)
         ]
         found = f"no {', '.join(absent)}" if absent else f"crm-spark {importlib.import_module('crm_spark').__version__}"

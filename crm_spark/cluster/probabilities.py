@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import DoubleType, StructField, StructType
 from torch import Tensor
 
+from crm_spark.learning.budget import costs_of
 from crm_spark.policy.batch import Batch, tensor
 from crm_spark.policy.features import list_lengths
 from crm_spark.policy.policy import Policy
@@ -45,15 +46,20 @@ class Scoring:
     inputs: Mapping[str, str]  # the user's column names, to the frame's
     # With two, the frame's `half` column says which one never saw the row.
     reward_models: Sequence[PolicyFiles] = ()
-    champion: int | None = None
-    distances: Sequence[int] = field(default_factory=tuple)
+    distances: Mapping[int, int] = field(default_factory=dict)  # from a target to its champion
     double_precision: bool = True
+    costs: Mapping[str, float] | None = None  # each model then gets `cost{i}`
 
     @property
     def added(self) -> list[str]:
         models = [index for index, target in self.targets.items() if not isinstance(target, Uniform | Listed)]
         predicted = ["logged_reward", *(f"expected{index}" for index in self.targets)] if self.reward_models else []
-        return [*(f"log_probability{i}" for i in models), *(f"distance{i}" for i in self.distances), *predicted]
+        return [
+            *(f"log_probability{i}" for i in models),
+            *(f"distance{i}" for i in self.distances),
+            *predicted,
+            *(f"cost{i}" for i in models if self.costs),
+        ]
 
 
 def score(frame: DataFrame, scoring: Scoring, keep: Sequence[str]) -> DataFrame:
@@ -96,7 +102,7 @@ def _aligned(known: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
 
 
 def _read_alike(one: Policy, other: Policy) -> bool:
-    return (one.spec, one.items) == (other.spec, other.items)
+    return (one.spec, one.items, one.foreign) == (other.spec, other.items, other.foreign)
 
 
 def _compute_alike(one: Policy, other: Policy) -> bool:
@@ -140,19 +146,23 @@ class _Scorer:
                 computed[network] = policy.outputs(batch)
             return batch, computed[network]
 
-        scores, spreads = {}, {}
+        scores = {}
+        spreads = {i: _listed_spread(one, rows) for i, one in scoring.targets.items() if isinstance(one, Listed)}
         for index, policy in self._models.items():
             (batch, outputs), exploration = forward(policy), policy.spec.exploration
-            outputs = outputs if policy.sharpness == 1 else outputs * policy.sharpness
-            if self._reward_models or scoring.distances:
+            outputs = policy.scores(outputs)
+            if self._reward_models or scoring.distances or scoring.costs:
                 probabilities, logged = policy.distribution.with_logged(outputs, batch, exploration)
                 spreads[index] = _Spread(probabilities, policy.encoder.space.shared_ids())
+                if scoring.costs:
+                    scores[f"cost{index}"] = probabilities[0] @ probabilities.new_tensor(
+                        costs_of(policy.spec, scoring.costs)
+                    )
             else:
                 logged = policy.distribution.log_probability(outputs, batch, exploration)
             scores[f"log_probability{index}"] = logged[0]
-        for index in scoring.distances:
-            assert scoring.champion is not None
-            ours, theirs = spreads[index], spreads[scoring.champion]
+        for index, champion in scoring.distances.items():
+            ours, theirs = spreads[index], spreads[champion]
             scores[f"distance{index}"] = 1 - torch.minimum(ours.probabilities, theirs.over(ours.ids)).sum(2)[0]
 
         for half, model in enumerate(self._reward_models):
@@ -160,19 +170,21 @@ class _Scorer:
             predicted = {"logged_reward": model.distribution.logged_reward(outputs, batch)[0]}
             expected_under = model.distribution.reward_under(outputs)
             for index, target in scoring.targets.items():
-                spread = spreads.get(index) or _given_spread(target, rows, model, batch, outputs)
+                spread = spreads.get(index) or _uniform_spread(target, rows, model, batch, outputs)
                 predicted[f"expected{index}"] = expected_under(spread.over(model.encoder.space.shared_ids()))[0]
             for name, values in predicted.items():
                 scores[name] = torch.where(tensor(rows["half"]) == half, values, scores[name]) if half else values
         return scores
 
 
-def _given_spread(target: object, rows: pa.RecordBatch, model: Policy, batch: Batch, outputs: Tensor) -> _Spread:
-    if isinstance(target, Listed):
-        lengths = list_lengths(rows[target.column])
-        padded = np.zeros((len(rows), lengths.max()))
-        padded[np.arange(padded.shape[1]) < lengths[:, None]] = rows[target.column].flatten().to_numpy()
-        return _Spread(torch.from_numpy(padded)[None], target.ids)
+def _listed_spread(target: Listed, rows: pa.RecordBatch) -> _Spread:
+    lengths = list_lengths(rows[target.column])
+    padded = np.zeros((len(rows), lengths.max()))
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = rows[target.column].flatten().to_numpy()
+    return _Spread(torch.from_numpy(padded)[None], target.ids)
+
+
+def _uniform_spread(target: object, rows: pa.RecordBatch, model: Policy, batch: Batch, outputs: Tensor) -> _Spread:
     assert isinstance(target, Uniform)
     return _Spread(
         model.distribution.uniform(outputs, batch, tensor(rows[target.column])), model.encoder.space.shared_ids()

@@ -1,5 +1,7 @@
 """`readout`: read the online test's log, and tell `promote` to go on, stop or wait."""
 
+from dataclasses import replace
+
 from pyspark.sql import functions as F
 
 from crm_spark.config import Config, ConfigSource, load_config
@@ -20,6 +22,8 @@ from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import look_number, record_readout
 from crm_spark.tracking.registry import CHAMPION, challenger_of, holder, version_uri
 
+EXPLORATION_CHECKS = ("deterministic_logger", "nearly_deterministic", "propensity_of_treatment", "propensity_shortfall")
+
 
 def readout(
     config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
@@ -38,7 +42,10 @@ def readout(
         log = job.log
         job.stage("Validating")
         checks = _arm_checks(log, settings, uri, champion_uri)
-        profile = validate_log(log, [], checks, [(settings.arm,)], fingerprint=True).or_raise()
+        profile = validate_log(log, [], checks, [(settings.arm,)], fingerprint=True)
+        # The arms were drawn at random, so the policies in them need not explore.
+        kept = tuple(one for one in profile.findings if one.check not in EXPLORATION_CHECKS)
+        profile = replace(profile, findings=kept).or_raise()
 
         job.stage("Reading the test")
         design = _design(config.gate, log, settings, latest_decision(job.store, challenger))
@@ -63,7 +70,13 @@ def readout(
 def _for_the_test(config: Config) -> Config:
     logs = dict(config.online.logs) if config.online else {}
     replaced = {"path": None, "table": None} if {"path", "table"} & set(logs) else {}
-    return load_config(config, {"logs": replaced | logs})
+    # The test's rows have the propensities of its own arms, whatever the first log's design was.
+    own = dict.fromkeys(("by_action", "uniform", "stratum", "by_stratum", "of_action"))
+    return load_config(
+        config,
+        {"logs": {"propensity": own | {"column": config.logs.propensity.logged_column}}},
+        {"logs": replaced | logs},
+    )
 
 
 def _arm_checks(log: Log, settings: Online, challenger: str, champion: str | None) -> list[RowCheck]:

@@ -1,5 +1,6 @@
 """`score`: decide on a table of contexts, and write what becomes the next log once feedback is joined."""
 
+from dataclasses import replace
 from datetime import datetime, timezone
 
 from pyspark.errors import AnalysisException
@@ -19,11 +20,12 @@ from crm_spark.logs.checks.scan import malformed_checks, scan
 from crm_spark.logs.sources.readers import for_spark, read_table
 from crm_spark.logs.table import Table, normalised
 from crm_spark.logs.values import as_id
-from crm_spark.online_test import unit_column
+from crm_spark.online_test import LOGGER, unit_column
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM
 from crm_spark.results import ScoreResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.tracking.registry import CHALLENGER, CHAMPION, Pinned, pin
+from crm_spark.stages.targets import source_for
+from crm_spark.tracking.registry import CHALLENGER, CHAMPION, Pinned, holder, pin
 
 
 def score(
@@ -36,11 +38,19 @@ def score(
         job.stage("Loading the models")
         uris = [settings.model or f"models:/{config.name}@{CHAMPION}"]
         uris += [f"models:/{config.name}@{CHALLENGER}"] if settings.online_test else []
-        pinned = [pin(job.store, uri) for uri in uris]
+        in_use = (
+            config.gate.incumbent
+            if settings.online_test and not (settings.model or holder(job.store, CHAMPION))
+            else None
+        )
+        pinned = [pin(job.store, uri) for uri in uris[bool(in_use) :]]
         if len({one.uri for one in pinned}) < len(pinned):
             raise ConfigError(f"{pinned[0].uri} would be in both arms. Remove score.online_test.")
         job.require_package_on_executors()
         table = _contexts(job, settings, pinned)
+        if in_use:
+            control = source_for(job, "gate.incumbent", in_use).served(table, pinned[0].model.policy.spec.actions)
+            pinned.insert(0, Pinned(LOGGER, replace(pinned[0].model, policy=control)))
 
         job.stage("Deciding")
         inputs = {name: table.alias(name) for one in pinned for name in one.model.policy.spec.columns}
@@ -92,9 +102,12 @@ def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Col
     logs, online, model = config.logs, config.online or Online(), F.col("model")
     added = {
         logs.action.column: F.col("action"),
-        logs.propensity.column: F.log("propensity") if logs.propensity.scale == "log" else F.col("propensity"),
+        logs.propensity.logged_column: F.log("propensity") if logs.propensity.scale == "log" else F.col("propensity"),
         online.model or "model_uri": F.lit([one.uri for one in pinned])[model.cast("int")],
     }
+    if logs.propensity.of_action and not config.score.online_test:
+        is_it = F.col("action").cast("string") == logs.propensity.of_action
+        added[logs.propensity.logged_column] = F.when(is_it, F.col("propensity")).otherwise(1 - F.col("propensity"))
     if config.score.online_test:
         added[online.arm] = F.when(model == 1, CHALLENGER_ARM).otherwise(CONTROL_ARM)
     if logs.propensity.distribution:

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from .logs import Feedback
 from .section import OneOrMore, Section, Share, Text
+from .targets import Target
 
 NORMALISER_TOLERANCE, NORMALISER_STDERRS = 0.026, 3.0
 
@@ -35,5 +36,6 @@ class Gate(Section):
     guardrails: tuple[Guardrail, ...] = ()
     protected: tuple[Protected, ...] = ()
     model: Text | None = None
+    incumbent: Target | None = None
     power: Share = 0.8
     detectable_lift: PositiveFloat | None = None

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from crm_spark.policy.kinds import KINDS
 
-from .section import Moment, OneOrMore, Section, Share, Text, one_of
+from .section import Id, Moment, OneOrMore, Section, Share, Shares, Text, one_of
 
 Names = Annotated[tuple[Text, ...], OneOrMore]
 
@@ -74,12 +74,35 @@ class Action(Section):
 
 
 class Propensity(Section):
+    """A column, or the design of an experiment."""
+
     shorthand = "column"
-    column: Text
+    column: Text | None = None
+    by_action: Shares | None = None
+    uniform: Annotated[int, Field(gt=1, strict=True)] | Literal[True] | None = None
+    stratum: Text | None = None
+    by_stratum: Annotated[dict[Id, Shares], Field(min_length=1, max_length=1000)] | None = None
+    of_action: Id | None = None  # the column is this action's probability in every row, and there is one other
     scale: Literal["linear", "log"] = "linear"
     floor: Annotated[float, Field(gt=0, le=1)] | None = None
     distribution: Text | None = None
     actions: tuple[Text, ...] | Text | None = None  # the ids that `distribution` follows, or a column of them
+
+    @property
+    def logged_column(self) -> str:
+        """Where a served policy's propensities go, also if the first log had a design and no column."""
+        return self.column or "propensity"
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "Propensity":
+        self._require_one_of("column", "by_action", "uniform", "by_stratum")
+        if (self.stratum is None) != (self.by_stratum is None):
+            raise ValueError("`stratum` names the column whose values `by_stratum` lists, so set both")
+        if not self.column and (self.scale == "log" or self.distribution or self.of_action):
+            raise ValueError("`scale`, `distribution` and `of_action` go with `column`")
+        if self.of_action and self.scale == "log":
+            raise ValueError("`of_action` takes a plain probability, not `scale: log`")
+        return self
 
 
 class Feedback(Section):
@@ -96,6 +119,30 @@ class Feedback(Section):
         if not 1e-100 < bounds[1] - bounds[0] < 1e100:
             raise ValueError("double precision cannot square a range this wide or narrow, so change the units")
         return bounds
+
+
+class Reward(Feedback):
+    cap: float | None = None
+
+    @model_validator(mode="after")
+    def _cap_is_in_range(self) -> "Reward":
+        if self.cap is not None and not self.range[0] < self.cap <= self.range[1]:
+            raise ValueError("`cap` must lie inside `range`")
+        return self
+
+
+class Costs(Section):
+    by_action: Annotated[dict[Id, NonNegativeFloat], Field(min_length=1, max_length=20_000)]
+    reward_value: PositiveFloat | None = None
+    budget: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _budget_can_be_kept(self) -> "Costs":
+        if self.budget is not None and self.budget <= min(self.by_action.values()):
+            raise ValueError(
+                "`budget` is the highest mean cost of one decision, so it must exceed the cheapest action's"
+            )
+        return self
 
 
 class FeedbackTable(Source):
@@ -140,22 +187,28 @@ class Roles(Section):
     allow_missing: bool = False
     action: Action
     propensity: Propensity
-    reward: Feedback | None = None
+    reward: Reward | None = None
     loss: Feedback | None = None
 
     @model_validator(mode="after")
     def _roles_are_distinct(self) -> "Roles":
         self._require_one_of("reward", "loss")
         columns = {"feedback": self.feedback, "action": self.action, "propensity": self.propensity}
-        roles = {getattr(one, "column", "").strip().casefold(): role for role, one in columns.items()}
-        if len(roles) < 3:
+        named = {role: name for role, one in columns.items() if (name := getattr(one, "column", None))}
+        roles = {name.strip().casefold(): role for role, name in named.items()}
+        if len(roles) < len(named):
             raise ValueError("the action, the propensity and the feedback must be three different columns")
-        for name in (*self.features, self.id, self.unit):
+        for name in (*self.features, self.id, self.unit, self.propensity.stratum):
             if role := roles.get((name or "").strip().casefold()):
                 raise ValueError(
                     f"{name!r} is the {role}, which is not known before the decision, so it cannot also be a "
-                    "feature, the id or the unit"
+                    "feature, the id, the unit or the stratum"
                 )
+        has_lists = self.action.offered or not KINDS[self.action.kind].is_fixed_set
+        if self.action.offered and not self.propensity.column and self.propensity.uniform is not True:
+            raise ValueError("each row lists its own actions, so the only design that fits is `uniform: true`")
+        if self.propensity.uniform is True and not has_lists:
+            raise ValueError("give the number of actions, as in `propensity: {uniform: 3}`")
         if len(set(self.features)) < len(self.features):
             raise ValueError("`features` names a column twice")
         return self

@@ -2,7 +2,7 @@
 
 from datetime import date, datetime
 from operator import attrgetter
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -18,11 +18,13 @@ from crm_spark.objectives import OBJECTIVES
 from crm_spark.policy.kinds import KINDS
 
 from .gate import Gate, Measure
-from .logs import Logs, Names
+from .logs import Costs, Logs, Names
 from .section import OneOrMore, Section, Share, Text, one_of
 from .serving import Online, Score
+from .targets import Target
 
 Objective = Literal[tuple(OBJECTIVES)]  # type: ignore[valid-type]  # release 0.1.0's list of their names
+OF_A_FIXED_SET = ("costs", "logs.propensity.by_action", "logs.propensity.by_stratum", "logs.propensity.of_action")
 DEFAULT_OBJECTIVES = ("banditnet", "doubly_robust", "reward_model")
 Grid = Annotated[tuple[NonNegativeFloat, ...], OneOrMore, Field(min_length=1)]
 
@@ -106,29 +108,6 @@ class Train(Attempts, Learning):
     pass
 
 
-class Target(Section):
-    """A policy to evaluate. Each of `ways` has a source of weights, in `stages.targets`."""
-
-    ways: ClassVar[tuple[str, ...]] = ("uniform", "column", "distribution", "model")
-
-    uniform: Annotated[int, Field(gt=0, strict=True)] | Literal[True] | None = None
-    column: Text | None = None
-    distribution: Text | None = None
-    model: Text | None = None
-    scale: Literal["linear", "log"] = "linear"
-    actions: Names | None = None
-    expected: Text | None = None
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> "Target":
-        self._require_one_of(*self.ways)
-        if self.scale == "log" and not self.column:
-            raise ValueError("`scale` goes with `column`")
-        if self.actions and not self.distribution:
-            raise ValueError("`actions` goes with `distribution`")
-        return self
-
-
 class RewardModel(Section):
     column: Text | None = None
     fit: Literal[True] | None = None
@@ -176,10 +155,13 @@ class Mlflow(Section):
 
 
 class Config(Section):
+    """A checked config. Build one with `load_config`."""
+
     name: Annotated[str, Field(min_length=1, max_length=200)]
     output: Text
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 0
     logs: Logs
+    costs: Costs | None = None
     split: Split = Split()
     policy: PolicySettings = PolicySettings()
     train: Train = Train()
@@ -196,7 +178,8 @@ class Config(Section):
             raise ValueError("`name` names a registered model, so it cannot hold '/', ':' or '@'")
         if self.split.by == "time" and not self.logs.time:
             raise ValueError("`split.by: time` needs `logs.time`")
-        for key in KINDS[self.logs.action.kind].refuses:
+        kind = KINDS[self.logs.action.kind]
+        for key in (*kind.refuses, *(() if kind.is_fixed_set else OF_A_FIXED_SET)):
             if attrgetter(key)(self):
                 raise ValueError(f"`{key}` does not go with `kind: {self.logs.action.kind}`")
         for guardrail in self.gate.guardrails:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime, timezone
+from fractions import Fraction
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -16,8 +17,27 @@ Moment = Annotated[
     AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)),
 ]
 
+# YAML reads the action `true` as a boolean, and 1/3 as text.
+Id = Annotated[Text, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
+Probability = Annotated[float, BeforeValidator(lambda value: _fraction(value)), Field(ge=0, le=1)]
+Shares = Annotated[dict[Id, Probability], Field(max_length=20_000), AfterValidator(lambda shares: _whole(shares))]
 
 Part = TypeVar("Part", bound="Section")
+
+
+def _fraction(value: Any) -> Any:
+    try:
+        return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"write a probability as 0.25 or 1/4, not {value!r}") from None
+
+
+def _whole(shares: dict[str, float]) -> dict[str, float]:
+    if abs(sum(shares.values()) - 1) > 5e-4:
+        raise ValueError(
+            f"the probabilities sum to {sum(shares.values()):.4g} and not to 1. A third may be written 1/3"
+        )
+    return shares
 
 
 def one_of(table: Mapping[str, object]) -> AfterValidator:

@@ -9,7 +9,7 @@ from crm_spark.errors import ConfigError
 from crm_spark.policy.kinds import KINDS
 
 from .gate import Gate, Measure
-from .logs import Logs, Roles
+from .logs import Costs, Logs, Roles
 from .schema import Config, Diagnostics, Evaluate, Learning, PolicySettings, Split
 from .section import Section
 
@@ -28,6 +28,7 @@ class Reading(Stage):
     """Later stages know the rows by their fingerprint, and so depend on the roles alone."""
 
     logs: Logs
+    costs: Costs | None
     guardrails: tuple[Measure, ...]  # without their margins
     segments: tuple[tuple[str, ...], ...]
 
@@ -35,6 +36,7 @@ class Reading(Stage):
 class Fitting(Stage):
     seed: int
     roles: Roles
+    costs: Costs | None
     policy: PolicySettings
     module_source: str | None
     train: Learning
@@ -65,6 +67,7 @@ class Sweeping(Stage):
 
 class Gating(Stage):
     roles: Roles
+    costs: Costs | None
     gate: Gate
     segments: tuple[tuple[str, ...], ...]
     diagnostics: Diagnostics
@@ -86,6 +89,9 @@ class Scanning(Stage):
     @classmethod
     def of(cls, config: Config) -> "Scanning":
         evaluate, model = config.evaluate, config.evaluate.reward_model
+        if (incumbent := config.gate.incumbent) and evaluate.policies and not evaluate.champion:
+            name = next((name for name, target in evaluate.policies.items() if target == incumbent), "incumbent")
+            evaluate = evaluate.model_copy(update={"policies": evaluate.policies | {name: incumbent}, "champion": name})
         if not evaluate.policies:
             raise ConfigError(
                 "evaluate.policies: name a policy, such as `mine: {column: p_new}` or `flat: {uniform: 10}`."
@@ -103,4 +109,6 @@ class Scanning(Stage):
             None if evaluate.fold == "all" else config.split,
             Fitting.of(config) if model and model.fit else None,
         )
-        return config.narrowed(cls, max_unit_weight=config.gate.max_unit_weight, split=split, fitting=fitting)
+        return config.narrowed(
+            cls, evaluate=evaluate, max_unit_weight=config.gate.max_unit_weight, split=split, fitting=fitting
+        )

@@ -41,6 +41,8 @@ OnlineTest = OnlineTestSize  # its name in release 0.1.0
 
 
 class Advice(Record):
+    """What to do after a verdict."""
+
     message: str
     rows_needed: RowsNeeded | None = None
     online_test: OnlineTestSize | None = None
@@ -59,6 +61,11 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
             f"The log does not show {unseen:.1%} of the policy's choices, and the bounds assume the worst of those: "
             "widen the logger's exploration."
         )
+    if hopeless := _hopeless(evidence, failed):
+        sentences.append(f"The whole interval of the {hopeless} lies below its limit, so more rows will not help.")
+        return Advice(message=" ".join(sentences))
+    if "budget" in failed:
+        sentences.append("The policy is not shown to keep the budget. Train under it, so that it leaves a margin.")
     needed = _rows_needed(evidence, rules, log_rows)
     if needed is not None and needed.rule == "ess":
         sentences.append(f"Log about {needed.more_rows:,} more rows, for the effective sample size to reach its limit.")
@@ -68,6 +75,17 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
             f"`{needed.rule}` rule then passes about {needed.power:.0%} of the time."
         )
     return Advice(message=" ".join(sentences) or "These rows cannot say how many more would help.", rows_needed=needed)
+
+
+def _hopeless(evidence: Evidence, failed: set[str]) -> str | None:
+    for required in (one for one in requirements(evidence) if one.check in failed and one.statistics.units > 1):
+        estimators = Estimators(evidence.plan, required.statistics, evidence.settings.confidence)
+        high = estimators.lift(required.comparison).high
+        # With few effective rows, or unseen actions, an interval can be narrow and wrong.
+        is_sound = usable_ess(estimators) >= evidence.settings.min_ess and not unseen_share(required.statistics)
+        if is_sound and high is not None and high < required.limit:
+            return "lift" if required.is_segment or required.comparison.outcome else required.subject
+    return None
 
 
 def _rows_needed(evidence: Evidence, rules: list[Rule], log_rows: int) -> RowsNeeded | None:
@@ -169,8 +187,9 @@ def _online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
         power=settings.power,
         rows_per_arm_at_lower_bound=math.ceil(units(lower) * rows_per_unit) if lower > 0 else None,
     )
+    control = "policy in use" if settings.incumbent else comparison.reference
     message = (
-        f"Test the challenger online against the {comparison.reference}: {test.rows_per_arm:,} rows per arm detect the "
+        f"Test the challenger online against the {control}: {test.rows_per_arm:,} rows per arm detect the "
         f"β-IPS lift of {lift:.3g} with {settings.power:.0%} power."
     )
     return Advice(message=message, online_test=test)

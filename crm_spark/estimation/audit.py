@@ -55,29 +55,33 @@ def merge_totals(parts: Sequence[AuditTotals]) -> AuditTotals:
     return AuditTotals(sizes=sizes, largest_y=max(part.largest_y for part in parts), by_label=summed)
 
 
+def _evidence(sums: Sums, sizes: UnitSizes, scale: float) -> float:
+    """Against mean(Y) = 1, from the stakes (T − N) / scale, which must be at least −1."""
+    total, squares = (sums[0] - sizes.total) / scale, (sums[1] - 2 * sums[2] + sizes.total_squares) / scale / scale
+    return log_mean_exp([log_wealth_from_moments(bet, total, squares) for bet in BETS])
+
+
+def _flagged(totals: AuditTotals, evidences: list[float], tests: int) -> tuple[str, ...]:
+    ranked = sorted(zip(evidences, totals.by_label, strict=True), key=lambda pair: -pair[0])
+    return tuple(
+        f"{label[:80]} averages {totals.by_label[label][-1][0] / totals.sizes.total:.3g}"
+        for strength, label in ranked
+        if strength >= math.log(tests / FALSE_ALARM_RATE)
+    )
+
+
+def excesses(totals: AuditTotals, tests: int | None = None) -> tuple[str, ...]:
+    """The actions that are taken too often. The false alarms are shared among `tests`, by default one an action."""
+    sizes, groups = totals.sizes, totals.by_label.values()
+    evidences = [log_mean_exp([_evidence(sums, sizes, sizes.largest) for sums in by_cap]) for by_cap in groups]
+    return _flagged(totals, evidences, tests or len(evidences))
+
+
 def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
-    sizes, groups = totals.sizes, totals.by_label
-
-    def evidence(sums: Sums, scale: float) -> float:
-        """Against mean(Y) = 1, from the stakes (T − N) / scale, which must be at least −1."""
-        total, squares = (sums[0] - sizes.total) / scale, (sums[1] - 2 * sums[2] + sizes.total_squares) / scale / scale
-        return log_mean_exp([log_wealth_from_moments(bet, total, squares) for bet in BETS])
-
-    largest_y = max(1 / floor if floor else 1.0, totals.largest_y)
-    excess = [log_mean_exp([evidence(sums, sizes.largest) for sums in by_cap]) for by_cap in groups.values()]
-    shortfall = [evidence(by_cap[-1], -sizes.largest * largest_y) for by_cap in groups.values()]
-
-    def flagged(evidences: list[float]) -> tuple[str, ...]:
-        level = math.log(len(groups) / FALSE_ALARM_RATE)
-        ranked = sorted(zip(evidences, groups, strict=True), key=lambda pair: -pair[0])
-        return tuple(
-            f"{label[:80]} averages {groups[label][-1][0] / sizes.total:.3g}"
-            for strength, label in ranked
-            if strength >= level
-        )
-
+    largest_y, sizes = max(1 / floor if floor else 1.0, totals.largest_y), totals.sizes
+    shortfall = [_evidence(by_cap[-1], sizes, -sizes.largest * largest_y) for by_cap in totals.by_label.values()]
     findings = []
-    if too_high := flagged(excess):
+    if too_high := excesses(totals):
         findings.append(
             warning(
                 "propensity_audit",
@@ -89,7 +93,7 @@ def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
                 too_high[:5],
             )
         )
-    if too_low := flagged(shortfall):
+    if too_low := _flagged(totals, shortfall, len(shortfall)):
         findings.append(
             warning(
                 "propensity_shortfall",

@@ -52,6 +52,12 @@ def _overstatement(statistics: Statistics, form: Form) -> float:
     return unseen_share(statistics, of_champion=True) if form == "floor" else 0.0
 
 
+def grid_wealths(statistics: Statistics, name: str) -> dict[float, float]:
+    total, squares = statistics.sums[f"stake:{name}"], statistics.sums[f"stake_squared:{name}"]
+    wealths = {bet: statistics.sums[f"wealth:{name}:{bet}"] for bet in EXACT_BETS}
+    return wealths | {bet: log_wealth_from_moments(bet, total, squares) for bet in SMALL_BETS}
+
+
 def lift_lower_bound(
     plan: Plan, statistics: Statistics, comparison: Comparison, alpha: float, use_grid: bool = False
 ) -> float:
@@ -60,9 +66,7 @@ def lift_lower_bound(
     for form in comparison.forms:
         name, sums = bounded_name(comparison, form), statistics.sums
         if comparison.bet is None or use_grid:
-            total, squares = sums[f"stake:{name}"], sums[f"stake_squared:{name}"]
-            wealths = {bet: sums[f"wealth:{name}:{bet}"] for bet in EXACT_BETS}
-            wealths |= {bet: log_wealth_from_moments(bet, total, squares) for bet in SMALL_BETS}
+            wealths = grid_wealths(statistics, name)
         else:
             wealths = {comparison.bet: sums[f"wealth:{name}:{comparison.bet}"]}
         bound = mean_lower_bound(wealths, statistics.units, alpha / len(comparison.forms))

@@ -49,6 +49,12 @@ class Comparison(Record):
         return f"{self.reference}{self.outcome}"
 
 
+class CostPlan(Record):
+    highest: float
+    budget: float | None = None
+    is_exact: bool = True  # else the policy's cost in a row is only estimated, by its weight
+
+
 class Plan(Record):
     outcomes: tuple[Outcome, ...] = (Outcome(),)  # the feedback, then the guardrails
     comparisons: tuple[Comparison, ...] = (Comparison(),)
@@ -63,6 +69,7 @@ class Plan(Record):
     against_reward_model: bool = False  # also compare with acting greedily on it
     histogram: bool = False
     always_grid: bool = False  # segments are too small for the whole fold's bet, so they need the grid beside it
+    costs: CostPlan | None = None
 
     def comparison(self, reference: Reference, outcome: int = 0) -> Comparison | None:
         return next((one for one in self.comparisons if (one.reference, one.outcome) == (reference, outcome)), None)

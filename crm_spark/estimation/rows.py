@@ -32,6 +32,7 @@ class Rows:
     logged_reward: Array = None  # its q(x, a)
     greedy_ratio: Array = None  # w of the policy that acts on the reward model
     greedy_expected_reward: Array = None
+    cost: Array = None  # Σ π(a | x) · cost(a)
 
 
 class Term(str):

@@ -71,6 +71,7 @@ class PolicySummary(Record, extra="allow"):
     lift: Lift = Lift()
     champion_lift: Lift | None = None
     lift_over_reward_model: Estimate | None = None
+    cost: Estimate | None = None  # of one decision, where the config has `costs`
     guardrails: tuple[GuardrailLift, ...] = ()
     weight_histogram: tuple[WeightBin, ...] = ()
     clip_sensitivity: tuple[ClipPoint, ...] = ()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .estimators import estimators_for
 from .estimators.base import WEIGHT, lift_terms
+from .estimators.costs import SPENT
 from .plan import Comparison, Form, Plan
 from .rows import Array, Namespace, Rows
 from .statistics import pair_name
@@ -16,6 +17,8 @@ from .statistics import pair_name
 EXACT_BETS = (0.75, 0.25, 0.08)
 SMALL_BETS = (0.025, 0.008, 0.0025, 0.0007, 0.00015)
 WEIGHT_EDGES = (0.1, 0.5, 2.0, 5.0, 10.0, 30.0, 100.0, 1000.0)
+# (budget − cost) / (highest cost − budget), which is at least −1.
+SAVED = "saved"
 # Only so that squares stay finite. Lowering a candidate's weight can only lower its bound.
 MAX_WEIGHT = 1e100
 
@@ -106,12 +109,14 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
     pairs = moment_pairs(plan)
     totals = {f"mean:{name}": unit[name] for name in sorted({name for pair in pairs for name in pair})}
     totals |= {f"product:{pair_name(a, b)}": unit[a] * unit[b] for a, b in pairs}
-    for comparison in plan.comparisons:
-        for form in comparison.forms:
-            name = bounded_name(comparison, form)
-            stake = unit[name] if plan.unit_cap is None else unit[name] / xp.maximum(unit["size"], plan.unit_cap)
-            totals |= {f"stake:{name}": stake, f"stake_squared:{name}": stake * stake}
-            totals |= {f"wealth:{name}:{bet}": xp.log1p(stake * bet) for bet in exact_bets(plan, comparison)}
+    bounded = {bounded_name(one, form): exact_bets(plan, one) for one in plan.comparisons for form in one.forms}
+    if (costs := plan.costs) and costs.is_exact and costs.budget is not None and costs.budget < costs.highest:
+        saved = -unit[SPENT] + (costs.budget if plan.unit_cap is None else unit["size"] * costs.budget)
+        unit, bounded = unit | {SAVED: saved / (costs.highest - costs.budget)}, bounded | {SAVED: EXACT_BETS}
+    for name, bets in bounded.items():
+        stake = unit[name] if plan.unit_cap is None else unit[name] / xp.maximum(unit["size"], plan.unit_cap)
+        totals |= {f"stake:{name}": stake, f"stake_squared:{name}": stake * stake}
+        totals |= {f"wealth:{name}:{bet}": xp.log1p(stake * bet) for bet in bets}
     if plan.unit_cap is not None:
         totals["over_cap"] = xp.maximum(unit["size"] - plan.unit_cap, 0.0)
     return totals

@@ -14,23 +14,44 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.plan import Outcome
 from crm_spark.findings import Finding
 
+from .design import propensity_columns
 from .roles import Log, logged_actions
 from .sources.readers import read_table
 from .table import normalised, wrong_type
 from .times import seconds_in
 from .timing import in_time, with_feedback
-from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
+from .values import FEATURE_SHAPES, FEATURE_WANTED, looked_up, shape_of
 
 
-def outcomes_of(settings: Reading) -> tuple[Outcome, ...]:
+def _declared(settings: Reading) -> tuple[Outcome, ...]:
     logs = settings.logs
     columns = [(logs.feedback, logs.loss is not None), *((one, one.kind == "loss") for one in settings.guardrails)]
     return tuple(Outcome(name=c.column, low=c.range[0], high=c.range[1], is_loss=is_loss) for c, is_loss in columns)
 
 
+def outcomes_of(settings: Reading) -> tuple[Outcome, ...]:
+    """As they are judged: the feedback may be capped, and net of costs."""
+    (feedback, *guardrails), reward, costs = _declared(settings), settings.logs.reward, settings.costs
+    name, low, high = feedback.name, feedback.low, feedback.high
+    if reward and reward.cap is not None:
+        name, high = f"{name} capped at {reward.cap:g}", reward.cap
+    if costs and costs.reward_value:
+        paid = [cost if feedback.is_loss else -cost for cost in costs.by_action.values()]
+        name = f"{name} in money, {'plus' if feedback.is_loss else 'net of'} costs"
+        low, high = costs.reward_value * low + min(paid), costs.reward_value * high + max(paid)
+    return (Outcome(name=name, low=low, high=high, is_loss=feedback.is_loss), *guardrails)
+
+
 def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: DataFrame | None = None) -> Log:
-    logs, action, outcomes = settings.logs, settings.logs.action, outcomes_of(settings)
-    ids = [logs.id, logs.unit, action.offered, *logs.categorical, *_distribution_columns(logs)[1:]]
+    logs, action, outcomes = settings.logs, settings.logs.action, _declared(settings)
+    ids = [
+        logs.id,
+        logs.unit,
+        action.offered,
+        logs.propensity.stratum,
+        *logs.categorical,
+        *_distribution_columns(logs)[1:],
+    ]
     ids += [action.column] if logged_actions(logs).is_one_id else []
     segments = [name for names in settings.segments for name in names]
     table = read_table(
@@ -50,12 +71,15 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     elsewhere = {*map(normalised, getattr(entry, "names", ())), *map(normalised, items.aliases if items else ())}
     table.require({name: "logs.categorical" for name in logs.categorical if normalised(name) not in elsewhere})
     fills = tuple(one.missing for one in (logs.feedback, *settings.guardrails))
-    log = Log(table.frame, table, logs.roles, outcomes, items, fills)
+    costs = settings.costs and settings.costs.model_copy(
+        update={"by_action": table.by_id(action.column, settings.costs.by_action)}
+    )
+    log = Log(table.frame, table, logs.roles, outcomes_of(settings), items, fills, outcomes, costs)
     if findings := list(_type_problems(log, settings)):
         raise InvalidDataError(findings)
     if logs.time:
         table = in_time(replace(table, frame=table.frame.withColumn("time", seconds_in(table, logs))), logs)
-    return replace(log, frame=table.frame.withColumns(_canonical(log)), table=table)
+    return replace(log, frame=table.frame.withColumns(log.actions.columns()).withColumns(_canonical(log)), table=table)
 
 
 def _distribution_columns(logs: Roles) -> list[str]:
@@ -67,7 +91,7 @@ def _named_columns(settings: Reading) -> dict[str, str]:
     logs = settings.logs
     named: dict[str, Sequence[str | None]] = {
         "logs.action": [logs.action.column, logs.action.offered],
-        "logs.propensity": [logs.propensity.column, *_distribution_columns(logs)],
+        "logs.propensity": [logs.propensity.column, logs.propensity.stratum, *_distribution_columns(logs)],
         "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
         "logs.features": list(logs.features),
         "gate.guardrails": [guardrail.column for guardrail in settings.guardrails],
@@ -79,7 +103,7 @@ def _named_columns(settings: Reading) -> dict[str, str]:
 
 def _type_problems(log: Log, settings: Reading) -> Iterator[Finding]:
     logs, table = log.settings, log.table
-    numbers = [logs.propensity.column, logs.weight, *(outcome.name for outcome in log.outcomes)]
+    numbers = [logs.propensity.column, logs.weight, *(outcome.name for outcome in log.declared)]
     yield from table.expect(numbers, ("number", "text"), "a number")
     yield from table.expect([logs.time], ("time", "number", "text"), "a date, a timestamp or seconds since 1970")
     yield from table.expect([logs.propensity.distribution], ("list",), "a list of probabilities")
@@ -94,12 +118,18 @@ def _type_problems(log: Log, settings: Reading) -> Iterator[Finding]:
 
 def _canonical(log: Log) -> dict[str, Column]:
     logs, table = log.settings, log.table
-    logged, is_log = log.number(logs.propensity.column), logs.propensity.scale == "log"
-    columns = {"propensity": F.exp(logged) if is_log else logged, "log_propensity": logged if is_log else F.log(logged)}
-    for index, (outcome, fill) in enumerate(zip(log.outcomes, log.fills, strict=True)):
+    columns = propensity_columns(log)
+    for index, (outcome, fill) in enumerate(zip(log.declared, log.fills, strict=True)):
         value, is_null = log.number(outcome.name), table.column(outcome.name).isNull()
         columns[f"outcome{index}"] = value if fill is None else F.when(is_null, fill).otherwise(value)
+    columns["feedback"] = value = columns["outcome0"]
+    if logs.reward and logs.reward.cap is not None:
+        columns["outcome0"] = value = F.when(value > logs.reward.cap, logs.reward.cap).otherwise(value)
+    if log.costs:
+        columns["cost"] = cost = looked_up(log.costs.by_action, F.col("action"))
+        if log.costs.reward_value:
+            columns["outcome0"] = value * log.costs.reward_value + (cost if logs.loss else -cost)
     columns |= {role: table.ids(getattr(logs, role)) for role in log.roles_among("id", "unit")}
     if logs.weight:
         columns["weight"] = log.number(logs.weight)
-    return columns | log.actions.columns()
+    return columns

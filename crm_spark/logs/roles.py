@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from crm_spark.config.logs import Roles
+from crm_spark.config.logs import Costs, Roles
 from crm_spark.estimation.plan import Outcome
 from crm_spark.policy.kinds import KINDS, resolve
 
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Log:
     """`frame` has the table's own columns, and: action, propensity, log_propensity, outcome0 (the feedback) and
-    outcome1… (the guardrails); also id, unit, time, weight and offered (a list of ids) where they are configured.
+    outcome1… (the guardrails), and feedback (before any cap or cost); also cost, id, unit, time, weight and offered
+    (a list of ids) where they are configured.
     """
 
     frame: DataFrame
@@ -30,6 +31,8 @@ class Log:
     outcomes: tuple[Outcome, ...]
     items: Table | None = None
     fills: tuple[float | None, ...] = (None,)  # for each outcome, what a null counts as
+    declared: tuple[Outcome, ...] = ()  # the outcomes as their columns hold them, before any cap or cost
+    costs: Costs | None = None  # with the actions spelled as in the log
     quarantined: int = 0
     placed_by: tuple[str, ...] | None = None  # the columns behind `place`, where rows have no id or unit
 

@@ -1,14 +1,15 @@
-"""A first look at an unknown table: each column's type, and what its first rows hold."""
+"""A first look at an unknown table: each column's type, and what a sample of its rows holds."""
 
 from dataclasses import dataclass
 
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from .table import MALFORMED, Table
 from .values import Shape, shape_of
 
-SURVEY_ROWS = 100_000
+SURVEY_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class ColumnFacts:
     distinct: int  # to within about 2%
     least: float | None
     most: float | None
+    mean: float | None = None
 
     @property
     def is_unique(self) -> bool:
@@ -28,18 +30,29 @@ class ColumnFacts:
 
     @property
     def is_constant(self) -> bool:
-        return self.shape in ("number", "text") and self.distinct <= 1
+        return self.shape in ("number", "text") and self.distinct <= 1 and self.known == self.rows
 
 
-def survey_columns(table: Table) -> list[ColumnFacts]:
-    frame = table.frame.where(F.col(MALFORMED).isNull()) if MALFORMED in table.frame.columns else table.frame
+def parsed_rows(table: Table) -> DataFrame:
+    return table.frame.where(F.col(MALFORMED).isNull()) if MALFORMED in table.frame.columns else table.frame
+
+
+def survey_sample(table: Table) -> DataFrame:
+    """From all over the table, since an experiment's file is often sorted by its arms."""
+    frame = parsed_rows(table)
+    return frame.sample(fraction=min(1.0, SURVEY_ROWS / max(1, frame.count())), seed=0)
+
+
+def survey_columns(table: Table, sample: DataFrame) -> list[ColumnFacts]:
     figures = []
     for name in table.aliases:
         column, shape = table.column(name), shape_of(table.type_of(name))
         number = F.nanvl(column.cast("double"), F.lit(None)) if shape == "number" else F.lit(None).cast("double")
         distinct = F.approx_count_distinct(column, 0.02) if shape in ("number", "text", "time") else F.lit(0)
-        figures.append(F.struct(F.count(F.lit(1)), F.count(column), distinct, F.min(number), F.max(number)))
-    found = frame.limit(SURVEY_ROWS).agg(*figures).collect()[0]
+        figures.append(
+            F.struct(F.count(F.lit(1)), F.count(column), distinct, F.min(number), F.max(number), F.avg(number))
+        )
+    found = sample.agg(*figures).collect()[0]
     return [
         ColumnFacts(name, table.type_of(name), shape_of(table.type_of(name)), *row)
         for name, row in zip(table.aliases, found, strict=True)

@@ -1,21 +1,31 @@
 """A source's rows under generated column names, so that the user's names never become SQL."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import TypeVar
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.types import DataType
+from pyspark.sql.types import BooleanType, DataType, FractionalType
 
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, invalid
+from crm_spark.policy.vocabulary import meaning_of
 
-from .values import as_id, shape_of
+from .values import as_id, is_number, shape_of
 
 # Columns that a reader may add: where a row came from, and the text of a row that it could not parse.
 FILE, POSITION, LINE, MALFORMED = "crm_file", "crm_position", "crm_line", "crm_malformed"
 READER_COLUMNS = (FILE, POSITION, LINE, MALFORMED)
+# SQL whose value changes from one run to the next.
+CLOCK = re.compile(
+    r"(?i)\b(current_\w+|localtimestamp|(now|curdate|getdate|unix_timestamp)\s*\(\s*\)|(randn?|random)\s*\()"
+)
+
+Value = TypeVar("Value")
 
 
 def quoted(name: str) -> Column:
@@ -84,6 +94,21 @@ class Table:
 
     def ids(self, name: str) -> Column:
         return as_id(self.column(name), self.type_of(name))
+
+    def spell(self, name: str, ids: Iterable[str]) -> list[str]:
+        """Ids from the config, as `ids` gives them for this column: there, 1.0 is 1 and may be true."""
+        kind, meanings = self.type_of(name), {one: meaning_of(one) for one in ids}
+        numbers = {one: number for one, number in meanings.items() if isinstance(number, Decimal) and is_number(kind)}
+        if isinstance(kind, BooleanType):
+            return [str(numbers[one] == 1).lower() if numbers.get(one) in (0, 1) else one for one in meanings]
+        spelled = {one: str(int(number)) for one, number in numbers.items() if number == int(number)}
+        if (fractions := [one for one in numbers if one not in spelled]) and isinstance(kind, FractionalType):
+            literals = F.array(*(as_id(F.lit(str(numbers[one])).cast(kind), kind) for one in fractions))
+            spelled |= zip(fractions, self.frame.sparkSession.range(1).select(literals).collect()[0][0], strict=True)
+        return [spelled.get(one, one) for one in meanings]
+
+    def by_id(self, name: str, values: Mapping[str, Value]) -> dict[str, Value]:
+        return dict(zip(self.spell(name, values), values.values(), strict=True))
 
     def entry_type(self, name: str) -> DataType | None:
         """Of a list's entries."""

@@ -1,5 +1,7 @@
 """Reading cells as numbers, ids and times, without Spark's silent casts or its ANSI errors."""
 
+import json
+from collections.abc import Mapping
 from typing import Literal
 
 from pyspark.sql import Column
@@ -70,6 +72,11 @@ def as_id(column: Column, kind: T.DataType) -> Column:
 def outside(column: Column, low: float, high: float) -> Column:
     """Also true of null and NaN, which Spark orders above every number."""
     return ~F.coalesce((column >= low) & (column <= high), F.lit(False))
+
+
+def looked_up(values: Mapping[str, float], key: Column) -> Column:
+    """Null for a key that is not there."""
+    return F.try_element_at(F.from_json(F.lit(json.dumps(values)), "map<string,double>"), key)
 
 
 def hashed(column: Column, kind: T.DataType) -> Column:

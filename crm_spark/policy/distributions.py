@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from .batch import Batch
 from .kinds import space_of
-from .spec import Spec
+from .spec import PolicyError, Spec
 
 # Finite, so that a row with nothing on offer gives zeros and not NaN.
 IMPOSSIBLE = -1e30
@@ -56,6 +56,10 @@ class Distribution(ABC):
     def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
         return self.reward_under(outputs)(probabilities)
 
+    def rewards(self, outputs: Tensor) -> Tensor:
+        """A reward model's prediction for each action."""
+        raise PolicyError("This kind of action has no reward, and no rank, for each action by itself.")
+
     @abstractmethod
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor: ...
 
@@ -89,10 +93,13 @@ class OneOfMany(Distribution):
     def logged_reward(self, outputs: Tensor, batch: Batch) -> Tensor:
         return self._logged_logit(outputs, batch).sigmoid()
 
+    def rewards(self, outputs: Tensor) -> Tensor:
+        return self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid()
+
     def reward_under(self, outputs: Tensor) -> Callable[[Tensor], Tensor]:
         # Actions that this model never saw are predicted by the shared level alone, as in `logged_reward`.
         level = self._logit(outputs[..., -1:]).sigmoid()
-        advantages = self._logit(outputs[..., :-1] + outputs[..., -1:]).sigmoid() - level
+        advantages = self.rewards(outputs) - level
         return lambda probabilities: level.squeeze(2) + (advantages * probabilities).sum(2)
 
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor:

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from .features import FeatureEncoder
+from .choosers import chosen
+from .features import FeatureEncoder, as_rows
 from .kinds import space_of
 from .spec import Spec
 
 
 class Encoder:
-    """`items` is the optional item table: one row per id, with that item's features."""
+    """`items` is the optional item table: one row per id, with that item's features. `foreign` is a zipped model."""
 
-    def __init__(self, spec: Spec, items: pa.Table | None = None) -> None:
+    def __init__(self, spec: Spec, items: pa.Table | None = None, foreign: bytes = b"") -> None:
+        self._chooser, self._foreign = spec.chooser, foreign
         self._context = FeatureEncoder(spec.inputs)
         self.space = space_of(spec.actions)(spec, items)
 
@@ -21,6 +23,7 @@ class Encoder:
         return pa.schema(self._context.types() | self.space.types())
 
     def encode(self, columns: Mapping[str, pa.Array], rows: int, action: pa.Array | None = None) -> pa.RecordBatch:
-        return pa.RecordBatch.from_pydict(
-            self._context.encode(columns, rows) | self.space.encode(columns, rows, action)
-        )
+        context = self._context.encode(columns, rows)
+        if self._chooser is not None:
+            context = {"dense": as_rows(chosen(self._chooser, self._foreign, self.space.vocabulary, columns, rows))}
+        return pa.RecordBatch.from_pydict(context | self.space.encode(columns, rows, action))

@@ -17,10 +17,13 @@ class Kind:
     needs_one_of: tuple[str, ...] = ()
     refuses: tuple[str, ...] = ()  # other keys of the config
     needs_features: bool = True
+    is_fixed_set: bool = False  # so that a design, a cost or a foreign model can name each action
 
 
 KINDS = {
-    "fixed": Kind(".fixed:FixedSpace", "crm_spark.logs.actions.fixed:LoggedFixed", keys=("eligible",)),
+    "fixed": Kind(
+        ".fixed:FixedSpace", "crm_spark.logs.actions.fixed:LoggedFixed", keys=("eligible",), is_fixed_set=True
+    ),
     "multilabel": Kind(
         ".multilabel:LabelSpace",
         "crm_spark.logs.actions.multilabel:LoggedLabels",

@@ -61,6 +61,9 @@ class LabelSpace(ActionSpace):
             raise PolicyError(f"The policy has {len(self.ids)} labels, but a logged action has another number.")
         return {"action": pa.FixedSizeListArray.from_arrays(action.flatten().cast(pa.float32()), len(self.ids))}
 
+    def allowed(self, offered: pa.Array, eligible: pa.Array) -> NDArray[np.bool_]:
+        raise PolicyError("`eligible` limits a choice of one action, and this policy chooses a set of labels.")
+
     def action_type(self, identifier: pa.DataType) -> pa.DataType:
         return pa.list_(pa.int64())
 

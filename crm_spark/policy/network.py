@@ -39,7 +39,20 @@ class Network(Protocol):
 
 
 def build_network(spec: Spec) -> Network:
+    if spec.chooser is not None:
+        return AsChosen()
     return space_of(spec.actions).network(spec) if spec.module is None else ModuleNetwork(spec, spec.module)
+
+
+class AsChosen:
+    """For a policy whose encoded rows are already its probabilities."""
+
+    def initial_weights(self, seed: int) -> Weights:
+        return {}
+
+    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
+        # Finite, so that where its own choice is not on offer, the others share the probability.
+        return functional.pad(batch.context.dense.log().clamp(min=-1e4), (0, 1))[None]
 
 
 class Tower:

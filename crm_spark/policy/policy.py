@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .batch import Batch
 from .distributions import Distribution, build_distribution
@@ -18,6 +19,8 @@ from .spec import PolicyError, Spec
 
 # A reward model acts by a softmax this sharp: greedy, except that equal predictions share the probability.
 GREEDY_SHARPNESS = 1000.0
+# The column by which any request may limit the actions.
+ELIGIBLE = "eligible"
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,12 @@ class Policy:
     sharpness: float = 1.0
     items: pa.Table | None = None
     dtype: torch.dtype = field(default=torch.float32, compare=False)
+    charges: tuple[float, ...] = ()  # taken off each action's score, so that the policy keeps a budget
+    foreign: bytes = b""  # a zipped MLflow model, where the spec's chooser has one
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.spec, self.items)
+        return Encoder(self.spec, self.items, self.foreign)
 
     @cached_property
     def distribution(self) -> Distribution:
@@ -49,20 +54,43 @@ class Policy:
     def outputs(self, batch: Batch) -> Tensor:
         return self._network(self.weights, batch).double()
 
-    def decide(self, columns: Mapping[str, pa.Array], rows: int, seed: int | None = None) -> dict[str, pa.Array]:
-        """Sample an action for each row. Without a seed, every call draws afresh."""
+    def scores(self, outputs: Tensor) -> Tensor:
+        """What the distribution takes."""
+        if not self.charges:
+            return outputs if self.sharpness == 1 else outputs * self.sharpness
+        # A reward model weighs a cost against its predicted reward, and not against that reward's logit.
+        values = (
+            outputs[..., :-1]
+            if self.sharpness == 1
+            else self.distribution.rewards(outputs) / max(self.spec.reward_spread, 1e-9)
+        )
+        return functional.pad((values - outputs.new_tensor(self.charges)) * self.sharpness, (0, 1))
+
+    def consider(self, columns: Mapping[str, pa.Array], rows: int) -> tuple[Batch, Tensor, pa.Array]:
+        """The batch as limited by the request, its outputs, and each row's ids."""
         batch = Batch.from_arrow(self.encoder.encode(columns, rows), self.dtype)
-        scores = self.outputs(batch) * self.sharpness
-        probabilities = self.distribution.probabilities(scores, batch, self.spec.exploration)[0]
+        outputs, offered, column = (
+            self.outputs(batch),
+            self.encoder.space.offered(columns, rows),
+            self.spec.actions.offered_column,
+        )
+        if ELIGIBLE in columns and ELIGIBLE not in self.spec.columns:
+            allowed, column = torch.from_numpy(self.encoder.space.allowed(offered, columns[ELIGIBLE])), ELIGIBLE
+            batch = replace(batch, offered=allowed if batch.offered is None else batch.offered & allowed)
         if batch.offered is not None and not batch.offered.any(1).all():
-            column = self.spec.actions.offered_column
             raise PolicyError(f"A row of {column!r} lists no action that this policy was trained on.")
         try:
-            offered = self.encoder.space.offered(columns, rows).cast(
-                pa.large_list(self.output_types()["actions"].value_type)
-            )
+            return batch, outputs, offered.cast(pa.large_list(self.output_types()["actions"].value_type))
         except pa.ArrowInvalid as error:
             raise PolicyError(f"This policy's actions are of the type {self.spec.actions.id_type}. {error}") from None
+
+    def probabilities(self, batch: Batch, outputs: Tensor) -> Tensor:
+        return self.distribution.probabilities(self.scores(outputs), batch, self.spec.exploration)[0]
+
+    def decide(self, columns: Mapping[str, pa.Array], rows: int, seed: int | None = None) -> dict[str, pa.Array]:
+        """Sample an action for each row. Without a seed, every call draws afresh."""
+        batch, outputs, offered = self.consider(columns, rows)
+        probabilities = self.probabilities(batch, outputs)
         generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
         chosen, propensity = self.distribution.sample(probabilities, generator)
         lengths = list_lengths(offered)

@@ -5,10 +5,12 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from .choosers import read_column
 from .kinds import KINDS, resolve
-from .policy import Policy
-from .spec import PolicyError
-from .values import Raw, read_feature
+from .policy import ELIGIBLE, Policy
+from .ranking import Ranker
+from .spec import Inputs, PolicyError
+from .values import Raw, read_feature, read_offer
 
 # Now, and not on first use: a model's copy of this package may lie in a folder that is deleted once it is loaded.
 for _kind in KINDS.values():
@@ -16,22 +18,36 @@ for _kind in KINDS.values():
 
 # Bounds the memory of one forward pass, however many rows a caller sends.
 CHUNK_ROWS = 4096
+RANKED = ("ranking", "expected_rewards")
 
 
-def predict(policy: Policy, frame: pd.DataFrame, seed: int | None = None) -> pd.DataFrame:
-    features = {feature.name: feature for feature in policy.spec.inputs.features}
-    raw = {name: _raw(name, frame[name]) for name in policy.spec.columns if name in frame}
+def predict(
+    policy: Policy, frame: pd.DataFrame, seed: int | None = None, top_k: int = 0, ranker: Ranker | None = None
+) -> pd.DataFrame:
+    if top_k < 0:
+        raise PolicyError(f"top_k is the number of actions to rank, so it cannot be {top_k}.")
     columns = {
-        name: read_feature(features[name], column) if name in features else policy.encoder.space.read(column)
-        for name, column in raw.items()
+        name: _read(policy, name, _raw(name, frame[name])) for name in (*policy.spec.columns, ELIGIBLE) if name in frame
     }
-    decisions: dict[str, list[Any]] = {"action": [], "propensity": [], "actions": [], "probabilities": []}
+    decisions: dict[str, list[Any]] = {name: [] for name in (*policy.output_types(), *(RANKED if top_k else ()))}
     for start in range(0, len(frame), CHUNK_ROWS):
         chunk = {name: values.slice(start, CHUNK_ROWS) for name, values in columns.items()}
-        chunk_seed = None if seed is None else seed << 40 | start
-        for name, values in policy.decide(chunk, min(CHUNK_ROWS, len(frame) - start), chunk_seed).items():
-            decisions[name] += values.to_pylist()
+        rows, chunk_seed = min(CHUNK_ROWS, len(frame) - start), None if seed is None else seed << 40 | start
+        found = {name: values.to_pylist() for name, values in policy.decide(chunk, rows, chunk_seed).items()}
+        for name, values in (found | ((ranker or Ranker()).rank(policy, chunk, rows, top_k) if top_k else {})).items():
+            decisions[name] += values
     return pd.DataFrame(decisions, index=frame.index)
+
+
+def _read(policy: Policy, name: str, column: Raw) -> pa.Array:
+    spec = policy.spec
+    if feature := next((one for one in spec.inputs.features if one.name == name), None):
+        return read_feature(feature, column)
+    if name == spec.actions.offered_column:
+        return policy.encoder.space.read(column)
+    if spec.chooser and name in spec.chooser.columns:
+        return read_column(spec.chooser, name, column)
+    return read_offer(name, column, spec.actions.id_field, Inputs(), has_items=False)
 
 
 def _raw(name: str, column: pd.Series) -> Raw:

@@ -40,6 +40,18 @@ class ActionSpace(ABC):
         """Each row's action ids, as strings, in the order of the network's outputs."""
         return as_lists(np.full(rows, len(self.ids)), self.ids.take(np.tile(np.arange(len(self.ids)), rows)))
 
+    def allowed(self, offered: pa.Array, eligible: pa.Array) -> NDArray[np.bool_]:
+        """Rows × actions, from a request's own lists. A row without a list allows everything."""
+        lengths, names = list_lengths(offered), offered.flatten().dictionary_encode()
+        known, count = Vocabulary(names.dictionary.to_pylist(), "eligible"), len(names.dictionary) + 1
+        wanted = np.repeat(np.arange(len(offered)), list_lengths(eligible)) * count + known.positions(
+            self.listed_ids(eligible)
+        )
+        listed = np.repeat(np.arange(len(offered)), lengths) * count + np.asarray(names.indices)
+        allowed = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        allowed[allowed.copy()] = np.isin(listed, wanted) | np.repeat(np.asarray(eligible.is_null()), lengths)
+        return allowed
+
     def action_type(self, identifier: pa.DataType) -> pa.DataType:
         """Of a served action, where ids have the type `identifier`."""
         return identifier

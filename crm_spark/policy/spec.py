@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 FeatureKind = Literal["number", "list", "sparse", "category", "named"]
 IdType = Literal["string", "int64", "double", "bool"]
+ModelOutput = Literal["labels", "positions", "probabilities", "scores", "uplift"]
 
 ONE_HOT_LIMIT = 64
 # Named features often hold measurements, which one shared embedding would blur.
@@ -77,12 +78,23 @@ class UserModule(Frozen):
     arguments: dict[str, Any] = {}
 
 
+class Chooser(Frozen):
+    """A policy that was not trained here: fixed `shares`, a SQL `rule`, or a model that gives this `output`."""
+
+    shares: tuple[float, ...] = ()  # follow the actions' ids
+    rule: str | None = None
+    output: ModelOutput | None = None
+    output_ids: tuple[str, ...] = ()  # those that the model's columns or positions follow
+    columns: dict[str, Literal["number", "text", "other"]] = {}
+
+
 class Spec(Frozen):
     inputs: Inputs
     actions: Actions
     hidden: tuple[int, ...] = ()
     embedding_size: int = 32
     module: UserModule | None = None
+    chooser: Chooser | None = None
     exploration: float = 0.0
     # The logged rewards' mean and spread, on [0, 1]: a reward model starts from them.
     reward_mean: float = 0.5
@@ -92,4 +104,5 @@ class Spec(Frozen):
     def columns(self) -> list[str]:
         """The raw columns that a decision needs."""
         offered = [self.actions.offered_column] if self.actions.offered_column else []
-        return [feature.name for feature in self.inputs.features] + offered
+        chosen_by = self.chooser.columns if self.chooser else ()
+        return list(dict.fromkeys([*(feature.name for feature in self.inputs.features), *chosen_by, *offered]))

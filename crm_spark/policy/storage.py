@@ -18,13 +18,14 @@ PolicyFiles = Mapping[str, bytes]
 
 def to_files(policy: Policy) -> PolicyFiles:
     description = {"format_version": FORMAT_VERSION, "sharpness": policy.sharpness, "spec": policy.spec.model_dump()}
+    description["charges"] = policy.charges
     weights = {name: value.contiguous() for name, value in policy.weights.items()}
     files = {"policy.json": json.dumps(description).encode(), "weights.safetensors": safetensors.torch.save(weights)}
     if policy.items is not None:
         sink = pa.BufferOutputStream()
         pq.write_table(policy.items, sink)
         files["items.parquet"] = sink.getvalue().to_pybytes()
-    return files
+    return files | ({"foreign.zip": policy.foreign} if policy.foreign else {})
 
 
 def from_files(files: PolicyFiles) -> Policy:
@@ -39,7 +40,14 @@ def from_files(files: PolicyFiles) -> Policy:
             inputs["features"] = [feature | {"by_meaning": False} for feature in inputs["features"]]
     items = pq.read_table(pa.BufferReader(files["items.parquet"])) if "items.parquet" in files else None
     weights = safetensors.torch.load(files["weights.safetensors"])
-    return Policy(Spec.model_validate(description["spec"]), weights, description["sharpness"], items)
+    return Policy(
+        Spec.model_validate(description["spec"]),
+        weights,
+        description["sharpness"],
+        items,
+        charges=tuple(description.get("charges", ())),
+        foreign=files.get("foreign.zip", b""),
+    )
 
 
 def save(policy: Policy, folder: Path) -> None:

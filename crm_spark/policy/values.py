@@ -135,8 +135,8 @@ def _read_named(column: Raw, feature: Feature) -> pa.Array:
     return pa.StructArray.from_arrays(parts, ["names", "values"])
 
 
-def _in_lists(lengths: Sequence[int], values: pa.Array) -> pa.Array:
-    return pa.LargeListArray.from_arrays(np.cumsum([0, *lengths]), values)
+def _in_lists(lengths: Sequence[int], values: pa.Array, nulls: pa.Array | None = None) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *lengths]), values, mask=nulls)
 
 
 READERS: dict[str, Callable[[Raw, Feature], pa.Array]] = {
@@ -176,7 +176,7 @@ def read_offer(name: str, column: Raw, id_field: str, inputs: Inputs, has_items:
         rows = _each(_plain(column), lambda listed: [entry(*pair) for pair in enumerate(_as_list(listed))])
         entries, lengths = [value for row in rows for value in row or ()], [len(row or ()) for row in rows]
         if not any(isinstance(value, Mapping) for value in entries):
-            return _in_lists(lengths, read_ids(entries))
+            return _in_lists(lengths, read_ids(entries), pa.array([row is None for row in rows], pa.bool_()))
         entries = [value if isinstance(value, Mapping) else {id_field: value} for value in entries]
         fields = {id_field: read_ids([value.get(id_field) for value in entries])}
         for field in (field for field in features if any(field in value for value in entries)):

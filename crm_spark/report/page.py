@@ -8,22 +8,27 @@ from crm_spark.estimation.decision import Decision
 from crm_spark.results import Training
 
 from . import plots, text
+from .summary import plain_summary
 
 
 def review_page(decision: Decision, training: Training) -> str:
     environment = Environment(loader=PackageLoader("crm_spark", "report"), autoescape=True, undefined=StrictUndefined)
     for function in (text.number, text.with_error, text.estimates_of, text.segment_name, text.run_status):
         environment.filters[function.__name__] = function
-    policy, images = decision.judgement.policy, {"sweep": plots.sweep_plot(training)}
+    policy, images = decision.judgement.policy, {"sweep": plots.sweep_plot(training)} if training.sweep else {}
     policy = policy if policy is not None and policy.rows else None
     if policy is not None:
         images |= {
-            "lift": plots.lift_plot(policy, decision.evidence.settings.min_lift),
+            "lift": plots.lift_plot(decision),
             "weights": plots.weights_plot(policy),
         }
+    if len(curve := decision.judgement.budget_curve) > 1 and (costs := decision.evidence.plan.costs):
+        images["budget"] = plots.budget_plot(curve, costs.budget)
     return environment.get_template("page.html.j2").render(
         judgement=decision.judgement,
         policy=policy,
+        summary=plain_summary(decision),
+        explanation=decision.explanation,
         lineage=decision.lineage,
         evidence=decision.evidence,
         training=training,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from crm_spark.estimation.decision import BudgetPoint, Decision
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.summary import PolicySummary
 from crm_spark.results import SweepRun, Training
@@ -67,27 +68,49 @@ def _state(run: SweepRun) -> str:
     return "selected" if run.selected else "discarded" if run.discarded else "kept"
 
 
-def lift_plot(policy: PolicySummary, min_lift: float) -> bytes:
-    lifts = {name: lift for name, lift in (("logger", policy.lift), ("champion", policy.champion_lift)) if lift}
-    figure = Figure(figsize=(10, 0.9 + 0.8 * len(lifts)), layout="constrained")
-    axes = figure.subplots()
-    labels: list[str] = []
-    for name, lift in lifts.items():
-        for title, estimate in ((f"over the {name}", lift), ("the same by β-IPS", lift.beta_ips)):
-            if estimate.value is not None:
-                place, first = len(labels), not labels
-                spread = estimate.value - (estimate.value if estimate.low is None else estimate.low)
-                label = "estimate and asymptotic interval" if first else None
-                axes.errorbar(estimate.value, place, xerr=spread, fmt="o", color=BLUE, capsize=3, label=label)
-                if estimate is lift and lift.lower is not None:
-                    axes.plot(
-                        lift.lower, place, ">", color=ORANGE, ms=9, label="finite-sample bound" if first else None
-                    )
-                labels.append(title)
+def lift_plot(decision: Decision) -> bytes:
+    judgement, min_lift = decision.judgement, decision.evidence.settings.min_lift
+    assert judgement.policy is not None
+    references = {
+        "what is in use": judgement.policy.champion_lift,
+        "the best single action": judgement.baseline_lift,
+        "the logger": judgement.policy.lift,
+    }
+    lifts = {f"over {name}": lift for name, lift in references.items() if lift and lift.value is not None}
+    figure = Figure(figsize=(7, 0.9 + 0.5 * len(lifts)), layout="constrained")
+    axes, labels = figure.subplots(), list(lifts)
+    for place, lift in enumerate(lifts.values()):
+        value = lift.value or 0.0
+        label = None if place else "estimate and usual interval"
+        axes.errorbar(
+            value,
+            place,
+            xerr=value - (value if lift.low is None else lift.low),
+            fmt="o",
+            color=BLUE,
+            capsize=3,
+            label=label,
+        )
+        axes.plot(lift.lower or 0.0, place, ">", color=ORANGE, ms=9, label=None if place else "proven to be at least")
+    axes.set_xlabel("Gain in one decision")
     axes.axvline(min_lift, color=GREY, ls="--", label="required")
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     figure.legend(frameon=False, fontsize=8, loc="outside upper right", ncols=3)
+    return _png(figure)
+
+
+def budget_plot(curve: Sequence[BudgetPoint], budget: float | None) -> bytes:
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes, costs = figure.subplots(), [point.cost for point in curve]
+    gains, low, high = ([getattr(point.gain, part) or 0.0 for point in curve] for part in ("value", "low", "high"))
+    axes.fill_between(costs, low, high, color=BLUE, alpha=0.15, lw=0)
+    axes.plot(costs, gains, "o-", color=BLUE, label="aimed at those who respond most")
+    axes.plot([costs[0], costs[-1]], [gains[0], gains[-1]], color=GREY, label="the same offers, cut at random")
+    if budget is not None:
+        axes.axvline(budget, color=ORANGE, ls="--", label="budget")
+    axes.set(xlabel="Mean cost of a decision", ylabel="Gain over spending least")
+    axes.legend(frameon=False, fontsize=8)
     return _png(figure)
 
 

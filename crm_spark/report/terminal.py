@@ -16,6 +16,7 @@ from crm_spark.results import (
     GateResult,
     MoveResult,
     ReadoutResult,
+    RegisterResult,
     ScoreResult,
     TrainResult,
     ValidateResult,
@@ -62,6 +63,8 @@ def show(console: Console, result: Record) -> None:
         show_readout(console, result)
     if isinstance(result, MoveResult):
         say(console, result.message)
+    if isinstance(result, RegisterResult):
+        say(console, f"{result.model_uri} is {result.policy}. Judge it with `crm-spark gate`.")
     if isinstance(result, ScoreResult):
         say(console, f"{' and '.join(result.model_uris)} decided on {result.rows:,} rows: {result.path}")
 
@@ -92,7 +95,7 @@ def show_truth(console: Console, result: GateResult, logger: float, policy: floa
         ["  at least", number(found.lift.lower), ""],
     ]
     console.print()
-    print_table(console, "Was the estimate right?", ["", "Estimated from the log", "True, on unseen images"], rows)
+    print_table(console, "Was the estimate right?", ["", "Estimated from the log", "True, on unseen rows"], rows)
 
 
 def show_findings(console: Console, findings: Iterable[Finding]) -> None:
@@ -114,6 +117,7 @@ def _policy_rows(policies: Sequence[PolicySummary], confidence: str) -> list[lis
         if one.title
     }
     rows |= {
+        "Cost of a decision": [with_error(p.cost) for p in policies],
         "Normaliser S": [with_error(p.normaliser) for p in policies],
         "ESS": [number(p.ess) for p in policies],
         "Largest weight": [number(p.max_weight) for p in policies],
@@ -187,6 +191,14 @@ def show_judgement(console: Console, result: Judgement) -> None:
         )
         show_findings(console, policy.warnings)
     _show_segments(console, [(segment_name(segment.key), {"candidate": segment.policy}) for segment in result.segments])
+    if isinstance(result, GateResult) and (told := result.explanation) and told.rules[1:]:
+        rows = [[rule.when, rule.action, f"{rule.share:.0%}"] for rule in told.rules]
+        print_table(
+            console,
+            f"The policy in a few rules, which match it in {told.fidelity:.0%} of rows",
+            ["When", "Action", "Rows"],
+            rows,
+        )
     rules = [
         [rule.check, number(rule.observed), number(rule.limit), "pass" if rule.passed else rule.on_failure]
         for rule in result.findings
@@ -198,6 +210,8 @@ def show_judgement(console: Console, result: Judgement) -> None:
         if not rule.passed:
             say(console, f"{rule.check}: {rule}", COLOURS[rule.on_failure])
     say(console, f"Verdict: {result.verdict}", f"bold {COLOURS[result.verdict]}")
+    for sentence in result.summary[:2] if isinstance(result, GateResult) and len(result.summary) > 1 else ():
+        say(console, sentence)
     say(console, result.next_step.message)
     if isinstance(result, GateResult) and result.report:
         say(console, f"Review page: {result.report}")

@@ -1,5 +1,7 @@
 """Numbers and short summaries as text."""
 
+import re
+
 from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.estimators import ESTIMATORS, Estimate
 from crm_spark.estimation.rules import segment_label
@@ -43,11 +45,14 @@ def run_status(run: SweepRun) -> str:
 
 
 def version_summary(decision: Decision) -> str:
-    """Markdown for the model version's description. It holds none of the user's text, which the UI would render."""
+    """Markdown for the model version's description. The advice may name an action, so its marks are escaped."""
     judgement, confidence = decision.judgement, decision.evidence.settings.confidence
     lines = [f"**Verdict: {judgement.verdict}.**"]
     if (policy := judgement.policy) is not None and policy.rows:
-        for name, lift in (("logger", policy.lift), ("champion", policy.champion_lift)):
+        for name, lift in (
+            ("logger", policy.lift),
+            ("incumbent" if decision.lineage.incumbent else "champion", policy.champion_lift),
+        ):
             if lift is not None:
                 lines.append(
                     f"Lift over the {name}: {number(lift.value)}, at least {number(lift.lower)} with "
@@ -56,4 +61,4 @@ def version_summary(decision: Decision) -> str:
         lines.append(f"{policy.rows:,} gate rows, ESS {number(policy.ess)}.")
     if failed := dict.fromkeys(f"`{rule.check}`" for rule in judgement.findings if not rule.passed):
         lines.append(f"Failed or warned: {', '.join(failed)}.")
-    return " ".join([*lines, judgement.next_step.message])
+    return " ".join([*lines, re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(judgement.next_step.message.split()))])

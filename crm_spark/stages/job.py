@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
+import pandas as pd
 from pyspark.sql import DataFrame, SparkSession
 
 from crm_spark.cluster.executors import check_executors
@@ -33,9 +34,9 @@ if TYPE_CHECKING:
 
 # Told of each stage as it starts, and of the share of it that is done, where that is known.
 Progress = Callable[[str, float | None], None]
-# A DataFrame, in either place, replaces `logs.path`.
-Spark = SparkSession | DataFrame | None
-Data = DataFrame | None
+# A DataFrame of Spark's or of pandas', in either place, replaces `logs.path`.
+Spark: TypeAlias = SparkSession | DataFrame | pd.DataFrame | None
+Data: TypeAlias = DataFrame | pd.DataFrame | None
 
 SQL_SETTINGS = {
     "spark.sql.legacy.parquet.nanosAsLong": "true",
@@ -54,7 +55,7 @@ class Job:
     attempts: Attempts
     open_store: Callable[[], "Store"]
     spark: SparkSession
-    data: DataFrame | None
+    data: Data
     output: Output
     cleanup: ExitStack
     on_progress: Progress | None
@@ -78,11 +79,15 @@ class Job:
         """Ready for folds."""
         return with_places(self.log, self.log.settings.features)
 
-    def checked(self, more_features: Sequence[str] = (), fingerprint: bool = True) -> Profile:
+    def checked(
+        self, more_features: Sequence[str] = (), fingerprint: bool = True, also_read: Sequence[str] = ()
+    ) -> Profile:
         log = self.placed_log if fingerprint else self.log
         self.stage("Validating")
         features = list(dict.fromkeys([*log.settings.features, *more_features]))
-        profile = validate_log(log, features, segments=self.reading.segments, fingerprint=fingerprint).or_raise()
+        profile = validate_log(
+            log, features, segments=self.reading.segments, fingerprint=fingerprint, also_read=also_read
+        ).or_raise()
         profile = replace(profile, counts=count_rows(log.table, profile.rows))
         self.output.write_result("validate", profile.result())
         return profile
@@ -121,14 +126,18 @@ class Job:
             self.on_progress(name, share)
 
 
+def session_and_data(spark: Spark, data: Data) -> tuple[SparkSession | None, Data]:
+    # By shape, since Spark 3.5's Connect classes do not derive from the classic ones.
+    session, data = (None, cast(Data, spark)) if hasattr(spark, "columns") else (cast(SparkSession | None, spark), data)
+    return session if data is None or isinstance(data, pd.DataFrame) else data.sparkSession, data
+
+
 @contextmanager
 def open_job(
     config: Config, spark: Spark, data: Data, on_progress: Progress | None, alone: bool = False
 ) -> Iterator[Job]:
     """`alone` is for the commands that register or judge a version."""
-    # By shape, since Spark 3.5's Connect classes do not derive from the classic ones.
-    data = cast(DataFrame, spark) if hasattr(spark, "schema") else data
-    given = data.sparkSession if data is not None else cast(SparkSession | None, spark)
+    given, data = session_and_data(spark, data)
     output = Output(config.output)
     if on_progress is not None:
         on_progress("Starting Spark", None)

@@ -65,7 +65,7 @@ def measure(
     targets: Mapping[str, Weighted],
     plans: Mapping[str, Plan],
     *,
-    champion: str | None = None,
+    champion: str | Mapping[str, str] | None = None,
     greedy: str | None = None,
     reward_models: Sequence["Policy"] = (),
     logged_reward: Column | None = None,
@@ -76,20 +76,22 @@ def measure(
 ) -> list[Cell]:
     """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here.
 
-    `champion` and `greedy` name the targets that the plans compare with.
+    `champion` and `greedy` name the targets that the plans compare with. A mapping gives each plan its own champion.
     """
     numbers = {name: index for index, name in enumerate(targets)}
     given = {name: target for name, target in targets.items() if isinstance(target, Given)}
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
     carried |= {f"expected{numbers[name]}": column for name, column in expected_rewards.items() if name in numbers}
     carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
+    carried |= {f"cost{numbers[name]}": _cost(log, target) for name, target in given.items() if log.costs}
+    champions = dict.fromkeys(plans, champion) if isinstance(champion, str) else champion or {}
     frame = with_columns(log.frame, carried)
     if len(given) < len(targets) or reward_models:
         roles = log.roles_among("unit", "weight")
         outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
         keys = [log.table.alias(name) for names in segments for name in names]
         keep = list(dict.fromkeys([*carried, *roles, *outcomes, *keys, "log_propensity"]))
-        frame = _scored(frame, log, targets, plans, champion, reward_models, keep, double_precision)
+        frame = _scored(frame, log, targets, plans, champions, reward_models, keep, double_precision)
     scores = {name: F.col(name) for name in frame.columns}
 
     @cache
@@ -103,9 +105,10 @@ def measure(
     def subject(name: str, plan: Plan) -> Subject:
         rows = Rows(
             ratio=ratio(name),
-            rewards=log.rewards,
+            rewards=log.rewards[: len(plan.outcomes)],
             weight=F.col("weight") if log.settings.weight else None,
-            champion_ratio=champion and ratio(champion),
+            champion_ratio=ratio(champions[name]) if name in champions else None,
+            cost=scores.get(f"cost{numbers[name]}"),
             distance=scores.get(f"distance{numbers[name]}"),
             expected_reward=scores.get(f"expected{numbers[name]}"),
             logged_reward=scores.get("logged_reward"),
@@ -123,6 +126,21 @@ def measure(
     )
 
 
+def has_exact_cost(target: Weighted) -> bool:
+    return not isinstance(target, Given) or (target.distribution is not None and target.ids is not None)
+
+
+def _cost(log: Log, target: Given) -> Column:
+    if log.costs is None or target.distribution is None or target.ids is None:
+        return target.ratio * F.col("cost")
+    if unpriced := [action for action in target.ids if action not in log.costs.by_action]:
+        raise ConfigError(f"costs.by_action lacks {unpriced[0]!r}, which a policy may choose.")
+    spent = F.zip_with(
+        target.distribution, F.lit([log.costs.by_action[one] for one in target.ids]), lambda p, cost: p * cost
+    )
+    return F.aggregate(spent, F.lit(0.0), lambda total, part: total + part)
+
+
 def _segment_key(log: Log, name: str) -> Column:
     """A time as text, since Python would receive it in the driver's own zone, where two instants can read alike."""
     column = log.table.column(name)
@@ -134,7 +152,7 @@ def _scored(
     log: Log,
     targets: Mapping[str, Weighted],
     plans: Mapping[str, Plan],
-    champion: str | None,
+    champions: Mapping[str, str],
     reward_models: Sequence["Policy"],
     keep: list[str],
     double_precision: bool,
@@ -144,21 +162,22 @@ def _scored(
     from crm_spark.policy.storage import PolicyFiles, to_files
 
     scored: dict[int, PolicyFiles | Uniform | Listed] = {}
+    apart = [name for name, plan in plans.items() if any("distance" in one.forms for one in plan.comparisons)]
     for index, target in enumerate(targets.values()):
         column = f"spread{index}"
         if not isinstance(target, Given):
             scored[index] = to_files(target)
         elif reward_models and target.uniform is not None:
             frame, scored[index] = frame.withColumn(column, target.uniform), Uniform(column)
-        elif reward_models and target.distribution is not None:
+        elif (reward_models or apart) and target.distribution is not None:
             frame, scored[index] = frame.withColumn(column, target.distribution), Listed(column, target.ids)
     names = list(targets)
     scoring = Scoring(
         scored,
         model_inputs(log, [*(target for target in targets.values() if not isinstance(target, Given)), *reward_models]),
         [to_files(model) for model in reward_models],
-        champion=None if champion is None else names.index(champion),
-        distances=[names.index(n) for n, plan in plans.items() if any("distance" in c.forms for c in plan.comparisons)],
+        distances={names.index(name): names.index(champions[name]) for name in apart},
+        costs=log.costs.by_action if log.costs else None,
         double_precision=double_precision,
     )
     return score(frame, scoring, keep)

@@ -29,6 +29,14 @@ class Output(Folder):
         """Cluster deploy modes hide a job's stdout and its exit code, so each result is also a file."""
         self.write(f"{step}.json", result.model_dump_json(indent=2).encode())
 
+    def remember_model(self, uri: str | None) -> None:
+        self.write("model.json", json.dumps({"model_uri": uri}).encode())
+
+    def last_model(self, name: str) -> str | None:
+        """The one that `train` or `register` last gave. None if every run of that training was discarded."""
+        stored = self.read("model.json") or self.read("train.json")
+        return json.loads(stored)["model_uri"] if stored else f"models:/{name}/latest"
+
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Refuse a second job on a local folder. The system frees the lock if its holder dies."""

@@ -3,11 +3,12 @@
 import math
 
 from crm_spark.config.schema import Diagnostics
-from crm_spark.estimation.plan import Outcome, Plan, champion_forms, comparisons_for
+from crm_spark.estimation.plan import CostPlan, Outcome, Plan, champion_forms, comparisons_for
 from crm_spark.findings import Finding, info
+from crm_spark.logs.design import floor_of
 from crm_spark.logs.roles import Log
 
-from .measure import Given, Weighted
+from .measure import Given, Weighted, has_exact_cost
 
 PIVOT_ROWS = 1001
 
@@ -30,9 +31,10 @@ def cap_assumption(cap: float | None, declared: float | None) -> list[Finding]:
 def plan_for(log: Log, cap: float | None) -> Plan:
     """Each outcome, against the logger."""
     first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
-    pivot, floor = float(first[len(first) // 2]) if first else 0.0, log.settings.propensity.floor
+    pivot, floor = float(first[len(first) // 2]) if first else 0.0, floor_of(log)
+    costs = log.costs and CostPlan(highest=max(log.costs.by_action.values()), budget=log.costs.budget)
     return plan_without_rows(log.outcomes).model_copy(
-        update={"pivot": pivot, "unit_cap": cap, "propensity_floor": floor}
+        update={"pivot": pivot, "unit_cap": cap, "propensity_floor": floor, "costs": costs}
     )
 
 
@@ -40,18 +42,30 @@ def plan_without_rows(outcomes: tuple[Outcome, ...]) -> Plan:
     return Plan(outcomes=outcomes, comparisons=comparisons_for(len(outcomes)))
 
 
-def against_champion(plan: Plan, target: Weighted, champion: Weighted | None) -> Plan:
+def for_target(plan: Plan, target: Weighted, champion: Weighted | None = None) -> Plan:
+    """With the comparisons, and the bound on the cost, that these two allow."""
+    if plan.costs and not has_exact_cost(target):
+        plan = plan.model_copy(update={"costs": plan.costs.model_copy(update={"is_exact": False})})
     if champion is None:
         return plan
-    has_distance = False
-    if not (isinstance(target, Given) or isinstance(champion, Given)):
+    if isinstance(target, Given):
+        has_distance = False
+    elif isinstance(champion, Given):
+        has_distance = champion.ids is not None and target.encoder.space.has_distance(target.spec.actions)
+    else:
         has_distance = target.encoder.space.has_distance(champion.spec.actions)
     forms = champion_forms(plan.propensity_floor is not None, has_distance)
     return plan.model_copy(update={"comparisons": comparisons_for(len(plan.outcomes), forms)})
 
 
+def of_feedback_alone(plan: Plan) -> Plan:
+    """For a policy that is only shown beside the candidate."""
+    alone = {"outcomes": plan.outcomes[:1], "comparisons": tuple(one for one in plan.comparisons if not one.outcome)}
+    return plan.model_copy(update=alone | {"costs": plan.costs and CostPlan(highest=plan.costs.highest)})
+
+
 def against_reward_model(plan: Plan) -> Plan:
-    """For selection. Nothing reads Switch DR there, so any `switch` will do."""
+    """For selection, and for the budget curve. Nothing reads Switch DR there, so any `switch` will do."""
     return plan.model_copy(update={"switch": Diagnostics().clip, "against_reward_model": True})
 
 

@@ -67,7 +67,7 @@ def record_decision(
     tags = {
         "decision": f"runs:/{run_id}/{stored}",
         "verdict": judgement.verdict,
-        "compared_with": decision.lineage.champion_uri or "logger",
+        "compared_with": decision.lineage.champion_uri or ("incumbent" if decision.lineage.incumbent else "logger"),
         "report": f"runs:/{run_id}/{REPORT}",
     }
     for name, value in tags.items():

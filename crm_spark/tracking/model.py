@@ -1,9 +1,12 @@
 """A policy as an MLflow pyfunc model that needs neither Spark nor this package."""
 
 import hashlib
+import io
 import json
+import re
 import tempfile
 import warnings
+import zipfile
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
@@ -17,12 +20,13 @@ from mlflow.types.schema import AnyType, Array, DataType
 import crm_spark.policy
 from crm_spark.errors import ConfigError
 from crm_spark.policy import storage
-from crm_spark.policy.policy import Policy
+from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.results import TRAINING_FORMAT_VERSION, Training
 
 REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch")
 ENTRY_POINT = """\
 import importlib.util
+import json
 import pathlib
 
 from mlflow.models import set_model
@@ -36,14 +40,19 @@ class PolicyModel(PythonModel):
         # MLflow 3.1 also calls this while saving, before the model's code is on the path.
         if importlib.util.find_spec("{package}") is None:
             return
-        from {package} import serving, storage
+        from {package} import ranking, serving, storage
 
         self.serving = serving
         self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
+        outcome = json.loads(pathlib.Path(context.artifacts["training"]).read_bytes())["outcome"]
+        worst, best = (outcome["high"], outcome["low"]) if outcome["is_loss"] else (outcome["low"], outcome["high"])
+        folder = context.artifacts.get("reward_model")
+        reward_model = storage.load(pathlib.Path(folder)).in_double_precision() if folder else None
+        self.ranker = ranking.Ranker(reward_model, worst, best - worst)
 
     def predict(self, context, model_input, params=None):
-        seed = (params or {{}}).get("seed", -1)
-        return self.serving.predict(self.policy, model_input, None if seed < 0 else seed)
+        seed, top_k = (params or {{}}).get("seed", -1), (params or {{}}).get("top_k", 0)
+        return self.serving.predict(self.policy, model_input, None if seed < 0 else seed, top_k, self.ranker)
 
 
 set_model(PolicyModel())
@@ -56,6 +65,15 @@ class Model:
     reward_model: Policy | None
     training: Training
     seen_rows: tuple[int, ...] = ()  # hashes of a sample of the rows that training and selection read
+
+
+class ForeignModelError(ConfigError):
+    def __init__(self, archive: bytes) -> None:
+        super().__init__(
+            "That model was not trained by crm_spark. List it under evaluate.policies, and `crm-spark register` makes "
+            "it a version that can be gated and promoted."
+        )
+        self.archive = archive
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -79,19 +97,27 @@ def save_model(model: Model, folder: Path) -> None:
             code_paths=[str(package)],
             artifacts={name: str(path) for name, path in artifacts.items()},
             signature=signature_of(model.policy),
-            # A local suffix such as +cpu names a build that users cannot install.
-            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+            pip_requirements=_requirements(model.policy),
             metadata={"crm_spark_format_version": storage.FORMAT_VERSION},
         )
+
+
+def _zipped(folder: Path) -> bytes:
+    """Without the files' times, so that the same model always gives the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts):
+            archive.writestr(
+                zipfile.ZipInfo(path.relative_to(folder).as_posix()), path.read_bytes(), zipfile.ZIP_DEFLATED
+            )
+    return buffer.getvalue()
 
 
 def load_model(folder: Path) -> Model:
     """With this release's code, from the stored files alone: none of the model's own code is imported."""
     artifacts = folder / "artifacts"
     if not (artifacts / "policy" / "policy.json").exists():
-        raise ConfigError(
-            "That model was not trained by crm_spark. Evaluate it through a `column` of its probabilities."
-        )
+        raise ForeignModelError(_zipped(folder))
     training = Training.model_validate_json((artifacts / "training.json").read_bytes())
     if training.format_version > TRAINING_FORMAT_VERSION:
         raise ConfigError("That model was stored by a later release. Upgrade crm_spark.")
@@ -107,8 +133,18 @@ def signature_of(policy: Policy) -> ModelSignature:
         ColSpec(Array(types[str(kind.value_type)]) if kind.num_fields else types[str(kind)], name)
         for name, kind in policy.output_types().items()
     ]
-    inputs = Schema([ColSpec(AnyType(), name) for name in policy.spec.columns]) if policy.spec.columns else None
-    return ModelSignature(inputs, Schema(outputs), ParamSchema([ParamSpec("seed", DataType.long, -1)]))
+    names = dict.fromkeys([*policy.spec.columns, ELIGIBLE])
+    inputs = Schema([ColSpec(AnyType(), name, required=name in policy.spec.columns) for name in names])
+    parameters = ParamSchema([ParamSpec("seed", DataType.long, -1), ParamSpec("top_k", DataType.long, 0)])
+    return ModelSignature(inputs if policy.spec.columns else None, Schema(outputs), parameters)
+
+
+def _requirements(policy: Policy) -> list[str]:
+    # A local suffix such as +cpu names a build that users cannot install.
+    ours = {name: f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS}
+    listed = zipfile.Path(io.BytesIO(policy.foreign), "requirements.txt") if policy.foreign else None
+    theirs = listed.read_text(encoding="utf-8").splitlines() if listed and listed.exists() else []
+    return [*ours.values(), *(line for line in theirs if re.split(r"[^\w.-]", line)[0].lower() not in ("", *ours))]
 
 
 def _copy_policy_code(parent: Path) -> Path:

@@ -35,6 +35,11 @@ def unless_it_exists() -> Iterator[None]:
             raise
 
 
+def _as_location(path: Path) -> str:
+    """MLflow would read a ?, # or % in a plain path as it does in a URI."""
+    return path.as_uri() if set("?#%") & set(str(path)) else str(path)
+
+
 def sqlite_in(folder: Path | None) -> str:
     if folder is None:
         raise ConfigError("SQLite cannot live under a remote `output`. Set mlflow.tracking_uri.")
@@ -63,7 +68,9 @@ class Store:
         uri = uri or sqlite_in(folder)
         # A database holds no files, and MLflow's default would put them in whatever folder the job started in.
         is_database = urlsplit(uri).scheme.partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
-        artifacts = f"{config.output.rstrip('/')}/mlartifacts" if folder is None else (folder / "mlartifacts").as_uri()
+        artifacts = (
+            f"{config.output.rstrip('/')}/mlartifacts" if folder is None else _as_location(folder / "mlartifacts")
+        )
         registry = config.mlflow.registry_uri or os.environ.get("MLFLOW_REGISTRY_URI")
         client = MlflowClient(uri, registry or (None if uri.startswith("databricks") else uri))
         place = without_credentials(config.output).rstrip("/") if folder is None else str(folder)

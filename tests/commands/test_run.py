@@ -122,8 +122,9 @@ def test_the_review_page_stands_alone_and_keeps_text_as_text(result, config, cli
     assert "&lt;script&gt;alert(1)" in page
     assert "http" not in page.replace("http-equiv", "")[:2000]
     assert page.count('src="') == page.count('src="data:image/png') == 3
-    assert page.index("Every rule passed" if all(r.passed for r in result.findings) else "Next:") < page.index(
-        "<h2>Lift"
+    assert page.count('class="plain"') == len(result.summary) == 3
+    assert (
+        page.index("In 1,000 decisions") < page.index("<h2>Lift") < page.index("<h2>Lineage") < page.index("SNIPS</td>")
     )
     assert version.tags["verdict"] == "promote"
     assert "Verdict: promote" in version.description
@@ -194,3 +195,14 @@ def test_a_successor_must_beat_the_champion(spark, result, config, client):
     assert decided.policy.champion_lift.value == approx(decided.policy.lift.value - result.policy.lift.value)
     assert aliases(client, config) == {"challenger": 1, "champion": 1}
     assert client.get_model_version(config.name, 2).tags["verdict"] == "reject"
+
+
+def test_a_request_may_ask_for_a_ranking_and_limit_the_actions(result, load_pyfunc):
+    request = pd.DataFrame({"taste": [[2, 0]] * 2, "age": 30, "country": "DE", "eligible": [None, ["hat", "pen"]]})
+    served = load_pyfunc(result.model_uri).predict(request, params={"top_k": 3})
+    assert (served["ranking"][0][0], set(served["ranking"][1]), served["probabilities"][1][1]) == (
+        "mug",
+        {"hat", "pen"},
+        0,
+    )
+    assert served["expected_rewards"][0] == approx([0.8, 0.1, 0.1], abs=0.15)

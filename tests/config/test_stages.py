@@ -8,7 +8,9 @@ from pydantic import BaseModel
 
 from crm_spark import Config, load_config
 from crm_spark.config.loading import as_logged
+from crm_spark.config.logs import Costs
 from crm_spark.config.stages import Gating, Reading, Scanning, Sweeping
+from crm_spark.config.targets import Target
 
 FULL = {
     "name": "shop",
@@ -68,6 +70,13 @@ KEYS = {
 }
 
 
+def full():
+    """With keys that no one valid config has together."""
+    config = load_config(FULL)
+    gate = config.gate.model_copy(update={"incumbent": Target(constant="hat")})
+    return config.model_copy(update={"costs": Costs(by_action={"hat": 1}), "gate": gate})
+
+
 def section_in(annotation):
     if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
         return annotation
@@ -102,7 +111,7 @@ def is_under(key, prefixes):
 
 # Each needs a whole section or a file, so the tests below change them.
 BY_HAND = ("policy.module", "logs.loss")
-CHANGES = {key: config for key, config in changes(load_config(FULL)) if key not in BY_HAND}
+CHANGES = {key: config for key, config in changes(full()) if key not in BY_HAND}
 
 
 def test_the_walk_reaches_every_key():
@@ -115,7 +124,7 @@ def test_the_walk_reaches_every_key():
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 @pytest.mark.parametrize("stage", KEYS)
 def test_a_key_changes_with_all_that_its_stage_reads_and_with_nothing_else(stage):
-    before, wrong = KEYS[stage](load_config(FULL)), []
+    before, wrong = KEYS[stage](full()), []
     for key, config in CHANGES.items():
         if stage == "evaluate" and key.endswith(("expected", "reward_model.column")):
             continue  # refused on their own

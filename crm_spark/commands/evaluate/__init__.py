@@ -13,7 +13,7 @@ from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.roles import Log
-from crm_spark.logs.split import split_rule, with_folds
+from crm_spark.logs.split import split_rule, with_folds, with_places
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
 from crm_spark.stages.output import statistics_to_parquet
@@ -32,7 +32,9 @@ def evaluate(
         scanner = Scanner(job, settings)
         log, fold = _with_folds(scanner), settings.evaluate.fold
         notes = [
-            one for source in scanner.sources.values() for one in source.findings(log if fold == "gate" else job.log)
+            one
+            for source in scanner.sources.values()
+            for one in source.findings(log if fold == "gate" else scanner.log)
         ]
         log = log if fold == "all" else log.only("other_folds", F.col("fold") == fold)
         scanned = scan_changes(scanner, log) if settings.evaluate.partitions else scanner.scan(log, scanner.check(log))
@@ -42,16 +44,14 @@ def evaluate(
 
 
 def _with_folds(scanner: Scanner) -> Log:
-    job, split, rules = (
-        scanner.job,
-        scanner.settings.split,
-        {one.model.training.split for one in scanner.pinned.values()},
-    )
+    log, split = scanner.log, scanner.settings.split
+    rules = {one.model.training.split for one in scanner.pinned.values()}
     if split is None:
-        return job.log
+        return log
     if len(rules) > 1:
         raise ConfigError("evaluate.fold: these models were trained under different splits, so they share no fold.")
-    return with_folds(job.log, rules.pop()) if rules else with_folds(job.placed_log, split_rule(job.placed_log, split))
+    log = with_places(log, log.settings.features)
+    return with_folds(log, rules.pop() if rules else split_rule(log, split))
 
 
 def _result(scanner: Scanner, scanned: Scanned, gate: Gate) -> EvaluateResult:

@@ -1,6 +1,5 @@
 """`evaluate` on a partitioned table: scan the partitions that changed, and merge the stored rest."""
 
-import re
 from dataclasses import replace
 
 from pyspark.sql import Column
@@ -14,15 +13,15 @@ from crm_spark.estimation import audit
 from crm_spark.findings import info
 from crm_spark.logs.checks.propensities import audit_totals
 from crm_spark.logs.checks.validation import Profile
+from crm_spark.logs.design import floor_of
 from crm_spark.logs.roles import Log
-from crm_spark.logs.table import FILE
+from crm_spark.logs.table import CLOCK, FILE
 from crm_spark.stages.job import Job
 from crm_spark.stages.plans import cap_assumption
 
 from .ledger import NULL_PARTITION, Ledger, only, survey, with_partition
 from .scanning import Scanned, Scanner
 
-CLOCK = re.compile(r"(?i)\b(current_\w+|localtimestamp|(now|curdate|getdate|unix_timestamp)\s*\(\s*\)|randn?\s*\()")
 # With more actions than this, each scan is audited on its own.
 STORED_AUDIT_ACTIONS = 2000
 
@@ -88,7 +87,7 @@ def scan_changes(scanner: Scanner, log: Log) -> Scanned:
     notes = [*log.table.notes]
     notes += cap_assumption(first.plan.unit_cap if first.plan else None, scanner.settings.max_unit_weight)
     if totals := [first.audits[label] for label in sorted(wanted) if label in first.audits]:
-        notes += audit.audit(audit.merge_totals(totals), log.settings.propensity.floor)
+        notes += audit.audit(audit.merge_totals(totals), floor_of(log))
     if log.settings.id and rows < sum(c.statistics.rows for c in first.cells if c.group in wanted and not c.segment):
         message = "Ids were checked for repeats within each scan, but not against the stored partitions."
         notes.append(info("ids_partly_checked", message, "`validate` checks all."))
@@ -149,5 +148,6 @@ def _key(scanner: Scanner, name: str) -> str:
     )
     reading = job.reading.model_copy(update={"logs": job.reading.logs.narrowed(Logs, features=())})
     policies = [scanner.sources[one].identity() for one in dict.fromkeys((name, evaluate.champion)) if one]
+    policies += [scanner.sources[one].reads(job.log.table) for one in (name, evaluate.champion) if one]
     splits = settings.split and sorted(one.model.training.split.model_dump_json() for one in scanner.pinned.values())
     return own.key(reading.key(), policies, splits)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 from pyspark.sql import Column
 
@@ -40,7 +41,8 @@ class Scanner:
         self.pinned = {name: source.pinned for name, source in self.sources.items() if source.pinned}
         self._predicted = evaluate.reward_model.column if evaluate.reward_model else None
         self._expected = {name: target.expected for name, target in evaluate.policies.items() if target.expected}
-        self._checks = [check for source in self.sources.values() for check in source.checks(job.log)]
+        self.log = reduce(lambda log, source: source.prepared(log), self.sources.values(), job.log)
+        self._checks = [check for source in self.sources.values() for check in source.checks(self.log)]
         for name in filter(None, [self._predicted, *self._expected.values()]):
             number = job.log.number(job.log.table.usable(name, "evaluate", ("number", "text"), "a number"))
             bad, remedy = outside(number, -LARGEST, LARGEST), "Predict the feedback for every row, in its own units."
@@ -86,7 +88,7 @@ class Scanner:
             is_whole = not isinstance(target, Given) or target.uniform is not None or target.distribution is not None
             has_model = name in self._expected or (bool(reward_models) and is_whole)
             rows = STORED_ROWS if evaluate.partitions else profile.rows
-            return plans.with_diagnostics(plans.against_champion(shared, target, champion), evaluate, rows, has_model)
+            return plans.with_diagnostics(plans.for_target(shared, target, champion), evaluate, rows, has_model)
 
         planned = {name: plan or plan_for(name) for name, plan in (frozen or dict.fromkeys(targets)).items()}
         cells = measure(

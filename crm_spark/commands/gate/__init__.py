@@ -14,18 +14,25 @@ from crm_spark.estimation.advice import Advice
 from crm_spark.estimation.decision import Decision, Lineage, judge
 from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.statistics import Statistics
+from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import gate_sketch
 from crm_spark.logs.reading import outcomes_of
+from crm_spark.logs.roles import Log
 from crm_spark.logs.split import fold_sizes, with_folds
 from crm_spark.report.page import review_page
+from crm_spark.report.summary import plain_summary
 from crm_spark.report.text import version_summary
 from crm_spark.results import GateResult
 from crm_spark.stages import plans
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job, refusal
-from crm_spark.stages.measure import require_inputs
+from crm_spark.stages.measure import Weighted, require_inputs
+from crm_spark.stages.studying import explanation_of
+from crm_spark.stages.targets import source_for
+from crm_spark.stages.targets.base import WeightSource
 from crm_spark.tracking.decisions import KEY_TAG, earlier_attempts, latest_decision, record_decision
 from crm_spark.tracking.moves import follow_verdict
+from crm_spark.tracking.readouts import interruption
 from crm_spark.tracking.registry import Pinned, load_as_a_user, pin, pin_champion
 
 from .evidence import gather, leak_findings, reuse_findings
@@ -35,17 +42,15 @@ from .parity import serving_findings
 def gate(
     config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
 ) -> GateResult:
-    """Judge `gate.model`, or else the model that `train` last registered. Invalid data is a rejection."""
+    """Judge `gate.model`, or else the last that `train` or `register` gave. Invalid data is a rejection."""
     config = load_config(config)
     with open_job(config, spark, data, on_progress, alone=True) as job:
-        trained = job.output.read("train.json")
-        last = json.loads(trained)["model_uri"] if trained else f"models:/{config.name}/latest"
-        uri, settings = config.gate.model or last, Gating.of(config)
+        uri, settings = config.gate.model or job.output.last_model(config.name), Gating.of(config)
         try:
             return gate_job(job, settings, uri)
         except InvalidDataError as error:
             job.report_validation(refusal(error))
-            result = _rejected(job, settings, uri, error)
+            result = _rejected(job, settings, uri, error) if uri else _without_model()
             job.output.write_result("gate", result)
             return result
 
@@ -53,6 +58,8 @@ def gate(
 def gate_job(job: Job, settings: Gating, model_uri: str | None, profile: Profile | None = None) -> GateResult:
     result = _without_model() if model_uri is None else _decide(job, settings, model_uri, profile)
     job.output.write_result("gate", result)
+    if result.baseline is not None:
+        job.output.write("baseline.json", json.dumps(result.baseline.shares).encode())
     return result
 
 
@@ -95,19 +102,31 @@ def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None)
     is_champion = champion is not None and champion.uri == candidate.uri
     champion = None if is_champion else champion
     champion_uri, training = champion.uri if champion else None, candidate.model.training
-    features = [
-        name for one in (candidate, champion) if one for name in require_inputs(job.log, one.model.policy, one.uri)
-    ]
-    if profile is None or not set(features) <= set(settings.roles.features):
-        profile = job.checked(features)
+    pinned = [one for one in (candidate, champion) if one]
+    features = [name for one in pinned for name in require_inputs(job.log, one.model.policy, one.uri)]
+    others, log = (
+        [name for one in pinned if one.model.policy.spec.chooser for name in one.model.policy.spec.columns],
+        job.placed_log,
+    )
+    # A champion has replaced the incumbent.
+    incumbent = (
+        source_for(job, "gate.incumbent", settings.gate.incumbent) if settings.gate.incumbent and not champion else None
+    )
+    if incumbent:
+        log = incumbent.prepared(log)
+        features, others = [*features, *incumbent.features], [*others, *incumbent.reads(log.table)]
+    if profile is None or not {*features, *others} <= set(settings.roles.features):
+        profile = job.checked(features, also_read=others)
 
     job.stage("Judging")
-    log = with_folds(job.placed_log, training.split)
+    log = with_folds(log, training.split)
     sizes = fold_sizes(log)
     job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
     sketch, flaws = gate_sketch(log), [(one.check, one.count) for one in profile.findings if one.severity != "info"]
     # Without the champion, which is compared below: a version that has become it keeps its decision.
-    key = settings.key(profile.fingerprint, profile.gate_fingerprint, flaws, candidate.uri, sketch)
+    key = settings.key(
+        profile.fingerprint, profile.gate_fingerprint, flaws, candidate.uri, sketch, incumbent and incumbent.identity()
+    )
     earlier = latest_decision(job.store, version) if version.tags.get(KEY_TAG) == key else None
     if earlier is not None and (is_champion or earlier.lineage.champion_uri == champion_uri):
         follow_verdict(job.store, version, earlier.judgement.verdict == "promote", version.tags["decision"])
@@ -118,8 +137,15 @@ def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None)
     attempt = digest(key, champion_uri)
     attempts = earlier_attempts(job.store, sketch, attempt)
     served = serving_findings(log, candidate.model.policy, load_as_a_user(job.store, version).predict)
-    findings = (*profile.findings, *reuse_findings(attempts), *leak_findings(log, candidate), *served)
-    evidence, statistics = gather(settings, log, sizes, candidate, champion, findings)
+    in_use = champion.model.policy if champion else _weights(incumbent, log, profile) if incumbent else None
+    findings = (
+        *profile.findings,
+        *reuse_findings(attempts),
+        *leak_findings(log, candidate),
+        *served,
+        *interruption(job.store, candidate.uri),
+    )
+    evidence, statistics = gather(settings, log, sizes, candidate, in_use, findings)
     folds = {name: size.rows for name, size in sizes.items()}
     lineage = _lineage(
         job,
@@ -128,12 +154,24 @@ def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None)
         data_fingerprint=profile.fingerprint,
         folds=folds,
         earlier_attempts=attempts,
+        incumbent=incumbent and incumbent.described(),
     )
-    decision = Decision(lineage=lineage, evidence=evidence, judgement=judge(evidence, profile.rows))
+    decision = Decision(
+        lineage=lineage,
+        evidence=evidence,
+        judgement=judge(evidence, profile.rows),
+        explanation=explanation_of(log, candidate.model.policy),
+    )
     job.output.write(f"statistics/gate-{_stem(decision, attempt)}.parquet", statistics)
     return _recorded(job, candidate, version, decision, (attempt, key), sketch).model_copy(
         update={"row_counts": profile.counts}
     )
+
+
+def _weights(incumbent: WeightSource, log: Log, profile: Profile) -> Weighted:
+    if (checks := incumbent.checks(log)) and (found := scan(log.frame, checks, [], {})).errors:
+        raise InvalidDataError(found.findings, found.rows, found.invalid_rows)
+    return incumbent.weights(log, profile.actions)
 
 
 def _recorded(
@@ -153,6 +191,8 @@ def _stem(decision: Decision, attempt: str) -> str:
 def _stored(job: Job, decision: Decision, attempt: str, page: str) -> GateResult:
     return GateResult(
         **dict(decision.judgement),
+        summary=plain_summary(decision),
+        explanation=decision.explanation,
         **decision.lineage.model_dump(include={"model_uri", "champion_uri", "earlier_attempts"}),
         decision=job.output.write(
             f"decisions/{_stem(decision, attempt)}.json", decision.model_dump_json(indent=2).encode()

@@ -1,9 +1,11 @@
 """`init`: look at a table, and write a first config for it."""
 
+import os
 import re
 import textwrap
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,12 +16,14 @@ from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.logs.sources.readers import format_of, read_table
-from crm_spark.logs.survey import survey_columns
-from crm_spark.logs.table import Table
+from crm_spark.logs.survey import survey_columns, survey_sample
+from crm_spark.logs.table import Table, normalised
 from crm_spark.results import InitResult
-from crm_spark.stages.job import SQL_SETTINGS, Progress
+from crm_spark.stages.job import SQL_SETTINGS, Data, Progress, session_and_data
 
-from .guessing import Guesser, Line, table_lines, vw_lines
+from .drafting import Drafter
+from .guessing import Guesser, vw_lines
+from .lines import Line
 
 # The Open Bandit Dataset keeps its item table under this name, beside each log.
 ITEM_FILE = "item_context.csv*"
@@ -31,7 +35,7 @@ HEADER = """\
 
 
 def init(
-    path: str | Path,
+    path: str | Path | Data,
     spark: SparkSession | None = None,
     *,
     is_table: bool = False,
@@ -41,24 +45,37 @@ def init(
     items: str | Path | None = None,
     reward: str | None = None,
     loss: str | None = None,
+    action: str | None = None,
     on_progress: Progress | None = None,
 ) -> InitResult:
-    """`path` is a catalog table's name if `is_table`. Name the `reward` or the `loss` to leave nothing open there."""
+    """Draft a config. `path` may be a DataFrame, or with `is_table` a catalog table's name.
+
+    Name the `action`, and the `reward` or the `loss`, to leave no guess there.
+    """
     if reward and loss:
         raise ConfigError("Give --reward or --loss, not both.")
     if decimal not in ".," or len(decimal) != 1:
         raise ConfigError('The decimal mark is "." or ",".')
-    path, items = _with_item_file(str(path), items) if not is_table else (str(path), items)
+    spark, data = session_and_data(spark, None if isinstance(path, str | os.PathLike) else path)
+    path = "" if data is not None else str(path)
+    path, items = _with_item_file(path, items) if path and not is_table else (path, items)
     given: dict[str, Any] = {"table" if is_table else "path": path, "format": format, "options": dict(options or {})}
     given = {key: value for key, value in (given | {"decimal": decimal.strip(".")}).items() if value}
     source = Source.model_validate(given)
     if on_progress is not None:
         on_progress("Looking at the table", None)
     with spark_session("init", {}, spark) as session, sql_settings(session, SQL_SETTINGS), ExitStack() as cleanup:
-        kind = None if is_table else format_of(session, source)
-        table = read_table(session, source, cleanup)
-        table.require({name: f"--{key}" for key, name in (("reward", reward), ("loss", loss)) if name})
-        columns = survey_columns(table)
+        kind = None if is_table or not path else format_of(session, source)
+        table = read_table(session, source, cleanup, data)
+        table.require(
+            {name: f"--{key}" for key, name in (("reward", reward), ("loss", loss), ("action", action)) if name}
+        )
+        sample = survey_sample(table).persist()
+        cleanup.callback(sample.unpersist)
+        table = replace(
+            table, disputed={}, aliases={n: a for n, a in table.aliases.items() if normalised(n) not in table.disputed}
+        )
+        drafter = Drafter(table, sample, columns := survey_columns(table, sample))
         if not columns or not columns[0].rows:
             raise InvalidDataError.of("empty", "There is no row that can be parsed.", "Check the path and --format.")
         if kind in VW_DEFAULTS:
@@ -69,15 +86,18 @@ def init(
             beside = {key: value for key, value in given.items() if key in ("options", "decimal")}
             catalogue = Source.model_validate({"path": str(items)} | beside) if items else None
             found = catalogue and {"path": str(items)} | beside | _item_roles(read_table(session, catalogue, cleanup))
-            lines = table_lines(columns, reward, loss, found or None)
+            lines = drafter.lines(reward, loss, action, found or None)
 
     name = re.sub(r"\W+", "_", PurePosixPath(without_credentials(path)).name.partition(".")[0]).strip("_") or "policy"
     logs = "\n".join(map(str, [*(Line(key, value) for key, value in given.items()), *lines]))
     text = f"{HEADER}{Line('name', name)}\n{Line('output', f'out/{name}')}\nlogs:\n{textwrap.indent(logs, '  ')}\n"
+    text += "".join(f"gate:\n{textwrap.indent(str(line), '  ')}\n" for line in drafter.gate)
     return InitResult(
         config=text,
-        guesses=tuple(f"{line.key}: {line.guess}" for line in lines if line.guess and not line.is_open),
-        open_keys=tuple(line.key for line in lines if line.is_open),
+        guesses=tuple(
+            f"{line.key}: {line.guess}" for line in (*lines, *drafter.gate) if line.guess and not line.is_open
+        ),
+        open_keys=tuple(dict.fromkeys(line.key for line in lines if line.is_open)),
     )
 
 
@@ -91,8 +111,8 @@ def _with_item_file(path: str, items: str | Path | None) -> tuple[str, str | Pat
 
 
 def _item_roles(table: Table) -> dict[str, Any]:
-    columns = survey_columns(table)
+    columns = survey_columns(table, survey_sample(table))
     guesser = Guesser(columns)
     key = guesser.take("action") or guesser.take("id") or guesser.take_named(columns[0].name.strip())
     assert key is not None
-    return {"id": key.name, "features": [one.name for one in guesser.features()[0]]}
+    return {"id": key.name, "features": [one.name for one in guesser.features({})[0]]}

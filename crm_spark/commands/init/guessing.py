@@ -1,10 +1,8 @@
 """From a table's columns to the lines of a config's `logs` section, with a comment on every guess."""
 
-import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyspark.sql import types as T
@@ -14,39 +12,44 @@ from crm_spark.logs.survey import ColumnFacts
 from crm_spark.logs.values import FEATURE_SHAPES, LATEST_SECOND
 from crm_spark.policy.kinds import KINDS, resolve
 
+from .associations import FEW_VALUES
+from .lines import Line
+
 # Whole names, in snake case, the likeliest first.
 NAMES = {
     "propensity": (r"(log_?)?(propensity|pscore)(_score)?", r"(.+_)?(propensity|prob|probability)", r"(log_?)?p"),
     "action": (
         r"((chosen|logged)_)?(action|arm)(_id)?",
         r"(chosen_)?item(_id)?|chosen|choice|decision|treatment|variant",
+        r"(.+_)?(treat(ed|ment)?|trt|arm|variant|assign(ed|ment)|condition|intervention)(_(group|id|key|flag|name))?",
     ),
-    "reward": (r"reward", r"(is_)?(click|clicked|clicks|conversion|converted|purchase|purchased|revenue|correct)"),
+    "reward": (
+        r"reward",
+        r"(is_)?(click|clicked|clicks|conversion|converted|purchase|purchased|revenue|correct)",
+        r"(is_)?(bought|responded|response|outcome|success|voted)",
+    ),
     "loss": (r"loss", r"cost|regret|error"),
     "id": (r"id|uuid", r"(event|impression|request|decision|row)(_id)?"),
-    "unit": (r"unit(_id)?", r"(user|customer|visitor|member|account)(_id)?", r"(session|visit)(_id)?"),
+    "unit": (
+        r"unit(_id)?",
+        r"(user|customer|visitor|member|account)(_id)?",
+        r"(session|visit)(_id)?",
+        r"(cluster|household|hh|family|village|school)(_id)?",
+    ),
     "time": (r"timestamp|time|ts|datetime", r".+_(at|time|timestamp)", r"date|day"),
     "weight": (r"(sample|row)_weight",),
     "offered": (r"candidates|eligible(_actions)?|(available|allowed)_actions",),
     "unnamed": (r"c\d+|unnamed_\d+|index(_level_\d+)?",),
     "after": (r".*(label|outcome|feedback|reward|propensity|probabilit).*|p_.+|.+_p|actions",),
+    "result": (
+        r"(is_|has_|did_)?(visit(ed)?|spend|spent|sales|profit|open(ed)?|exposure|exposed|unsubscribed?|churn(ed)?|y)|(post|after)_.+|.+_(post|after)",
+    ),
 }
+LEFT_OUT = {"unnamed": "it is a row number"} | dict.fromkeys(
+    ("after", "reward", "loss", "result"), "by its name, it may not be known before the decision"
+)
+LEFT_OUT |= {"action": "by its name, it may be the action again"}
 CATEGORY = re.compile(r".*(_id|_code)|position|slot|zip")
-
-
-@dataclass(frozen=True)
-class Line:
-    key: str
-    value: Any
-    guess: str | None = None
-    is_open: bool = False  # written as a comment, for the user to settle
-
-    def __str__(self) -> str:
-        # JSON is YAML, and keeps any name as text.
-        setting = f"{self.key}: {json.dumps(self.value, ensure_ascii=not str(self.value).isprintable())}"
-        label = "CHOOSE" if self.is_open else "GUESS"
-        note = "".join(c if c.isprintable() else " " for c in f"# {label}: {self.guess}") + "\n" if self.guess else ""
-        return f"{note}{'# ' * self.is_open}{setting}"
 
 
 def snake(name: str) -> str:
@@ -63,6 +66,10 @@ class Guesser:
     def __init__(self, columns: Sequence[ColumnFacts]) -> None:
         self._free = list(columns)
 
+    @property
+    def free(self) -> list[ColumnFacts]:
+        return self._free
+
     def take(self, role: str, fits: Callable[[ColumnFacts], bool] = lambda column: True) -> ColumnFacts | None:
         named = (one for pattern in NAMES[role] for one in self._free if re.fullmatch(pattern, snake(one.name)))
         return self._used(next(filter(fits, named), None))
@@ -74,49 +81,68 @@ class Guesser:
         self._free = [one for one in self._free if one is not column]
         return column
 
-    def _numbers(self) -> str:
+    def numbers(self) -> str:
         return ", ".join([one.name for one in self._free if one.shape == "number"][:12]) or "none"
 
-    def propensity(self) -> Line:
+    def propensity(self) -> Line | None:
         column = self.take("propensity", lambda one: one.shape in ("number", "text"))
-        if column is None:
-            note = f"the probability with which the action was drawn. Columns of numbers: {self._numbers()}"
-            return Line("propensity", {"column": "COLUMN"}, note, is_open=True)
-        if column.most is not None and column.most <= 0:
+        if column is not None and column.most is not None and column.most <= 0:
             return Line("propensity", {"column": column.name, "scale": "log"}, "by its name; no value is above 0")
-        return Line("propensity", {"column": column.name}, "by its name")
+        return None if column is None else Line("propensity", {"column": column.name}, "by its name")
 
-    def feedback(self, reward: str | None, loss: str | None) -> Iterator[Line]:
+    def feedback(self, reward: str | None, loss: str | None, moved: Sequence[str]) -> Iterator[Line]:
+        """`moved` are the numbers that differ between the actions, as outcomes do."""
         given = {"reward": reward, "loss": loss}
         found = {key: self.take_named(name) for key, name in given.items() if name}
         if not found:
             found = {key: column for key in given if (column := self.take(key, lambda one: one.shape == "number"))}
+        reason = "by its name"
+        if not found and len(moved) == 1:
+            found, reason = {"reward": self.take_named(moved[0].strip())}, "the one number that the action moves"
         if not found:
-            yield Line("reward", {"column": "COLUMN"}, f"higher is better. Columns of numbers: {self._numbers()}", True)
+            listed = f"The action moves {', '.join(moved)}" if moved else f"Columns of numbers: {self.numbers()}"
+            yield Line("reward", {"column": "COLUMN"}, f"higher is better. {listed}", is_open=True)
             yield Line("loss", {"column": "COLUMN"}, "or this instead, if lower is better", is_open=True)
         for key, column in found.items():
             assert column is not None
             sense = f"{'higher' if key == 'reward' else 'lower'} is better"
-            why = f"by its name, {sense}. If not, the policy learns the opposite. " if not given[key] else ""
+            why = f"{reason}, {sense}. If not, the policy learns the opposite. " if not given[key] else ""
             bounds = feedback_range(column)
             note = f"{why}`range` must hold every value that is possible, not only those seen"
-            yield Line(key, {"column": column.name, "range": bounds}, note, is_open=len(found) > 1)
+            others = [name for name in moved if name != column.name and not given[key]]
+            details = (f"The action also moves {', '.join(others)}, which could be the {key} instead.",) * bool(others)
+            yield Line(key, {"column": column.name, "range": bounds}, note, len(found) > 1, details)
 
-    def action(self, items: dict[str, Any] | None) -> Line:
-        column, offered = self.take("action"), self.take("offered", lambda one: isinstance(one.kind, T.ArrayType))
+    def action(self, column: ColumnFacts | None, why: str, items: dict[str, Any] | None) -> Line:
+        offered = self.take("offered", lambda one: isinstance(one.kind, T.ArrayType))
         action: dict[str, Any] = {"column": column.name if column else "COLUMN"}
         drafts = {name: resolve(kind.logged).draft(column, offered, items) for name, kind in KINDS.items()}
         if name := next((name for name, keys in drafts.items() if keys is not None), None):
             action |= {"kind": name} | (drafts[name] or {})
         elif offered:
             action["eligible"] = offered.name
-        return Line("action", action, "by its name" if column else "what was chosen", is_open=column is None)
+        return Line("action", action, why, is_open=column is None)
 
-    def keys(self) -> Iterator[Line]:
+    def keys(self, is_drawn_together: Callable[[ColumnFacts], bool]) -> Iterator[Line]:
+        def is_many(one: ColumnFacts) -> bool:
+            is_discrete = one.shape == "text" or isinstance(one.kind, T.IntegralType)
+            return is_discrete and one.known == one.rows and one.distinct > min(FEW_VALUES, one.rows / 4)
+
         if column := self.take("id", lambda one: one.is_unique):
             yield Line("id", column.name, "unique for each row")
-        if column := self.take("unit", lambda one: one.shape in ("number", "text") and one.known == one.rows):
+        if column := self.take(
+            "unit",
+            lambda one: (
+                one.shape in ("number", "text")
+                and one.known == one.rows
+                and one.distinct > min(FEW_VALUES, one.rows / 4)
+            ),
+        ):
             yield Line("unit", column.name, "rows that belong together, and so count as one in the variance")
+        elif column := self._used(
+            next(filter(is_drawn_together, [one for one in self._free if is_many(one) and not one.is_unique][:5]), None)
+        ):
+            yield Line("unit", column.name, "its rows share one action, so they were drawn together")
         column = self.take("time", lambda one: one.shape in ("time", "number", "text") and one.known == one.rows)
         if column := column or self._used(next((one for one in self._free if one.shape == "time"), None)):
             yield Line("time", column.name, "when the decision was made")
@@ -130,15 +156,25 @@ class Guesser:
         if column := self.take("weight", lambda one: one.shape == "number"):
             yield Line("weight", column.name, "1 / the probability that the row was kept")
 
-    def features(self) -> tuple[list[ColumnFacts], list[ColumnFacts]]:
-        """Those that look usable, and the rest."""
-        free = list(self._free)
-        for role in ("unnamed", "after", "reward", "loss"):
-            while self.take(role):
-                pass
-        usable = [one for one in self._free if one.shape in FEATURE_SHAPES and one.known and not one.is_constant]
-        usable = [one for one in usable if not (one.shape == "text" and one.is_unique and one.rows > 100)]
-        return usable, [one for one in free if one not in usable]
+    def features(self, doubts: Mapping[str, str]) -> tuple[list[ColumnFacts], dict[str, str]]:
+        """Those that look usable, and why each of the others is left out. `doubts` come from the rows."""
+        left_out = {one.name: doubts[one.name] for one in self._free if one.name in doubts}
+        for role, reason in LEFT_OUT.items():
+            while column := self.take(role):
+                left_out.setdefault(column.name, reason)
+        for one in self._free:
+            is_counter = isinstance(one.kind, T.IntegralType) and (one.most or 0) - (one.least or 0) < 10 * one.rows
+            if one.shape not in FEATURE_SHAPES:
+                left_out[one.name] = f"a policy cannot read a {one.kind.simpleString()[:40]}"
+            elif one.is_constant or not one.known:
+                left_out[one.name] = "it is the same in every row"
+            elif (
+                one.is_unique
+                and one.rows > 100
+                and (one.shape == "text" or is_counter or CATEGORY.fullmatch(snake(one.name)))
+            ):
+                left_out[one.name] = "it differs in every row, like an id"
+        return [one for one in self._free if one.name not in left_out], left_out
 
 
 def feedback_range(column: ColumnFacts) -> list[float]:
@@ -149,22 +185,6 @@ def feedback_range(column: ColumnFacts) -> list[float]:
         if low <= least and most <= high:
             return [low, high]
     return [_whole(min(0.0, least)), _whole(max(0.0, most))]
-
-
-def table_lines(
-    columns: Sequence[ColumnFacts], reward: str | None, loss: str | None, items: dict[str, Any] | None
-) -> list[Line]:
-    guesser = Guesser(columns)
-    feedback = list(guesser.feedback(reward, loss))
-    lines = [guesser.action(items), guesser.propensity(), *feedback, *guesser.keys()]
-    usable, rest = guesser.features()
-    left_out = f". Left out: {', '.join(one.name for one in rest)}" if rest else ""
-    lines.append(
-        Line("features", [one.name for one in usable], f"keep only what is known before the decision{left_out}")
-    )
-    if codes := [one.name for one in usable if one.shape == "number" and CATEGORY.fullmatch(snake(one.name))]:
-        lines.append(Line("categorical", codes, "numbers that name things"))
-    return lines
 
 
 def vw_lines(kind: str, columns: Sequence[ColumnFacts]) -> list[Line]:

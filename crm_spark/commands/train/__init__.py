@@ -23,6 +23,7 @@ from crm_spark.results import SplitRule, Training, TrainResult
 from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, untrained_policy, worker_count
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.measure import require_inputs
+from crm_spark.stages.studying import require_room
 from crm_spark.tracking.model import Model
 from crm_spark.tracking.registry import TRAINING_KEY_TAG, Pinned, log_model, pin, register
 from crm_spark.tracking.runs import earlier_training, log_sweep_run, log_training
@@ -86,6 +87,7 @@ class Trainer:
             **stated, run_id=run_id, model_uri=uri, tracking_uri=job.store.public_uri, reused=bool(earlier)
         )
         job.output.write_result("train", result)
+        job.output.remember_model(uri)
         return result
 
     def _afresh(
@@ -104,6 +106,7 @@ class Trainer:
         job.require_package_on_executors()
         fold = describe_fold(train, sizes["train"].rows)
         template = _continued(settings, start, train, rule, fold) if start else untrained_policy(settings, train, fold)
+        require_room(log.costs, template)
         learners = [LEARNERS[name](settings, template, fold) for name in settings.train.learners]
         outcomes = fit(job, settings.train, log, sizes, template, learners, workers, "Training", key)
 
@@ -179,6 +182,8 @@ def _continued(settings: Fitting, start: Pinned, train: Log, rule: SplitRule, fo
     """The stored policy, with its own encoder and network, as the point that the sweep starts from."""
     policy, earlier = start.model.policy, start.model.training.split
     require_inputs(train, policy, start.uri)
+    if policy.spec.chooser:
+        raise ConfigError(f"{start.uri} was registered and not trained, so training cannot go on from it.")
     if (earlier.by, earlier.key, earlier.seed) != (rule.by, rule.key, rule.seed) or earlier.gate_from > rule.gate_from:
         raise ConfigError(
             f"{start.uri} was trained under another split, so it may have seen this gate fold. Use its `split` "
@@ -187,4 +192,6 @@ def _continued(settings: Fitting, start: Pinned, train: Log, rule: SplitRule, fo
     if unknown := train.actions.unknown_to(policy.spec.actions):
         raise ConfigError(f"{start.uri} has no action {unknown!r}. Remove train.start_from to learn it.")
     rewards = {"reward_mean": 1 - fold.mean_loss, "reward_spread": fold.loss_spread}
-    return replace(policy, spec=policy.spec.model_copy(update=rewards | {"exploration": settings.policy.exploration}))
+    return replace(
+        policy, charges=(), spec=policy.spec.model_copy(update=rewards | {"exploration": settings.policy.exploration})
+    )

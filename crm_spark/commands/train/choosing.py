@@ -25,6 +25,7 @@ from crm_spark.results import SweepRun
 from crm_spark.stages import plans
 from crm_spark.stages.measure import measure
 from crm_spark.stages.output import statistics_to_parquet
+from crm_spark.stages.studying import within_budget
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def choose(
         if baseline and not reward_model:
             reward_model = learner.policy(template, outcome, baseline)
     policies = {index: policy for index, (_, trained, policy) in enumerate(members) if not trained.diverged}
-    log = replace(log, outcomes=log.outcomes[:1])
+    policies = dict(zip(policies, within_budget(log, list(policies.values()), sizes["gate"].units), strict=True))
+    log = replace(log, outcomes=log.outcomes[:1], costs=None)
     plan = plans.plan_for(log, plans.unit_cap(log, max(sizes["train"].largest_unit, sizes["select"].largest_unit)))
     plan = plans.against_reward_model(plan) if reward_model else plan
     named = {str(index): policy for index, policy in policies.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..plan import Plan
-from . import modelled, weighted
+from . import costs, modelled, weighted
 from .base import Estimate, Estimator, Sample, quantile
 
 __all__ = ["ESTIMATORS", "Estimate", "Estimators", "estimators_for", "quantile"]
@@ -21,6 +21,7 @@ ESTIMATORS = {
     "self_normalised_dr": modelled.SELF_NORMALISED_DR,
     "switch_dr": modelled.SWITCH_DR,
     "lift_over_reward_model": modelled.LIFT_OVER_REWARD_MODEL,
+    "cost": costs.COST,
 }
 
 

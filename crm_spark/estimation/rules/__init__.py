@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from .base import Evidence, Rule
+from .budget import budget_rules
 from .data import data_rule, data_rules, usable_ess, weight_rules
 from .lifts import Requirement, lift_rules, lift_rules_by_label, requirements, segment_label, settle_guardrail_bounds
 
@@ -17,7 +18,7 @@ Verdict = Literal["promote", "reject", "inconclusive"]
 # A decision is recomputed by the set that made it, so a released set never changes: add the next one.
 RULE_SETS: dict[int, tuple[Callable[[Evidence], Iterable[Rule]], ...]] = {
     1: (data_rules, weight_rules, lift_rules_by_label),
-    2: (data_rules, weight_rules, lift_rules),
+    2: (data_rules, weight_rules, lift_rules, budget_rules),
 }
 
 

@@ -23,6 +23,17 @@ class Rule(Finding):
     bound: Bound | None = None
 
 
+class Measured(Record):
+    plan: Plan
+    statistics: Statistics
+
+
+class BaselineEvidence(Record):
+    shares: dict[str, float]  # of one action, or of two where the best one alone would break the budget
+    own: Measured
+    beside: Measured  # the candidate, with the baseline as its champion
+
+
 class Evidence(Record):
     """All that a verdict depends on."""
 
@@ -31,6 +42,8 @@ class Evidence(Record):
     statistics: Statistics
     segments: tuple[SegmentStatistics, ...] = ()
     data_findings: tuple[Finding, ...] = ()
+    baseline: BaselineEvidence | None = None
+    curve: tuple[Measured, ...] = ()  # the reward model's policy at each level of spending, the least first
     rule_set: int = LATEST_RULE_SET
 
 

@@ -63,9 +63,11 @@ def _protected(protected: Protected, evidence: Evidence) -> Iterator[tuple[str, 
 
 def requirements(evidence: Evidence) -> Iterator[Requirement]:
     settings, total = evidence.settings, evidence.statistics
-    for comparison in evidence.plan.comparisons:
+    # With an incumbent, the logger was an experiment and is not the policy to beat.
+    in_use = settings.incumbent and evidence.plan.comparison("champion")
+    for comparison in (one for one in evidence.plan.comparisons if one.reference == "champion" or not in_use):
         prefix = "champion_" if comparison.reference == "champion" else ""
-        against = f"over the {comparison.reference}"
+        against = "over the policy in use" if in_use else f"over the {comparison.reference}"
         if comparison.outcome:
             guardrail = settings.guardrails[comparison.outcome - 1]
             subject = f"lift in {guardrail.column} {against}"

@@ -8,7 +8,7 @@ from typing import Any
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from crm_spark.findings import Finding, invalid, warning
+from crm_spark.findings import Finding, info, invalid, warning
 
 from ..roles import Log
 from ..sources.inventory import shown
@@ -26,6 +26,7 @@ def oddity_measures(log: Log) -> dict[str, Column]:
     names = {str(index): f"outcome{index}" for index in range(len(log.outcomes))} | dict.fromkeys(
         log.roles_among("time"), "time"
     )
+    names["feedback"] = "feedback"
     return {f"{end}{key}": of(name) for key, name in names.items() for end, of in (("least", F.min), ("most", F.max))}
 
 
@@ -40,8 +41,13 @@ def oddity_findings(log: Log, seen: Mapping[str, Any]) -> Iterator[Finding]:
             )
             yield invalid("range_precision", message, "Narrow the range to the values that are really possible.", 1)
         if log.fills[index] is not None and log.table.is_text and (log.table.files or 0) > 1:
-            yield from _files_without(log, outcome.name)
+            yield from _files_without(log, log.declared[index].name)
     settings = log.settings
+    if settings.reward and settings.reward.cap is not None and seen["mostfeedback"] > settings.reward.cap:
+        message = (
+            f"Values of {settings.reward.column!r} up to {seen['mostfeedback']:g} count as {settings.reward.cap:g}."
+        )
+        yield info("feedback_capped", message, "Every estimate and the verdict are about the capped value.")
     if (
         settings.time
         and not settings.time_format

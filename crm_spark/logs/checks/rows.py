@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 from crm_spark.logs.roles import Log
 from crm_spark.logs.values import INFINITY, LATEST_SECOND, outside, shape_of
 
+from ..design import stratum
 from ..values import ROUNDING, SUM_TOLERANCE
 from .scan import RowCheck, malformed_checks
 
@@ -22,6 +23,11 @@ def log_checks(log: Log) -> Iterator[RowCheck]:
     yield from _outcome_checks(log)
     yield from log.actions.checks()
     yield from _distribution_checks(log)
+    if log.costs:
+        is_unpriced, remedy = F.col("action").isNotNull() & F.col("cost").isNull(), "Give every action a cost, even 0."
+        yield RowCheck(
+            "cost_missing", is_unpriced, F.col("action"), "have an action that costs.by_action lacks", remedy
+        )
     for role in ("id", "unit", "time"):
         if name := getattr(log.settings, role):
             bad = outside(F.col(role), -LARGEST, LARGEST) if role == "time" else F.col(role).isNull()
@@ -74,6 +80,14 @@ def _number_checks(log: Log, role: str, name: str, remedy: str, fill: float | No
 
 def _propensity_checks(log: Log) -> Iterator[RowCheck]:
     settings = log.settings.propensity
+    if settings.column is None:
+        shown = F.concat_ws(" in ", "action", *([stratum(log)] if settings.stratum else []))
+        problem = f"have an action{' or a stratum' * bool(settings.stratum)} to which the design gives no probability"
+        remedy = "Spell each in logs.propensity as the log does. Put Yes, No, On and Off in quotes."
+        yield RowCheck(
+            "design_action", F.col("action").isNotNull() & F.col("propensity").isNull(), shown, problem, remedy
+        )
+        return
     name, raw, number = settings.column, log.table.column(settings.column), log.number(settings.column)
     never_invented = "A propensity is never guessed: mend the logger, or leave those rows out with logs.where."
     yield from _number_checks(log, "propensity", name, never_invented)
@@ -88,6 +102,9 @@ def _propensity_checks(log: Log) -> Iterator[RowCheck]:
         bad = ((number >= 0) & (number < SMALLEST)) | ((number > 1) & (number < INFINITY))
         remedy = "It must be the probability of the action taken: not a percentage, a score or an inverse."
         yield RowCheck("propensity_range", bad, raw, f"have {name!r} outside (0, 1]", remedy)
+    if settings.of_action:
+        problem, remedy = f"have the other action, although {name!r} is 1", "Correct logs.propensity.of_action."
+        yield RowCheck("propensity_range", F.col("propensity") == 0, raw, problem, remedy)
     if settings.floor:
         # The slack admits a floor that was rounded to single precision.
         below = F.col("log_propensity") < math.log(settings.floor) - 1e-6
@@ -98,8 +115,8 @@ def _propensity_checks(log: Log) -> Iterator[RowCheck]:
 
 
 def _outcome_checks(log: Log) -> Iterator[RowCheck]:
-    for index, outcome in enumerate(log.outcomes):
-        role, value = "guardrail" if index else "feedback", F.col(f"outcome{index}")
+    for index, outcome in enumerate(log.declared):
+        role, value = "guardrail" if index else "feedback", F.col(f"outcome{index}" if index else "feedback")
         remedy = "If no event means 0, set `missing: 0` beside the column; if feedback comes late, logs.maturity too."
         yield from _number_checks(log, role, outcome.name, remedy, log.fills[index])
         key = "the guardrail's `range`" if index else f"logs.{'loss' if outcome.is_loss else 'reward'}.range"

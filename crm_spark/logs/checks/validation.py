@@ -16,6 +16,9 @@ from crm_spark.logs.roles import Log
 from crm_spark.logs.values import hashed
 from crm_spark.results import RowCounts, ValidateResult
 
+from ..design import floor_of
+from .balance import balance_findings
+from .designs import design_findings, treatment_share_findings
 from .drift import drift_findings
 from .features import input_checks
 from .items import check_items, duplicate_ids, item_fingerprint
@@ -91,7 +94,9 @@ def validate_log(
     extra_checks: Sequence[RowCheck] = (),
     segments: Sequence[Sequence[str]] = (),
     fingerprint: bool = False,
+    also_read: Sequence[str] = (),
 ) -> Profile:
+    """`also_read` are columns that only the gate's fingerprint must cover."""
     checks, widths = input_checks(log, list(features))
     measures = {
         "least_propensity": F.min("propensity"),
@@ -102,7 +107,7 @@ def validate_log(
         measures["offered"] = F.max(F.size(log.table.column(offered)))
     for index, names in enumerate(segments):
         measures[f"segments{index}"] = F.approx_count_distinct(F.xxhash64(*map(log.table.alias, names)), 0.02)
-    sums, types = _digests(log, features, segments) if fingerprint else ({}, "")
+    sums, types = _digests(log, features, [*segments, also_read]) if fingerprint else ({}, "")
     measures |= sums
 
     found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
@@ -155,7 +160,13 @@ def validate_log(
         return profile
     totals = audit_totals(log)[""]
     actions = catalogue_size or (len(totals.by_label) if log.actions.log_count() is None else None)
-    audited = audit(totals, log.settings.propensity.floor)
+    audited = audit(totals, floor_of(log))
+    if any(finding.check in ("propensity_audit", "propensity_shortfall") for finding in audited):
+        audited = treatment_share_findings(log, totals) or audited
+    if of_design := design_findings(log, totals):
+        audited = of_design
+    if not any(finding.check == "propensity_audit" or finding.severity == "error" for finding in audited):
+        audited += balance_findings(log, features, found.rows, len(totals.by_label), seen)
     audited += spelling_findings(log.actions.shown_ids(totals))
     return replace(profile, findings=(*findings, *audited), sizes=totals.sizes, actions=actions)
 
@@ -163,7 +174,7 @@ def validate_log(
 def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
     if (finding.check, finding.severity) != ("feedback_range", "error"):
         return finding
-    extremes = f" The log has {seen['least0']:g} to {seen['most0']:g}."
+    extremes = f" The log has {seen['leastfeedback']:g} to {seen['mostfeedback']:g}."
     return finding.model_copy(update={"message": finding.message + extremes})
 
 
@@ -176,8 +187,8 @@ def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Fin
     elif (certain := int(seen["nearly_certain"])) > NEARLY_CERTAIN * rows:
         message = f"{certain:,} of {rows:,} rows have a propensity of {NEARLY_CERTAIN} or more: they hardly explore."
         findings.append(warning("nearly_deterministic", message, explore, certain))
-    if seen["least0"] == seen["most0"] and rows > 1:
-        message = f"{log.outcomes[0].name!r} is {seen['most0']:g} in every row, so no action looks better."
+    if seen["leastfeedback"] == seen["mostfeedback"] and rows > 1:
+        message = f"{log.declared[0].name!r} is {seen['mostfeedback']:g} in every row, so no action looks better."
         remedy = "Check that the feedback was joined to the log."
         findings.append(warning("constant_feedback", message, remedy, rows))
     return findings

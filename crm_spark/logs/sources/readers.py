@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -22,6 +23,7 @@ from crm_spark.logs.values import is_number
 
 from . import delimited
 from .files import as_listed_now, with_nanosecond_timestamps, with_position, without_globs
+from .frames import from_pandas
 from .inventory import EXTENSIONS, FOOTERS, check_files, disagreements, files_under, format_by_extension, stored_schemas
 
 FILE_FORMATS = (*EXTENSIONS.values(), "avro")
@@ -35,7 +37,7 @@ def read_table(
     spark: SparkSession,
     source: Source,
     cleanup: ExitStack,
-    data: DataFrame | None = None,
+    data: DataFrame | pd.DataFrame | None = None,
     where: str | None = None,
     ids: Collection[str] = (),
     positions: bool = False,
@@ -44,7 +46,9 @@ def read_table(
     """In a text file, `ids` keep their spelling, and so do `keys` where two spellings would become one number."""
     options = {key: str(value).lower() if isinstance(value, bool) else value for key, value in source.options.items()}
     try:
-        if data is not None:
+        if isinstance(data, pd.DataFrame):
+            table = Table(from_pandas(spark, data, positions, cleanup), {}, decimal=source.decimal)
+        elif data is not None:
             table = Table(data, {}, decimal=source.decimal)
         elif source.table:
             frame = with_position(spark.read.options(**options).table(source.table), positions, has_row_index=False)

@@ -1,16 +1,18 @@
 """The table of the ways to give a policy. Each is a source of weights."""
 
-from crm_spark.config.schema import Target
+from crm_spark.config.targets import Target
 
 from ..job import Job
 from .base import WeightSource
 from .columns import FromColumn, FromDistribution
 from .model import FromModel
 from .uniform import Uniform
+from .written import Constant, Rule
 
 # By the key of a `Target` that is set.
 SOURCES: dict[str, type[WeightSource]] = {
     "uniform": Uniform, "column": FromColumn, "distribution": FromDistribution, "model": FromModel,
+    "constant": Constant, "rule": Rule,
 }  # fmt: skip
 
 

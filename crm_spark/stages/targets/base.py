@@ -4,15 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from crm_spark.config.schema import Target
+from crm_spark.config.targets import Target
+from crm_spark.errors import ConfigError
 from crm_spark.findings import Finding
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.roles import Log
+from crm_spark.logs.table import Table
 
 from ..job import Job
 from ..measure import Weighted
 
 if TYPE_CHECKING:
+    from crm_spark.policy.policy import Policy
+    from crm_spark.policy.spec import Actions
     from crm_spark.tracking.registry import Pinned
 
 
@@ -21,7 +25,15 @@ class WeightSource(ABC):
     features: Sequence[str] = ()  # those that it reads, which validation then checks
 
     def __init__(self, job: Job, name: str, settings: Target) -> None:
-        self.name, self.settings = name, settings
+        self.job, self.name, self.settings = job, name, settings
+
+    def reads(self, table: Table) -> list[str]:
+        """Its columns, other than `features`."""
+        return []
+
+    def prepared(self, log: Log) -> Log:
+        """With any column that it adds. The other methods get this log."""
+        return log
 
     def checks(self, log: Log) -> list[RowCheck]:
         """They run in validation's scan."""
@@ -38,3 +50,10 @@ class WeightSource(ABC):
     def identity(self) -> object:
         """Whatever its weights depend on, other than the rows."""
         return self.settings.model_dump()
+
+    def described(self) -> str:
+        return self.name
+
+    def served(self, table: Table, actions: "Actions") -> "Policy":
+        """As a policy over these actions, which decides without Spark."""
+        raise ConfigError(f"{self.name!r} is known only through the log, so it cannot decide on new rows.")

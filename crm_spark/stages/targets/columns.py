@@ -4,6 +4,7 @@ from pyspark.sql import Column
 
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.roles import Log
+from crm_spark.logs.table import Table
 from crm_spark.logs.values import INFINITY, ROUNDING, outside
 
 from ..measure import Given, ratio_from_log, ratio_of
@@ -11,6 +12,9 @@ from .base import WeightSource
 
 
 class FromColumn(WeightSource):
+    def reads(self, table: Table) -> list[str]:
+        return [self.settings.column or ""]
+
     def checks(self, log: Log) -> list[RowCheck]:
         name = log.table.usable(self.settings.column, "evaluate", ("number", "text"), "a number")
         low, high = (-INFINITY, ROUNDING) if self.settings.scale == "log" else (0.0, 1 + ROUNDING)
@@ -24,18 +28,24 @@ class FromColumn(WeightSource):
 
 
 class FromDistribution(WeightSource):
+    def reads(self, table: Table) -> list[str]:
+        return [self.settings.distribution or ""]
+
+    def _ids(self, log: Log) -> tuple[str, ...]:
+        return tuple(log.table.spell(log.settings.action.column, self.settings.actions or ()))
+
     def _listed(self, log: Log) -> Column:
         name = log.table.usable(self.settings.distribution, "evaluate", ("list",), "a list of numbers")
         return log.table.column(name).cast("array<double>")
 
     def checks(self, log: Log) -> list[RowCheck]:
-        bad = log.actions.is_not_a_distribution(self._listed(log), self.settings.actions)
+        bad = log.actions.is_not_a_distribution(self._listed(log), self._ids(log))
         problem = f"have a {self.settings.distribution!r} that is not a distribution over the actions"
         remedy = "Give one probability for each candidate, label or id in `actions` (by default 0, 1, 2…)."
         return [RowCheck("policy_distribution", bad, self._listed(log), problem, remedy)]
 
     def weights(self, log: Log, actions: int | None) -> Given:
-        listed, ids = self._listed(log), self.settings.actions
+        listed, ids = self._listed(log), self._ids(log)
         logarithm = log.actions.log_probability_in(listed, ids)
         ratio = (
             ratio_of(log, log.actions.probability_in(listed, ids)) if logarithm is None else ratio_from_log(logarithm)

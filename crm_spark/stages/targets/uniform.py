@@ -3,6 +3,7 @@
 from pyspark.sql import functions as F
 
 from crm_spark.errors import ConfigError
+from crm_spark.logs.design import action_count
 from crm_spark.logs.roles import Log
 
 from ..measure import Given, ratio_from_log, ratio_of
@@ -16,7 +17,10 @@ class Uniform(WeightSource):
             if stated is not True:
                 raise ConfigError(f"{key}: each row has its own actions, so write `uniform: true`.")
             return Given(ratio_from_log(-log_count), uniform=F.exp(-log_count))
-        if stated is True and log.items is None:  # a log need not show every action, but an item table does
+        actions = action_count(log) or actions
+        if (
+            stated is True and log.items is None and not action_count(log)
+        ):  # a log need not show every action, but a design or an item table does
             raise ConfigError(f"{key}: give the number of actions, as in `uniform: {actions or 10}`.")
         count = actions if stated is True else stated
         if count is None or count < (actions or 0):

@@ -1,0 +1,42 @@
+"""A policy that is given in the config: one to evaluate, to register, or to beat."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from crm_spark.policy.spec import ModelOutput
+
+from .section import Id, OneOrMore, Section, Shares, Text
+
+
+class Target(Section):
+    """Each of `ways` has a source of weights, in `stages.targets`."""
+
+    ways: ClassVar[tuple[str, ...]] = ("uniform", "column", "distribution", "model", "constant", "rule")
+
+    uniform: Annotated[int, Field(gt=0, strict=True)] | Literal[True] | None = None
+    column: Text | None = None
+    distribution: Text | None = None
+    model: Text | None = None
+    constant: Id | Shares | None = None
+    rule: Text | None = None
+    scale: Literal["linear", "log"] = "linear"
+    actions: Annotated[tuple[Id, ...], OneOrMore] | None = None
+    output: ModelOutput | None = None
+    expected: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> "Target":
+        self._require_one_of(*self.ways)
+        if self.scale == "log" and not self.column:
+            raise ValueError("`scale` goes with `column`")
+        if self.actions and not (self.distribution or self.model):
+            raise ValueError("`actions` goes with `distribution` or `model`")
+        if self.output and not self.model:
+            raise ValueError("`output` goes with `model`")
+        return self
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of a constant policy."""
+        return {self.constant: 1.0} if isinstance(self.constant, str) else self.constant or {}

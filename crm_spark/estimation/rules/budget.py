@@ -1,0 +1,35 @@
+"""The rule that a policy's mean cost is within the budget."""
+
+from collections.abc import Iterator
+
+from ..betting import grid_wealths, mean_lower_bound, stake_to_reward
+from ..estimators import Estimators
+from ..terms import SAVED
+from .base import Evidence, Rule, rule
+
+
+def budget_rules(evidence: Evidence) -> Iterator[Rule]:
+    plan, statistics, confidence, costs = (
+        evidence.plan,
+        evidence.statistics,
+        evidence.settings.confidence,
+        evidence.plan.costs,
+    )
+    if costs is None or costs.budget is None or statistics.units < 2:
+        return
+    cost, upper = Estimators(plan, statistics, confidence).cost(), costs.highest
+    if costs.is_exact and costs.budget < costs.highest:
+        saved = mean_lower_bound(grid_wealths(statistics, SAVED), statistics.units, 1 - confidence)
+        upper = min(
+            upper, costs.budget - saved * stake_to_reward(plan, statistics, "logger") * (costs.highest - costs.budget)
+        )
+        # Units beyond the cap count for less in the bound, and they may be the costly ones.
+        upper = max(upper, cost.high or 0.0) if statistics.sums.get("over_cap") else upper
+    message = f"A decision costs at most {upper:.4g} on average; the budget is {costs.budget:g}."
+    message += "" if costs.is_exact else " A closer bound needs the policy's probability of every action."
+    yield rule("budget", upper <= costs.budget, "inconclusive", message, upper, costs.budget, "finite_sample")
+    least = cost.low or 0.0
+    message = f"A decision costs at least {least:.4g} on average" + (
+        ", which is over the budget." if least > costs.budget else "."
+    )
+    yield rule("budget_harm", least <= costs.budget, "reject", message, least, costs.budget, "asymptotic")

@@ -1,0 +1,44 @@
+"""The best few actions of each row, with what the reward model expects of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .policy import Policy
+
+
+@dataclass(frozen=True)
+class Ranker:
+    reward_model: Policy | None = None
+    # The feedback is worst + slope × the reward on [0, 1].
+    worst: float = 0.0
+    slope: float = 1.0
+
+    def rank(self, policy: Policy, columns: Mapping[str, pa.Array], rows: int, top_k: int) -> dict[str, list[Any]]:
+        """The policy's own favourite comes first. It says little of the rest, so the reward model orders those."""
+        batch, outputs, offered = policy.consider(columns, rows)
+        order, expected = policy.scores(outputs)[0, :, :-1].numpy().copy(), None
+        barred = np.zeros(order.shape, bool) if batch.offered is None else ~batch.offered.numpy()
+        policy.distribution.rewards(outputs)  # refuses a kind whose actions have no order
+        favourite = np.where(barred, -np.inf, order).argmax(1)
+        if (model := self.reward_model) is not None:
+            predicted = model.consider(columns, rows)[1]
+            expected = self.worst + self.slope * model.distribution.rewards(predicted)[0].numpy()
+            charges = policy.charges if policy.sharpness != 1 else ()
+            order = replace(model, charges=charges).scores(predicted)[0, :, :-1].numpy().copy()
+        order[barred], order[np.arange(rows), favourite] = -np.inf, np.inf
+        best = [
+            row[: min(top_k, count)]
+            for row, count in zip(np.argsort(-order, 1, "stable"), (~barred).sum(1), strict=True)
+        ]
+        return {
+            "ranking": [
+                [ids[place] for place in places] for ids, places in zip(offered.to_pylist(), best, strict=True)
+            ],
+            "expected_rewards": [
+                None if expected is None else expected[row, places].tolist() for row, places in enumerate(best)
+            ],
+        }

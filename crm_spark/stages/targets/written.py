@@ -1,0 +1,129 @@
+"""Policies that are written in the config: the same action for everyone, or a SQL rule."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import functions as F
+
+from crm_spark import limits
+from crm_spark.config.stages import digest
+from crm_spark.errors import ConfigError
+from crm_spark.estimation.decision import in_words
+from crm_spark.logs.checks.scan import RowCheck
+from crm_spark.logs.roles import Log
+from crm_spark.logs.table import CLOCK, Table
+from crm_spark.logs.values import as_id, looked_up, shape_of
+from crm_spark.policy.kinds import KINDS
+from crm_spark.policy.spec import Actions, Chooser
+
+from ..measure import Given, ratio_of
+from .base import WeightSource
+from .outside import require_known_before, typed_columns
+
+if TYPE_CHECKING:
+    from crm_spark.policy.policy import Policy
+
+STRINGS = re.compile(r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\"")
+
+
+def constant_weights(log: Log, shares: Mapping[str, float]) -> Given:
+    """Where a row does not offer its actions, it chooses evenly among those that the row does."""
+    own = F.coalesce(looked_up(shares, F.col("action")), F.lit(0.0))
+    if not log.settings.action.offered:
+        return Given(ratio_of(log, own), distribution=F.lit(list(shares.values())), ids=tuple(shares))
+    total = F.aggregate(
+        "offered", F.lit(0.0), lambda before, one: before + F.coalesce(looked_up(shares, one), F.lit(0.0))
+    )
+    return Given(ratio_of(log, F.when(total > 0, own / total).otherwise(1 / F.size("offered"))))
+
+
+def _require_shown(log: Log, name: str, actions: Iterable[str]) -> None:
+    if not log.actions.is_one_id:
+        raise ConfigError(f"{name!r} names one action for a row, and this log's actions are lists.")
+    for action in actions:
+        if log.frame.where(F.col("action") == action).isEmpty():
+            shown = [row[0] for row in log.frame.select("action").distinct().orderBy("action").take(10)]
+            raise ConfigError(f"{name!r} chooses {action!r}, which the log never shows. Its actions include {shown}.")
+
+
+class Constant(WeightSource):
+    def weights(self, log: Log, actions: int | None) -> Given:
+        shares = log.table.by_id(log.settings.action.column, self.settings.shares)
+        _require_shown(self.job.log, self.name, shares)
+        return constant_weights(log, shares)
+
+    def described(self) -> str:
+        return in_words(self.settings.shares)
+
+    def served(self, table: Table, actions: Actions) -> "Policy":
+        from crm_spark.policy.outside import constant_policy  # only now, so that evaluating never loads torch
+
+        return constant_policy(actions, self.settings.shares)
+
+
+class Rule(WeightSource):
+    @property
+    def _rule(self) -> str:
+        return self.settings.rule or ""
+
+    @property
+    def column(self) -> str:
+        return f"chosen_{digest(self._rule)}"
+
+    def reads(self, table: Table) -> list[str]:
+        code = STRINGS.sub("", self._rule)
+        return [name for name in table.aliases if re.search(rf"(?i)(?<!\w){re.escape(name)}(?![\w(])", code)]
+
+    def prepared(self, log: Log) -> Log:
+        if CLOCK.search(STRINGS.sub("", self._rule)):
+            raise ConfigError(
+                f"The rule {self.name!r} reads the clock or draws at random, so it would change between passes."
+            )
+        require_known_before(log, self.name, names := self.reads(log.table))
+        # Under the user's own names, with the frame's columns put aside so that none of them can be mistaken for those.
+        named = log.frame.select(
+            F.struct("*").alias("crm_row"), *(log.table.column(name).alias(name) for name in names)
+        )
+        try:
+            chosen = named.select("crm_row.*", F.expr(self._rule).alias(self.column))
+            kind = chosen.schema[self.column].dataType
+        except (AnalysisException, ParseException) as error:
+            raise ConfigError(
+                f"The rule {self.name!r} is not valid SQL: {str(error).strip().splitlines()[0]}"
+            ) from None
+        column, logged = F.col(self.column), log.table.type_of(log.settings.action.column)
+        if shape_of(kind) == shape_of(logged) == "number" and "boolean" in (kind.typeName(), logged.typeName()):
+            column, kind = column.cast(logged), logged  # so that `age > 40` can choose between 0 and 1
+        return replace(log, frame=chosen.withColumn(self.column, as_id(column, kind)))
+
+    def checks(self, log: Log) -> list[RowCheck]:
+        chosen = F.col(self.column)
+        bad = chosen.isNull() | (~F.array_contains("offered", chosen) if log.settings.action.offered else F.lit(False))
+        problem, remedy = f"have no action on offer from the rule {self.name!r}", "Give it an ELSE, and mind the nulls."
+        return [RowCheck("policy_action", bad, chosen, problem, remedy)]
+
+    def weights(self, log: Log, actions: int | None) -> Given:
+        chosen = F.col(self.column)
+        ids = sorted(row[0] for row in log.frame.select(chosen).distinct().take(limits.RULE_ACTIONS + 1))
+        limits.refuse_above(
+            limits.RULE_ACTIONS, len(ids), "actions in a rule", "Give it as a `column` of probabilities."
+        )
+        _require_shown(self.job.log, self.name, ids)
+        listed = F.transform(F.lit(ids), lambda one: (one == chosen).cast("double"))
+        ratio = ratio_of(log, (chosen == F.col("action")).cast("double"))
+        return (
+            Given(ratio, distribution=listed, ids=tuple(ids))
+            if KINDS[log.settings.action.kind].is_fixed_set
+            else Given(ratio)
+        )
+
+    def described(self) -> str:
+        return f"the rule {self._rule}"
+
+    def served(self, table: Table, actions: Actions) -> "Policy":
+        from crm_spark.policy.outside import outside_policy
+
+        return outside_policy(actions, Chooser(rule=self._rule, columns=typed_columns(table, self.reads(table))))
