@@ -101,7 +101,7 @@ def main() -> None:
             zip(*sweeps, strict=True), np.mean(errors, 0), normalisers.mean(0), strict=True
         )
     ]
-    rows.append(["Logger (expected)", f"{np.mean(logger_errors):.3f}", "", "", ""])
+    print(f"The logger's expected error is {np.mean(logger_errors):.3f}.")
     publish("images", ["", "Test error", "Training S", "Seeds discarded", "Seeds selected"], rows, arguments.write)
     if arguments.write:
         plot(np.array(errors), normalisers, float(np.mean(logger_errors)), DOCS / "images" / "banditnet.png")

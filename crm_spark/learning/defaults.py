@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from crm_spark import limits
-from crm_spark.config.schema import Learning
+from crm_spark.config.schema import Learning, PolicySettings
 from crm_spark.errors import ConfigError
 from crm_spark.objectives import OBJECTIVES, REWARD_MODEL
 from crm_spark.objectives.base import TrainFold
@@ -30,10 +30,19 @@ MODULE_LEARNING_RATE = 0.002
 # A linear model must grow large weights to be sure of anything, so it moves faster and decays less.
 LINEAR_LEARNING_RATE, LINEAR_DECAY_FACTOR = 0.06, 0.01
 LINEAR_RIVAL_EPOCH_SHARE = 1 / 3
+# A few columns and noisy feedback, as a campaign has, give wide layers nothing to learn but the noise.
+NARROW_HIDDEN, FEW_INPUTS = (64, 64), 128
 
 
 def _is_linear(spec: Spec) -> bool:
     return not spec.hidden and spec.module is None and isinstance(build_network(spec), Perceptron)
+
+
+def _may_narrow(spec: Spec) -> bool:
+    inputs, is_default = spec.inputs, spec.hidden == PolicySettings().hidden
+    is_table = all(feature.kind in ("number", "category") for feature in inputs.features)
+    is_small = inputs.dense_width <= FEW_INPUTS and not (inputs.slots or spec.actions.item_inputs.features)
+    return is_default and is_table and is_small
 
 
 def schedule_for(settings: Learning, spec: Spec, rows: int, seed: int) -> Schedule:
@@ -109,5 +118,6 @@ def recipe_for(
         )
     # A linear table has a column for each action, so with many actions it is not the smaller model.
     if try_linear and spec.hidden and spec.module is None and _weights_in(without_hidden_layers(spec)) <= 1.1 * size:
-        return replace(main, linear_rival=recipe(without_hidden_layers(spec), is_rival=True))
+        rival = recipe(without_hidden_layers(spec), is_rival=True)
+        return replace(main, linear_rival=rival, hidden_if_noisy=NARROW_HIDDEN if _may_narrow(spec) else None)
     return main

@@ -12,7 +12,7 @@ from .checkpoints import Checkpoints
 from .defaults import recipe_for
 from .loop import Trained
 from .shard import Shard
-from .sweep import SweepOutcome, train_sweep, without_hidden_layers
+from .sweep import SweepOutcome, train_sweep
 
 
 class Learner(ABC):
@@ -63,8 +63,7 @@ class NetworkLearner(Learner):
         )
 
     def policy(self, template: Policy, outcome: SweepOutcome, trained: Trained) -> Policy:
-        spec = without_hidden_layers(template.spec) if outcome.is_linear else template.spec
-        return super().policy(replace(template, spec=spec), outcome, trained)
+        return super().policy(replace(template, spec=outcome.spec(template.spec)), outcome, trained)
 
     def parameters(self, outcome: SweepOutcome) -> dict[str, object]:
         return asdict(self._recipe.schedule) | {

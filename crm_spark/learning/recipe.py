@@ -50,4 +50,6 @@ class Recipe:
     normaliser_band: tuple[float, float] | None = None
     # The same for a network without hidden layers. If its reward model predicts better, its policies are trained.
     linear_rival: "Recipe | None" = None
+    # The layers to use instead if that rival finds the feedback to be mostly noise.
+    hidden_if_noisy: tuple[int, ...] | None = None
     max_embedding_rate: float = 1.0  # of the policies that start from the reward model

@@ -24,6 +24,8 @@ SHORTENED_SHARE = 1 / 3
 WARM_RATE_FACTOR = 0.4
 # Of the progress bar: the linear models' part, and the network's reward models' and warm start's.
 LINEAR_SHARE, SUPERVISED_SHARE = 0.1, 0.5
+# Feedback is mostly noise where a linear model explains less than this share of its variance.
+NOISY_BELOW = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,18 @@ class SweepOutcome:
     is_linear: bool = False  # the recipe's linear rival predicted better, so every member has no hidden layer
     resumed_epochs: int = 0
     was_stored: bool = False  # an earlier attempt had finished training
+    hidden: tuple[int, ...] | None = None  # every member's layers, where they are narrower than the template's
 
     def to_bytes(self) -> bytes:
         members = [*self.policies, *self.reward_models]
         weights = {k: v for index, one in enumerate(members) for k, v in under(str(index), one.weights).items()}
         details = {"is_linear": self.is_linear, "resumed_epochs": self.resumed_epochs, "policies": len(self.policies)}
-        return pack(weights, details | {"members": [asdict(replace(one, weights={})) for one in members]})
+        stripped = [asdict(replace(one, weights={})) for one in members]
+        return pack(weights, details | {"hidden": self.hidden, "members": stripped})
+
+    def spec(self, template: Spec) -> Spec:
+        """That of the members."""
+        return template.model_copy(update={"hidden": () if self.is_linear else self.hidden or template.hidden})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "SweepOutcome":
@@ -47,8 +55,8 @@ class SweepOutcome:
         for index, one in enumerate(details.pop("members")):
             one |= {"member": Member(**one["member"]), "curve": [tuple(point) for point in one["curve"]]}
             members.append(Trained(**one | {"weights": part_of(str(index), weights)}))
-        count = details.pop("policies")
-        return cls(members[:count], members[count:], **details)
+        count, hidden = details.pop("policies"), details.pop("hidden", None)
+        return cls(members[:count], members[count:], **details, hidden=tuple(hidden) if hidden else None)
 
 
 def best_of(trained: Sequence[Trained]) -> Trained | None:
@@ -104,6 +112,8 @@ def _train_stages(
 
     rival = recipe.linear_rival
     linear = supervised("linear", without_hidden_layers(spec), rival, 0, LINEAR_SHARE) if rival else ([], None)
+    hidden = recipe.hidden_if_noisy if _is_mostly_noise(best_of(linear[0]), spec) else None
+    spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
     fitted_share = (SUPERVISED_SHARE if recipe.policies else 1.0) if recipe.reward_models else 0.0
     reward_models, warm = supervised("supervised", spec, recipe, LINEAR_SHARE if rival else 0, fitted_share)
     reward_model = best_of([*reward_models, *linear[0]])
@@ -111,7 +121,7 @@ def _train_stages(
     if rival and is_linear:
         spec, recipe, (reward_models, warm) = without_hidden_layers(spec), rival, linear
     if not recipe.policies:
-        return SweepOutcome([], reward_models, is_linear, loop.resumed_epochs)
+        return SweepOutcome([], reward_models, is_linear, loop.resumed_epochs, hidden=hidden)
 
     network, schedule = build_network(spec), recipe.schedule
 
@@ -132,7 +142,13 @@ def _train_stages(
     first = _warm_weights(members, warm, reward_model) if warm else start or _first_weights(network, schedule.seed)
     check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band)
     policies = loop.fit("policies", network, schedule, members, risk, first, progress(fitted_share, 1), check)
-    return SweepOutcome(policies, reward_models, is_linear, loop.resumed_epochs)
+    return SweepOutcome(policies, reward_models, is_linear, loop.resumed_epochs, hidden=hidden)
+
+
+def _is_mostly_noise(linear: Trained | None, spec: Spec) -> bool:
+    if linear is None or linear.held_out_score is None:
+        return False
+    return -linear.held_out_score > (1 - NOISY_BELOW) * spec.reward_spread**2
 
 
 def _regularised_like(reward_model: Trained | None, member: Member, max_embedding_rate: float) -> Member:

@@ -77,7 +77,7 @@ def lift_plot(decision: Decision) -> bytes:
         "the logger": judgement.policy.lift,
     }
     lifts = {f"over {name}": lift for name, lift in references.items() if lift and lift.value is not None}
-    figure = Figure(figsize=(7, 0.9 + 0.5 * len(lifts)), layout="constrained")
+    figure = Figure(figsize=(6, 0.9 + 0.45 * len(lifts)), layout="constrained")
     axes, labels = figure.subplots(), list(lifts)
     for place, lift in enumerate(lifts.values()):
         value = lift.value or 0.0
@@ -101,7 +101,7 @@ def lift_plot(decision: Decision) -> bytes:
 
 
 def budget_plot(curve: Sequence[BudgetPoint], budget: float | None) -> bytes:
-    figure = Figure(figsize=(7, 3), layout="constrained")
+    figure = Figure(figsize=(6, 2.8), layout="constrained")
     axes, costs = figure.subplots(), [point.cost for point in curve]
     gains, low, high = ([getattr(point.gain, part) or 0.0 for point in curve] for part in ("value", "low", "high"))
     axes.fill_between(costs, low, high, color=BLUE, alpha=0.15, lw=0)

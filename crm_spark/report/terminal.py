@@ -110,7 +110,7 @@ def show_validation(console: Console, result: ValidateResult) -> None:
     say(console, f"The log is {'valid' if result.is_valid else 'not valid'}{counts}.", "bold")
 
 
-def _policy_rows(policies: Sequence[PolicySummary], confidence: str) -> list[list[str]]:
+def _policy_rows(policies: Sequence[PolicySummary], confidence: str, rival: str = "the champion") -> list[list[str]]:
     rows = {
         one.title: [with_error(getattr(p, name, None)) for p in policies]
         for name, one in ESTIMATORS.items()
@@ -123,7 +123,7 @@ def _policy_rows(policies: Sequence[PolicySummary], confidence: str) -> list[lis
         "Largest weight": [number(p.max_weight) for p in policies],
         "Lift over the logger": [with_error(p.lift) for p in policies],
         f"  at least ({confidence})": [number(p.lift.lower) for p in policies],
-        "Lift over the champion": [with_error(p.champion_lift) for p in policies],
+        f"Lift over {rival}": [with_error(p.champion_lift) for p in policies],
         f"  at least ({confidence}) ": [number(p.champion_lift.lower if p.champion_lift else None) for p in policies],
     }
     return [[title, *cells] for title, cells in rows.items() if set(cells) != {"–"}]
@@ -186,9 +186,9 @@ def show_training(console: Console, result: TrainResult) -> None:
 
 def show_judgement(console: Console, result: Judgement) -> None:
     if (policy := result.policy) is not None and policy.rows:
-        print_table(
-            console, f"On the {policy.rows:,} gate rows", ["", "Value ± s.e."], _policy_rows([policy], "the bound")
-        )
+        rival = "the champion" if isinstance(result, GateResult) and result.champion_uri else "what is in use"
+        rows = _policy_rows([policy], "the bound", rival)
+        print_table(console, f"On the {policy.rows:,} gate rows", ["", "Value ± s.e."], rows)
         show_findings(console, policy.warnings)
     _show_segments(console, [(segment_name(segment.key), {"candidate": segment.policy}) for segment in result.segments])
     if isinstance(result, GateResult) and (told := result.explanation) and told.rules[1:]:

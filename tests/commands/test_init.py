@@ -15,7 +15,7 @@ from crm_spark.commands.init.designs import likely_shares
         ((21306, 21387, 21307), ["1/3"] * 3),
         ((191243, 38218, 114623), ["5/9", "1/9", "1/3"]),
         ((353, 147), ["2/3", "1/3"]),
-        ((84_620, 15_380), [0.8462, 0.1538]),
+        ((84_500, 15_500), [0.845, 0.155]),
     ],
 )
 def test_a_drafted_design_is_the_simplest_that_fits(counts, shares):

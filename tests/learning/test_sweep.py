@@ -17,7 +17,9 @@ from crm_spark.learning.sweep import SweepOutcome, train_sweep
 from crm_spark.objectives import OBJECTIVES
 from crm_spark.objectives.banditnet import default_translations
 from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.network import build_network
 from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Feature, Inputs
 from tests import worlds
 from tests.learning.logs import SPEC, encoded, shard
 
@@ -116,6 +118,29 @@ def test_the_linear_rival_wins_only_where_hidden_layers_do_not_help(tmp_path):
 
     assert is_linear(lambda taste: taste[:, 0] > 0, epochs=3)
     assert not is_linear(lambda taste: taste[:, 0] * taste[:, 1] > 0, epochs=20)
+
+
+@pytest.mark.parametrize(("best", "other", "hidden"), [(0.2, 0.1, (64, 64)), (0.95, 0.05, None)])
+def test_a_table_with_noisy_feedback_gets_narrow_layers(tmp_path, best, other, hidden):
+    def log(rows, seed):
+        batch = encoded(rows, seed)
+        is_best = (np.array(batch["dense"].to_pylist())[:, 0] > 0) == batch["action"].to_numpy()
+        loss = np.random.default_rng(seed).random(rows) > np.where(is_best, best, other)
+        batch = batch.set_column(batch.schema.get_field_index("loss"), "loss", pa.array(loss.astype(np.float32)))
+        return batch.set_column(batch.schema.get_field_index("weight"), "weight", pa.array(np.ones(rows, np.float32)))
+
+    train, numbers = log(2000, 0), tuple(Feature(name=name, kind="number", centres=(0,), scales=(1,)) for name in "ab")
+    loss = train["loss"].to_numpy()
+    spec = SPEC.model_copy(update={"hidden": (256, 256), "reward_mean": 1 - loss.mean(), "reward_spread": loss.std()})
+    settings, fold = Train(objectives=["reward_model"], epochs=3), TrainFold(2000, loss.mean(), loss.std(), 1.0, 2.5)
+    assert recipe_for(settings, spec, fold, seed=0, try_linear=True).hidden_if_noisy is None
+    recipe = recipe_for(settings, spec.model_copy(update={"inputs": Inputs(features=numbers)}), fold, 0, False, True)
+    outcome = train_sweep(spec, recipe, shard(tmp_path / "a", train), shard(tmp_path / "b", log(1000, 1)))
+    assert outcome.hidden == SweepOutcome.from_bytes(outcome.to_bytes()).hidden == hidden
+    expected = build_network(outcome.spec(spec)).initial_weights(0)
+    assert {k: v.shape for k, v in outcome.reward_models[0].weights.items()} == {
+        k: v.shape for k, v in expected.items()
+    }
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])

@@ -113,7 +113,7 @@ def test_costs_and_a_cap_change_what_is_judged_and_say_so(spark, configure):
     }
     assert failed == {"all": {"budget", "budget_harm"}, "some": set(), "flat": {"budget"}}
     with pytest.raises(InvalidDataError, match="by_action lacks"):
-        evaluate(config.model_copy(update={"costs": config.costs.model_copy(update={"by_action": {"1": 2}})}), spark)
+        evaluate(config.model_copy(update={"costs": config.costs.model_copy(update={"by_action": {"1": 2}, "budget": None})}), spark)
 
 
 def test_features_that_give_away_the_outcome_or_the_action_are_named_and_honest_ones_are_not(spark, configure):

@@ -1,0 +1,50 @@
+"""The tutorial's commands, run as it gives them, on a simulated campaign."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from crm_spark import load_config
+from crm_spark.cli import app
+from crm_spark.commands.demo import campaign
+from tests.test_docs import FENCED, read
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_a_csv_file_to_a_policy_that_is_truly_better(spark, monkeypatch, tmp_path):
+    monkeypatch.setenv("CRM_SPARK_DEBUG", "")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")
+    monkeypatch.chdir(tmp_path)
+    _, drafting, (_, shown), running, (_, serving) = FENCED.findall(read("docs/tutorial.md"))
+
+    def run(block):
+        for line in block[1].splitlines():
+            result = CliRunner().invoke(app, shlex.split(line)[1:])
+            assert result.exit_code == 0, result.output
+
+    campaign.experiment(campaign.CUSTOMERS, np.random.default_rng(5)).to_csv("campaign.csv", index=False)
+    run(drafting)
+    draft = Path("campaign.yaml")
+    draft.write_text(re.sub(r"# ?propensity:", "propensity:", draft.read_text(encoding="utf-8")), encoding="utf-8")
+    assert load_config(draft) == load_config(yaml.safe_load(shown))
+
+    run(running)
+    result = json.loads(Path("out/campaign/run.json").read_text(encoding="utf-8"))
+    assert result["verdict"] == "promote"
+    assert set(list(result["explanation"]["importances"])[:2]) == {"months_since_order", "channel"}
+
+    try:
+        exec(serving, names := {})
+    finally:
+        mlflow.set_tracking_uri(None)
+    people = campaign.customers(20_000, np.random.default_rng(6))
+    rates, served = campaign.buying_rates(people), np.stack(names["model"].predict(people)["probabilities"])
+    best_for_all = rates.mean(0).max()
+    assert (served * rates).sum(1).mean() > best_for_all + 0.7 * (rates.max(1).mean() - best_for_all)
