@@ -210,8 +210,10 @@ def show_judgement(console: Console, result: Judgement) -> None:
         if not rule.passed:
             say(console, f"{rule.check}: {rule}", COLOURS[rule.on_failure])
     say(console, f"Verdict: {result.verdict}", f"bold {COLOURS[result.verdict]}")
+    advice = result.next_step.message
     for sentence in result.summary[:2] if isinstance(result, GateResult) and len(result.summary) > 1 else ():
         say(console, sentence)
-    say(console, result.next_step.message)
+        advice = advice.removeprefix(f"{sentence.partition(';')[0]}. ")  # both may open with the baseline
+    say(console, advice)
     if isinstance(result, GateResult) and result.report:
         say(console, f"Review page: {result.report}")
