@@ -3,22 +3,16 @@
 import json
 from dataclasses import replace
 
-from pyspark.sql import functions as F
-
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.schema import PolicySettings
 from crm_spark.config.stages import digest
 from crm_spark.config.targets import Target
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.logs.checks.scan import scan
-from crm_spark.logs.roles import Log
 from crm_spark.logs.split import fold_sizes, split_rule, with_folds
-from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError
-from crm_spark.policy.storage import to_files
 from crm_spark.results import RegisterResult, Training
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.stages.measure import Given, model_inputs
 from crm_spark.stages.targets import source_for
 from crm_spark.tracking import registry
 from crm_spark.tracking.model import Model
@@ -41,15 +35,12 @@ def register(
             raise ConfigError(f"{source.pinned.uri} is a version already. Name it in gate.model.")
         job.stage("Registering")
         try:
-            weights, served = (
-                source.weights(log, profile.actions),
-                source.served(log.table, log.actions.fit(profile.rows, PolicySettings())[0]),
-            )
+            source.weights(log, profile.actions)  # refuses an action that the log never shows
+            served = source.served(log.table, log.actions.fit(profile.rows, PolicySettings())[0])
         except PolicyError as error:
             raise ConfigError(f"{policy}: {error}") from None
-        if isinstance(weights, Given) and served.spec.columns:
-            job.require_package_on_executors()
-            _require_the_same(log, policy, weights, served)
+        job.require_package_on_executors()
+        source.require_served_alike(replace(log.table, frame=log.frame.select(*log.table.aliases.values())), served)
         # It acts exactly as written, unless the config asks for exploration.
         exploration = config.policy.exploration if "exploration" in config.policy.model_fields_set else 0.0
         served, rule = (
@@ -89,22 +80,3 @@ def _target(job: Job, config: Config, name: str) -> Target:
     if stored is None:
         raise ConfigError("No gate under `output` has found a best single action yet. Run `crm-spark run` first.")
     return Target(constant=json.loads(stored))
-
-
-def _require_the_same(log: Log, name: str, weights: Given, served: Policy) -> None:
-    """On every row, since a served rule runs in SQLite, where 1 / 2 is 0 and LIKE ignores case."""
-    from crm_spark.cluster.probabilities import Scoring, score
-
-    frame = log.frame.withColumn("written", weights.ratio * F.col("propensity"))
-    try:
-        scored = score(frame, Scoring({0: to_files(served)}, model_inputs(log, [served])), ["written"])
-        differing = scored.where(F.abs(F.exp("log_probability0") - F.col("written")) > 1e-6).count()
-    except Exception as error:
-        if not (reasons := [line for line in str(error).splitlines() if "PolicyError: " in line]):
-            raise
-        raise ConfigError(f"{name}: {reasons[-1].partition('PolicyError: ')[2]}") from None
-    if differing:
-        raise ConfigError(
-            f"Served without Spark, {name!r} would choose otherwise in {differing:,} rows. Write it with CASE, "
-            "comparisons, IN, AND and OR, and divide by 2.0 rather than 2."
-        )

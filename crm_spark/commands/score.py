@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import datetime, timezone
 
+import pyarrow as pa
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, Observation
 from pyspark.sql import functions as F
@@ -22,6 +23,7 @@ from crm_spark.logs.table import Table, normalised
 from crm_spark.logs.values import as_id
 from crm_spark.online_test import LOGGER, unit_column
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM
+from crm_spark.policy.vocabulary import Vocabulary
 from crm_spark.results import ScoreResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.targets import source_for
@@ -49,7 +51,8 @@ def score(
         job.require_package_on_executors()
         table = _contexts(job, settings, pinned)
         if in_use:
-            control = source_for(job, "gate.incumbent", in_use).served(table, pinned[0].model.policy.spec.actions)
+            source = source_for(job, "gate.incumbent", in_use)
+            source.require_served_alike(table, control := source.served(table, pinned[0].model.policy.spec.actions))
             pinned.insert(0, Pinned(LOGGER, replace(pinned[0].model, policy=control)))
 
         job.stage("Deciding")
@@ -106,7 +109,7 @@ def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Col
         online.model or "model_uri": F.lit([one.uri for one in pinned])[model.cast("int")],
     }
     if logs.propensity.of_action and not config.score.online_test:
-        is_it = F.col("action").cast("string") == logs.propensity.of_action
+        is_it = _is_action(logs.propensity.of_action, pinned[0])
         added[logs.propensity.logged_column] = F.when(is_it, F.col("propensity")).otherwise(1 - F.col("propensity"))
     if config.score.online_test:
         added[online.arm] = F.when(model == 1, CHALLENGER_ARM).otherwise(CONTROL_ARM)
@@ -116,6 +119,14 @@ def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Col
     gone = {normalised(name) for name in stale if name}
     kept = [F.col(alias).alias(name) for name, alias in table.aliases.items() if normalised(name) not in gone]
     return [*kept, *(column.alias(name) for name, column in added.items())]
+
+
+def _is_action(action: str, pinned: Pinned) -> Column:
+    """By its meaning, since the config may say 1 where the model says true."""
+    ids, kind = pinned.model.policy.spec.actions.ids, from_arrow_type(pinned.model.policy.output_types()["action"])
+    if (position := Vocabulary(ids, "action").positions(pa.array([action]))[0]) < 0:
+        raise ConfigError(f"logs.propensity.of_action is {action!r}, which is none of {list(ids[:10])}.")
+    return as_id(F.col("action"), kind) == F.lit(ids[int(position)])
 
 
 def _distribution(logs: Logs, table: Table, pinned: list[Pinned]) -> dict[str, Column]:

@@ -13,7 +13,7 @@ OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int
 # As text, so that 20261201 is never read as seconds. Without a zone it is UTC.
 Moment = Annotated[
     datetime,
-    BeforeValidator(lambda value: datetime.fromisoformat(str(value).replace("Z", "+00:00"))),
+    BeforeValidator(lambda value: _moment(str(value))),
     AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)),
 ]
 
@@ -75,3 +75,10 @@ class Section(BaseModel):
         if len(given) > 1 or not (given or or_none):
             found = f"not {' and '.join(given)} together" if given else "none is set"
             raise ValueError(f"set one of {', '.join(keys)} ({found})")
+
+
+def _moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text.replace("Z", "+00:00"))
+    except ValueError:
+        raise ValueError(f"write a day as 2026-03-14, or a time as 2026-03-14T09:30:00, and not as {text!r}") from None

@@ -105,6 +105,11 @@ class Scanning(Stage):
             raise ConfigError(
                 "evaluate.reward_model.column needs a policy with `expected`: its mean prediction in each row."
             )
+        if model and model.column and config.costs and config.costs.reward_value:
+            raise ConfigError(
+                "evaluate.reward_model.column predicts the feedback, but costs.reward_value judges its value net of "
+                "costs. Use `reward_model: {fit: true}`."
+            )
         split, fitting = (
             None if evaluate.fold == "all" else config.split,
             Fitting.of(config) if model and model.fit else None,

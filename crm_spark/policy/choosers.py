@@ -25,10 +25,20 @@ def read_column(chooser: Chooser, name: str, column: Raw) -> pa.Array:
     """A rule or a foreign model compares text as it stands, so a number cannot stand in for it."""
     if (kind := chooser.columns[name]) == "other":
         return pa.array(column, from_pandas=True) if isinstance(column, list) else column
-    values = read_feature(Feature(name=name, kind="number" if kind == "number" else "category"), column)
+    if kind in ("date", "timestamp"):
+        return _read_times(name, column).cast(pa.date32() if kind == "date" else pa.timestamp("us"), safe=False)
+    values = read_feature(Feature(name=name, kind="category" if kind == "text" else "number"), column)
     if kind == "text" and not pa.types.is_string(values.type) and values.null_count < len(values):
         raise PolicyError(f"The policy needs text in {name!r}, and was given {values.type}.")
-    return values
+    return values.cast(pa.float32(), safe=False) if kind == "float32" else values
+
+
+def _read_times(name: str, column: Raw) -> pa.Array:
+    values = pd.Series(column if isinstance(column, list) else column.to_pylist(), dtype=object)
+    try:
+        return pa.array(pd.to_datetime(values, utc=True, format="ISO8601").dt.tz_localize(None))
+    except (ValueError, TypeError):
+        raise PolicyError(f"The policy needs times such as 2026-03-21 or 2026-03-21T09:30:00 in {name!r}.") from None
 
 
 @lru_cache(maxsize=8)
@@ -80,24 +90,24 @@ def guess_output(output: Any, ids: Vocabulary, listed: tuple[str, ...]) -> Model
     return "labels" if is_label else "positions" if is_position else None
 
 
+def _cells(column: pa.ChunkedArray) -> list[Any]:
+    """Whole numbers become floats, because SQLite would divide them to a whole number. Long ids keep their digits."""
+    if pa.types.is_decimal(column.type):
+        return list(column.cast(pa.float64()).to_pylist())
+    if pa.types.is_temporal(column.type):
+        return [None if moment is None else str(moment) for moment in column.to_pylist()]
+    return [float(one) if type(one) is int and abs(one) <= 2**53 else one for one in column.to_pylist()]
+
+
 def _by_rule(rule: str, table: pa.Table, rows: int) -> pa.Array:
     """With Python's own SQLite, since a served model has no Spark."""
     names = ", ".join(['"crm row"', *('"' + name.replace('"', '""') + '"' for name in table.column_names)])
-    cells = (
-        column.cast(
-            pa.float64()
-            if pa.types.is_decimal(column.type)
-            else pa.string()
-            if pa.types.is_temporal(column.type)
-            else column.type
-        )
-        for column in table.columns
-    )
     try:
         with closing(sqlite3.connect(":memory:")) as database:
+            database.execute("PRAGMA case_sensitive_like = ON")
             database.execute(f"CREATE TABLE decisions ({names})")
             insert = f"INSERT INTO decisions VALUES (?{', ?' * table.num_columns})"
-            database.executemany(insert, zip(range(rows), *(column.to_pylist() for column in cells), strict=True))
+            database.executemany(insert, zip(range(rows), *map(_cells, table.columns), strict=True))
             return read_ids(
                 [row[0] for row in database.execute(f'SELECT ({rule}\n) FROM decisions ORDER BY "crm row"')]
             )

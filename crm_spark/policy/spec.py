@@ -85,7 +85,7 @@ class Chooser(Frozen):
     rule: str | None = None
     output: ModelOutput | None = None
     output_ids: tuple[str, ...] = ()  # those that the model's columns or positions follow
-    columns: dict[str, Literal["number", "text", "other"]] = {}
+    columns: dict[str, Literal["number", "float32", "text", "date", "timestamp", "other"]] = {}
 
 
 class Spec(Frozen):

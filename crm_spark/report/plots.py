@@ -11,6 +11,8 @@ from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.summary import PolicySummary
 from crm_spark.results import SweepRun, Training
 
+from .text import steadiest
+
 BLUE, ORANGE, GREY, GREEN, RED = "#1f5fa8", "#c8690a", "#8a8f98", "#1a7f4b", "#b3261e"
 
 
@@ -80,12 +82,13 @@ def lift_plot(decision: Decision) -> bytes:
     figure = Figure(figsize=(6, 0.9 + 0.45 * len(lifts)), layout="constrained")
     axes, labels = figure.subplots(), list(lifts)
     for place, lift in enumerate(lifts.values()):
-        value = lift.value or 0.0
+        estimate = steadiest(lift)
+        value = estimate.value or 0.0
         label = None if place else "estimate and usual interval"
         axes.errorbar(
             value,
             place,
-            xerr=value - (value if lift.low is None else lift.low),
+            xerr=value - (value if estimate.low is None else estimate.low),
             fmt="o",
             color=BLUE,
             capsize=3,

@@ -3,7 +3,7 @@
 from crm_spark.estimation.decision import SHIPPING, Decision, Explanation, in_words
 from crm_spark.estimation.summary import Lift
 
-from .text import number
+from .text import number, steadiest
 
 ACTIONS_NAMED, COLUMNS_NAMED = 3, 2
 # Below this, an action's share may be exploration alone, and a column's importance noise.
@@ -42,7 +42,7 @@ def _gains(decision: Decision) -> str:
     assert policy is not None
 
     def change(lift: Lift, reference: str) -> str:
-        value, lower = 1000 * (lift.value or 0.0), 1000 * (lift.lower or 0.0)
+        value, lower = 1000 * (steadiest(lift).value or 0.0), 1000 * (lift.lower or 0.0)
         direction = "less" if (value > 0) == outcome.is_loss else "more"
         proof = f"at least {number(lower, 3)}, with {confidence} confidence" if lower > 0 else "no gain is proven"
         return f"{number(abs(value), 3)} {direction} than with {reference} ({proof})"

@@ -62,3 +62,8 @@ def version_summary(decision: Decision) -> str:
     if failed := dict.fromkeys(f"`{rule.check}`" for rule in judgement.findings if not rule.passed):
         lines.append(f"Failed or warned: {', '.join(failed)}.")
     return " ".join([*lines, re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(judgement.next_step.message.split()))])
+
+
+def steadiest(lift: Lift) -> Estimate | Lift:
+    """For a headline. The plain lift is mostly noise where the feedback is nearly always good, as with churn."""
+    return lift if lift.beta_ips.value is None else lift.beta_ips

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 import pandas as pd
+from pyspark.errors import ArithmeticException, DateTimeException, NumberFormatException
 from pyspark.sql import DataFrame, SparkSession
 
 from crm_spark.cluster.executors import check_executors
@@ -16,7 +17,7 @@ from crm_spark.config.logs import VW_DEFAULTS
 from crm_spark.config.schema import Attempts
 from crm_spark.config.stages import Reading
 from crm_spark.credentials import HIDDEN, secrets_in, without_credentials
-from crm_spark.errors import CrmSparkError, InvalidDataError
+from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
 from crm_spark.findings import warning
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.checks.quarantine import quarantined
@@ -166,6 +167,13 @@ def open_job(
         except InvalidDataError as error:
             job.report_validation(refusal(error))
             raise
+        except (ArithmeticException, DateTimeException, NumberFormatException) as error:
+            reason, _, rest = str(error).partition("\n== SQL")
+            if not rest:
+                raise
+            raise ConfigError(
+                f"The SQL {rest.splitlines()[1].strip()!r} fails on some rows. Guard it with CASE or NULLIF. {reason}"
+            ) from None
         except Exception as error:
             # A source's own messages may repeat its options.
             message = str(error)

@@ -32,6 +32,7 @@ class Given:
     uniform: Column | None = None
     distribution: Column | None = None
     ids: tuple[str, ...] | None = None
+    shares: Mapping[str, float] | None = None  # where they are the same in every row
 
 
 Weighted = Union["Policy", Given]

@@ -58,6 +58,26 @@ def for_target(plan: Plan, target: Weighted, champion: Weighted | None = None) -
     return plan.model_copy(update={"comparisons": comparisons_for(len(plan.outcomes), forms)})
 
 
+def with_known_cost(plan: Plan, log: Log, target: Weighted) -> Plan:
+    """A constant costs the same in every row, so its budget needs no margin for chance."""
+    if not (plan.costs and log.costs) or log.settings.action.offered:
+        return plan
+    if isinstance(target, Given):
+        shares = target.shares
+    else:
+        spec, own = target.spec, target.spec.chooser.shares if target.spec.chooser else ()
+        mixed = (share * (1 - spec.exploration) + spec.exploration / len(own) for share in own)
+        shares = (
+            log.table.by_id(log.settings.action.column, dict(zip(spec.actions.ids, mixed, strict=False)))
+            if own
+            else None
+        )
+    if not shares or not set(shares) <= set(log.costs.by_action):
+        return plan
+    cost = float(f"{sum(share * log.costs.by_action[action] for action, share in shares.items()):.12g}")
+    return plan.model_copy(update={"costs": plan.costs.model_copy(update={"highest": cost})})
+
+
 def of_feedback_alone(plan: Plan) -> Plan:
     """For a policy that is only shown beside the candidate."""
     alone = {"outcomes": plan.outcomes[:1], "comparisons": tuple(one for one in plan.comparisons if not one.outcome)}

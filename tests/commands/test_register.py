@@ -1,5 +1,7 @@
 """Constants, rules and foreign models: evaluated, beaten as the incumbent, registered, tested online and promoted."""
 
+import io
+from datetime import date
 from pathlib import Path
 
 import mlflow
@@ -84,21 +86,59 @@ def test_each_way_to_give_a_policy_has_its_own_value_and_is_compared_with_the_in
         ({"rule": "IF(click = 1, item, 'hat')"}, "not known before the decision"),
         ({"rule": "IF(agee > 1, 'hat', 'mug')"}, "not valid SQL"),
         ({"rule": "IF(rand() > 0.5, 'hat', 'mug')"}, "draws at random"),
+        ({"rule": "IF(1 / (age - age) > 0.5, 'hat', 'mug')"}, "fails on some rows"),
         ("uplift", "not clear what the model"),
     ],
 )
 def test_a_policy_that_cannot_be_judged_is_refused_with_the_cause(spark, config, models, policy, message):
+    if "fails" in message and spark.conf.get("spark.sql.ansi.enabled") != "true":
+        pytest.skip("Without ANSI mode, Spark divides by zero to null")
     with pytest.raises(ConfigError, match=message):
         evaluate(with_policies(config, mine=models[policy] if isinstance(policy, str) else policy), spark)
 
 
-def test_a_rule_that_would_be_served_otherwise_is_not_registered(spark, config):
+def test_a_rule_that_would_be_served_otherwise_is_neither_registered_nor_a_control(spark, config):
+    rule = {"rule": "CASE WHEN 7 / 2 > 3 AND age > 40 THEN 'hat' ELSE 'mug' END"}
+    register(config, spark, policy="by_hand")
+    assert gate(config, spark).verdict == "promote"
+    testing = {"gate": {"incumbent": rule | {"constant": None}}, "score": {"online_test": True}}
     with pytest.raises(ConfigError, match="would choose otherwise"):
-        register(
-            with_policies(config, halves={"rule": "CASE WHEN age / 2 > 20 THEN 'hat' ELSE 'mug' END"}),
-            spark,
-            policy="halves",
-        )
+        score(load_config(config, testing), spark)
+    with pytest.raises(ConfigError, match="would choose otherwise"):
+        register(with_policies(config, mine=rule), spark, policy="mine")
+
+
+def test_a_rule_acts_as_it_was_judged_whatever_types_a_request_has(spark, configure, load_pyfunc):
+    rng, rows = np.random.default_rng(0), 600
+    days = pd.Series([date(2026, 1 + row % 3, 1) for row in range(rows)])
+    log = pd.DataFrame({"opens": rng.integers(0, 4, rows) * 1.0, "sent": 4, "day": days, "id": range(rows)})
+    log["share"] = rng.choice(np.float32([0.3, 0.1, np.nan]), rows)
+    chosen = np.where((log["opens"] > 1) & (days >= date(2026, 2, 1)) | (log["share"] > 0.2), "hat", "mug")
+    log["item"] = rng.choice(["hat", "mug"], rows)
+    log["click"] = (log["item"] == chosen) * 1
+    rule = "CASE WHEN (opens / sent > 0.45 AND day >= '2026-02-01') OR share > 0.3 THEN 'hat' ELSE 'mug' END"
+    config = configure({name: log[name].to_numpy() for name in log}, id="id", propensity={"column": None, "uniform": 2})
+    config = load_config(with_policies(config, mine={"rule": rule}), {"gate": {"min_ess": 10}})
+    assert evaluate(config, spark).policies["mine"].snips.value == approx(1)
+    model = load_pyfunc(register(config, spark, policy="mine").model_uri)
+    assert gate(config, spark).verdict == "promote"
+    as_text = pd.read_csv(io.StringIO(log.astype({"opens": int}).to_csv()))
+    assert list(model.predict(log)["action"]) == list(model.predict(as_text)["action"]) == list(chosen)
+
+
+def test_the_best_single_action_is_not_flattered_by_who_is_eligible_for_it(spark, configure):
+    rng = np.random.default_rng(0)
+    is_vip = rng.random(3000) < 0.2
+    allowed = [["none", "mail", "gift"][: 2 + vip] for vip in is_vip]
+    item = np.array([rng.choice(listed) for listed in allowed])
+    rate = np.where(is_vip, np.where(item == "gift", 0.7, 0.9), np.where(item == "mail", 0.4, 0.1))
+    log = {"id": np.arange(3000), "item": item, "allowed": allowed, "click": (rng.random(3000) < rate) * 1}
+    roles = {"action": {"column": "item", "eligible": "allowed"}, "propensity": {"column": None, "uniform": True}}
+    config = configure(log, id="id", **roles)
+    config = with_policies(config, mine={"rule": "CASE WHEN id > 9 THEN 'mail' ELSE 'none' END"})
+    register(config, spark, policy="mine")
+    baseline = gate(config, spark).baseline
+    assert (baseline.action, baseline.is_as_good) == ("mail", True)
 
 
 def test_a_foreign_model_becomes_the_champion_and_a_rule_then_beats_it(spark, config, load_pyfunc, client, tmp_path):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from crm_spark import ConfigError, InvalidDataError, evaluate, load_config, validate
+from crm_spark import ConfigError, InvalidDataError, evaluate, load_config, register, score, validate
 from crm_spark.commands.demo import campaign
 from tests import worlds
 
@@ -113,7 +113,12 @@ def test_costs_and_a_cap_change_what_is_judged_and_say_so(spark, configure):
     }
     assert failed == {"all": {"budget", "budget_harm"}, "some": set(), "flat": {"budget"}}
     with pytest.raises(InvalidDataError, match="by_action lacks"):
-        evaluate(config.model_copy(update={"costs": config.costs.model_copy(update={"by_action": {"1": 2}, "budget": None})}), spark)
+        evaluate(
+            config.model_copy(
+                update={"costs": config.costs.model_copy(update={"by_action": {"1": 2}, "budget": None})}
+            ),
+            spark,
+        )
 
 
 def test_features_that_give_away_the_outcome_or_the_action_are_named_and_honest_ones_are_not(spark, configure):
@@ -150,3 +155,56 @@ def test_a_pandas_frame_is_read_like_its_file(spark, configure):
     )
     assert (from_frame.rows, from_frame.policies["flat"].ips) == (from_file.rows, from_file.policies["flat"].ips)
     assert from_frame.row_counts.outside_window == 24
+
+
+def test_a_constant_keeps_a_budget_that_it_spends_to_the_last_cent(spark, configure):
+    policies = {"exact": {"constant": {0: 0.9, 1: 0.1}}, "over": {"constant": {0: 0.89, 1: 0.11}}}
+    settings = {"costs": {"by_action": {0: 0, 1: 3}, "budget": 0.3}, "evaluate": {"policies": policies}}
+    found = evaluate(configure(TRIAL, settings, propensity=designed(by_action={0: 0.3, 1: 0.7})), spark).policies
+    passed = {name: [rule.passed for rule in one.findings if "budget" in rule.check] for name, one in found.items()}
+    assert passed == {"exact": [True, True], "over": [False, False]}
+
+
+@pytest.mark.parametrize(
+    ("more", "check"),
+    [({"model_uri": np.repeat("models:/m/1", 500)}, "propensity_disagrees"), ({}, "propensity_unused")],
+)
+def test_a_design_does_not_silently_overrule_a_logged_propensity(spark, configure, more, check):
+    log = TRIAL | {"propensity": np.where(TRIAL["click"], 0.95, 0.05)} | more
+    assert check in checks(validate(configure(log, propensity=designed(by_action={0: 0.3, 1: 0.7})), spark))
+
+
+def test_of_action_must_be_one_of_the_logged_actions(spark, configure):
+    log = TRIAL | {"item": np.where(TRIAL["item"], "mail", "none"), "p": np.full(500, 0.7)}
+    assert (
+        "never shows"
+        in checks(validate(configure(log, propensity={"of_action": "Mail"}), spark))["design_action"].message
+    )
+
+
+def test_stored_statistics_do_not_hide_a_wrong_stratified_design(spark, configure):
+    rng = np.random.default_rng(0)
+    north = rng.random(2000) < 0.5
+    log = {"north": north * 1, "item": (rng.random(2000) < 0.2 + 0.6 * north) * 1, "click": north * 1}
+    design = designed(stratum="north", by_stratum={side: {0: 0.5, 1: 0.5} for side in (0, 1)})
+    config = configure(log | {"day": np.arange(2000) % 2}, FLAT, {"evaluate": {"partitions": "day"}}, propensity=design)
+    assert "propensity_audit" in checks(evaluate(config, spark))
+
+
+def test_only_the_incumbent_itself_stands_in_for_the_logger(spark, configure):
+    policies = {"worst": {"constant": 0}, "flat": {"uniform": 2}}
+    settings = {"gate": {"incumbent": {"constant": 1}}, "evaluate": {"policies": policies, "champion": "worst"}}
+    found = evaluate(configure(TRIAL, settings, propensity=designed(by_action={0: 0.3, 1: 0.7})), spark).policies[
+        "flat"
+    ]
+    assert {rule.check: rule.passed for rule in found.findings}["lift"] is False
+
+
+@pytest.mark.slow
+def test_score_writes_the_probability_of_treatment_however_the_config_spells_it(spark, configure):
+    log = TRIAL | {"item": TRIAL["item"] == 1, "p": np.full(500, 0.7), "id": np.arange(500)}
+    settings = {"evaluate": {"policies": {"all": {"constant": 1}}}, "policy": {"exploration": 0.2}}
+    config = configure(log, settings, id="id", propensity={"of_action": 1})
+    uri = register(config, spark, policy="all").model_uri
+    rows = pd.read_parquet(score(load_config(config, {"score": {"model": uri}}), spark).path)
+    assert (set(rows["item"]), list(rows["p"])) == ({True, False}, approx([0.9] * 500))

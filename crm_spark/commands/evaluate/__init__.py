@@ -38,7 +38,10 @@ def evaluate(
         ]
         log = log if fold == "all" else log.only("other_folds", F.col("fold") == fold)
         scanned = scan_changes(scanner, log) if settings.evaluate.partitions else scanner.scan(log, scanner.check(log))
-        result = _result(scanner, replace(scanned, findings=(*scanned.findings, *notes)), config.gate)
+        # Only a comparison with the incumbent itself stands in for the one with the logger.
+        rival = settings.evaluate.policies.get(settings.evaluate.champion or "")
+        rules = config.gate if rival == config.gate.incumbent else config.gate.model_copy(update={"incumbent": None})
+        result = _result(scanner, replace(scanned, findings=(*scanned.findings, *notes)), rules)
         job.output.write_result("evaluate", result)
         return result
 

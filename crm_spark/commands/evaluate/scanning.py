@@ -88,7 +88,8 @@ class Scanner:
             is_whole = not isinstance(target, Given) or target.uniform is not None or target.distribution is not None
             has_model = name in self._expected or (bool(reward_models) and is_whole)
             rows = STORED_ROWS if evaluate.partitions else profile.rows
-            return plans.with_diagnostics(plans.for_target(shared, target, champion), evaluate, rows, has_model)
+            own = plans.for_target(plans.with_known_cost(shared, log, target), target, champion)
+            return plans.with_diagnostics(own, evaluate, rows, has_model)
 
         planned = {name: plan or plan_for(name) for name, plan in (frozen or dict.fromkeys(targets)).items()}
         cells = measure(

@@ -36,7 +36,7 @@ def gather(
     shared = plans.plan_for(log, plans.unit_cap(log, largest, declared))
     targets: dict[str, Weighted] = {"candidate": model.policy} | ({} if champion is None else {"champion": champion})
     planned, champions = (
-        {"candidate": plans.for_target(shared, model.policy, champion)},
+        {"candidate": plans.for_target(plans.with_known_cost(shared, log, model.policy), model.policy, champion)},
         {"candidate": "champion"} if champion else {},
     )
     is_constant = model.policy.spec.chooser and model.policy.spec.chooser.shares

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -21,8 +23,12 @@ SAMPLE_ROWS = 200
 TOLERANCE = 1e-6
 ROUTES: dict[str, Callable[[pa.Table], pd.DataFrame]] = {
     "pandas": lambda rows: rows.to_pandas(integer_object_nulls=True),
-    "JSON": lambda rows: pd.DataFrame(json.loads(json.dumps(rows.to_pylist(), default=float)), dtype=object),
+    "JSON": lambda rows: pd.DataFrame(json.loads(json.dumps(rows.to_pylist(), default=_for_json)), dtype=object),
 }
+
+
+def _for_json(value: date | Decimal) -> str | float:
+    return value.isoformat() if isinstance(value, date) else float(value)
 
 
 def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame], pd.DataFrame]) -> list[Finding]:

@@ -28,7 +28,7 @@ def budget_rules(evidence: Evidence) -> Iterator[Rule]:
     message = f"A decision costs at most {upper:.4g} on average; the budget is {costs.budget:g}."
     message += "" if costs.is_exact else " A closer bound needs the policy's probability of every action."
     yield rule("budget", upper <= costs.budget, "inconclusive", message, upper, costs.budget, "finite_sample")
-    least = cost.low or 0.0
+    least = min(cost.low or 0.0, costs.highest)
     message = f"A decision costs at least {least:.4g} on average" + (
         ", which is over the budget." if least > costs.budget else "."
     )

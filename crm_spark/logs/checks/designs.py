@@ -23,6 +23,11 @@ def design_findings(log: Log, totals: AuditTotals) -> list[Finding]:
         return [
             invalid("design_action", message, "Correct it, or the actions' spellings.", 1, sorted(totals.by_label)[:10])
         ]
+    if settings.of_action and len(totals.by_label) == 2:
+        (treated,) = log.table.spell(log.settings.action.column, [settings.of_action])
+        if f"action {treated}" not in totals.by_label:
+            message = f"logs.propensity.of_action is {settings.of_action!r}, which the log never shows."
+            return [invalid("design_action", message, "Spell it as the log does.", 1, sorted(totals.by_label))]
     if count is None or log.actions.log_count() is not None:
         return []
     parts = audit_totals(log, stratum(log), len(strata)) if settings.stratum else {"": totals}

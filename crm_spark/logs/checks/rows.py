@@ -78,6 +78,23 @@ def _number_checks(log: Log, role: str, name: str, remedy: str, fill: float | No
     yield RowCheck(f"{role}_not_finite", F.abs(number) >= INFINITY, raw, f"have NaN or infinity in {name!r}", remedy)
 
 
+def _overruled_propensities(log: Log) -> Iterator[RowCheck]:
+    """The log that a served model makes is often read with the config of the experiment that trained it."""
+    table, name = log.table, log.settings.propensity.logged_column
+    if not table.find(name) or shape_of(table.type_of(name)) != "number":
+        return
+    logged, declared = log.number(name), F.col("propensity")
+    differs = F.abs(logged - declared) > 0.05 * declared
+    problem = f"have a {name!r} that is not the declared design's"
+    remedy = f"If the actions were drawn with it, set logs.propensity: {{column: {name}}}. If not, rename that column."
+    if table.find("model_uri"):  # as `score` and the online test write it
+        yield RowCheck("propensity_disagrees", differs, logged, problem, remedy)
+    else:  # it may be the probability of the treatment, or a customer's score
+        yield RowCheck(
+            "propensity_unused", differs & (F.abs(1 - logged - declared) > 1e-6), logged, problem, remedy, "warning"
+        )
+
+
 def _propensity_checks(log: Log) -> Iterator[RowCheck]:
     settings = log.settings.propensity
     if settings.column is None:
@@ -87,6 +104,7 @@ def _propensity_checks(log: Log) -> Iterator[RowCheck]:
         yield RowCheck(
             "design_action", F.col("action").isNotNull() & F.col("propensity").isNull(), shown, problem, remedy
         )
+        yield from _overruled_propensities(log)
         return
     name, raw, number = settings.column, log.table.column(settings.column), log.number(settings.column)
     never_invented = "A propensity is never guessed: mend the logger, or leave those rows out with logs.where."

@@ -121,6 +121,8 @@ def validate_log(
             if causes
             else "Check the path."
         )
+        if left_out["outside_window"]:
+            remedy += " A number in logs.time counts from 1970, so write a spreadsheet's day numbers as dates."
         empty = invalid("empty", "The log has no rows.", remedy, 0)
         return Profile(0, 0, (empty, *findings))
     limits.refuse_above(limits.CANDIDATES_PER_ROW, seen.get("offered") or 0, "actions listed in a row", "List fewer.")

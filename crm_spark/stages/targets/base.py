@@ -57,3 +57,6 @@ class WeightSource(ABC):
     def served(self, table: Table, actions: "Actions") -> "Policy":
         """As a policy over these actions, which decides without Spark."""
         raise ConfigError(f"{self.name!r} is known only through the log, so it cannot decide on new rows.")
+
+    def require_served_alike(self, table: Table, served: "Policy") -> None:  # noqa: B027
+        """Where `served` works otherwise than `weights` does, refuse it unless they agree on all these rows."""

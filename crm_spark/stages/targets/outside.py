@@ -1,15 +1,15 @@
 """What constants, rules and foreign models share, as policies that can be served."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from crm_spark.errors import ConfigError
 from crm_spark.logs.roles import Log
 from crm_spark.logs.table import Table, normalised
 from crm_spark.logs.values import shape_of
 
-if TYPE_CHECKING:
-    pass
+# A request is cast to the type that the log had, where another type would compare otherwise.
+KEPT_TYPES = {"float": "float32", "date": "date", "timestamp": "timestamp", "timestamp_ntz": "timestamp"}
 
 
 def require_known_before(log: Log, policy: str, columns: Iterable[str]) -> None:
@@ -19,5 +19,10 @@ def require_known_before(log: Log, policy: str, columns: Iterable[str]) -> None:
 
 
 def typed_columns(table: Table, names: Iterable[str]) -> dict[str, Any]:
-    shapes = {name: shape_of(table.type_of(name)) for name in names}
-    return {name: shape if shape in ("number", "text") else "other" for name, shape in shapes.items()}
+    def kind_of(name: str) -> str:
+        kind = table.type_of(name)
+        return KEPT_TYPES.get(kind.typeName()) or (
+            shape if (shape := shape_of(kind)) in ("number", "text") else "other"
+        )
+
+    return {name: kind_of(name) for name in names}

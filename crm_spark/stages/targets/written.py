@@ -6,7 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql.types import DataType, DoubleType, FloatType
 
 from crm_spark import limits
 from crm_spark.config.stages import digest
@@ -33,7 +36,7 @@ def constant_weights(log: Log, shares: Mapping[str, float]) -> Given:
     """Where a row does not offer its actions, it chooses evenly among those that the row does."""
     own = F.coalesce(looked_up(shares, F.col("action")), F.lit(0.0))
     if not log.settings.action.offered:
-        return Given(ratio_of(log, own), distribution=F.lit(list(shares.values())), ids=tuple(shares))
+        return Given(ratio_of(log, own), distribution=F.lit(list(shares.values())), ids=tuple(shares), shares=shares)
     total = F.aggregate(
         "offered", F.lit(0.0), lambda before, one: before + F.coalesce(looked_up(shares, one), F.lit(0.0))
     )
@@ -78,15 +81,22 @@ class Rule(WeightSource):
         return [name for name in table.aliases if re.search(rf"(?i)(?<!\w){re.escape(name)}(?![\w(])", code)]
 
     def prepared(self, log: Log) -> Log:
+        require_known_before(log, self.name, self.reads(log.table))
+        return replace(log, frame=self._applied(log.frame, log.table, log.table.type_of(log.settings.action.column)))
+
+    def _applied(self, frame: DataFrame, table: Table, logged: DataType) -> DataFrame:
+        """With the rule's choice as `column`. `logged` is the type of the actions."""
         if CLOCK.search(STRINGS.sub("", self._rule)):
             raise ConfigError(
                 f"The rule {self.name!r} reads the clock or draws at random, so it would change between passes."
             )
-        require_known_before(log, self.name, names := self.reads(log.table))
+
+        def known(name: str) -> Column:  # Spark orders NaN above every number, and people mean it as missing
+            value = table.column(name)
+            return F.when(~F.isnan(value), value) if isinstance(table.type_of(name), FloatType | DoubleType) else value
+
         # Under the user's own names, with the frame's columns put aside so that none of them can be mistaken for those.
-        named = log.frame.select(
-            F.struct("*").alias("crm_row"), *(log.table.column(name).alias(name) for name in names)
-        )
+        named = frame.select(F.struct("*").alias("crm_row"), *(known(name).alias(name) for name in self.reads(table)))
         try:
             chosen = named.select("crm_row.*", F.expr(self._rule).alias(self.column))
             kind = chosen.schema[self.column].dataType
@@ -94,10 +104,10 @@ class Rule(WeightSource):
             raise ConfigError(
                 f"The rule {self.name!r} is not valid SQL: {str(error).strip().splitlines()[0]}"
             ) from None
-        column, logged = F.col(self.column), log.table.type_of(log.settings.action.column)
+        column = F.col(self.column)
         if shape_of(kind) == shape_of(logged) == "number" and "boolean" in (kind.typeName(), logged.typeName()):
             column, kind = column.cast(logged), logged  # so that `age > 40` can choose between 0 and 1
-        return replace(log, frame=chosen.withColumn(self.column, as_id(column, kind)))
+        return chosen.withColumn(self.column, as_id(column, kind))
 
     def checks(self, log: Log) -> list[RowCheck]:
         chosen = F.col(self.column)
@@ -127,3 +137,23 @@ class Rule(WeightSource):
         from crm_spark.policy.outside import outside_policy
 
         return outside_policy(actions, Chooser(rule=self._rule, columns=typed_columns(table, self.reads(table))))
+
+    def require_served_alike(self, table: Table, served: "Policy") -> None:
+        """A served rule runs in SQLite, whose SQL is not quite Spark's."""
+        from crm_spark.cluster.sampling import decide
+
+        kind = from_arrow_type(served.output_types()["action"])
+        inputs = {name: table.alias(name) for name in served.spec.columns}
+        frame = self._applied(table.frame, table, kind).select(*dict.fromkeys(inputs.values()), self.column)
+        decided = decide(frame, [served], inputs, None, listed=False)
+        try:
+            differing = decided.where(~as_id(F.col("action"), kind).eqNullSafe(F.col(self.column))).count()
+        except Exception as error:
+            if not (reasons := [line for line in str(error).splitlines() if "PolicyError: " in line]):
+                raise
+            raise ConfigError(f"{self.name}: {reasons[-1].partition('PolicyError: ')[2]}") from None
+        if differing:
+            raise ConfigError(
+                f"Served without Spark, {self.name!r} would choose otherwise in {differing:,} rows. Write it with "
+                "CASE, arithmetic, comparisons, IN, LIKE, AND and OR."
+            )
