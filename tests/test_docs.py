@@ -111,7 +111,11 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", [page for page in PAGES if "```yaml" in read(page)])
 def test_every_yaml_example_is_part_of_a_valid_config(page):
     for example in (yaml.safe_load(text) for language, text in FENCED.findall(read(page)) if language == "yaml"):
-        roles = {} if {"format", "propensity"} & set(example.get("logs", {})) else {"action": "a", "propensity": "p", "reward": "r"}
+        roles = (
+            {}
+            if {"format", "propensity"} & set(example.get("logs", {}))
+            else {"action": "a", "propensity": "p", "reward": "r"}
+        )
         load_config({"name": "docs", "output": "out", "logs": roles}, example)
 
 

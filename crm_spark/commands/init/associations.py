@@ -106,3 +106,12 @@ def tied_to(table: Table, sample: DataFrame, feedback: str, columns: Sequence[Co
         for name, (on, both) in zip(numbers, found, strict=True)
         if implies(both, on, events) or implies(both, events, on)
     ]
+
+
+def varying_within(table: Table, sample: DataFrame, action: str, names: list[str]) -> list[str]:
+    """Without the columns that the action alone decides, such as its price, which cannot be outcomes."""
+    if not names:
+        return []
+    varies = (F.min(table.column(name)) < F.max(table.column(name)) for name in names)
+    by_action = sample.groupBy(table.column(action)).agg(*varies).collect()
+    return [name for index, name in enumerate(names, 1) if any(row[index] for row in by_action)]

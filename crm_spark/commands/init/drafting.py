@@ -11,7 +11,7 @@ from crm_spark.logs.survey import ColumnFacts, parsed_rows
 from crm_spark.logs.table import Table
 from crm_spark.logs.values import as_number
 
-from .associations import FEW_VALUES, crossings, holds_one_action, shares_of, tied_to
+from .associations import FEW_VALUES, crossings, holds_one_action, shares_of, tied_to, varying_within
 from .designs import control_among, likely_shares
 from .guessing import CATEGORY, Guesser, snake
 from .lines import Line
@@ -43,7 +43,9 @@ class Drafter:
         arms = column if column and list(lines[0].value) == ["column"] and 1 < column.distinct <= FEW_VALUES else None
         crossed = crossings(self.table, self.sample, arms.name, guesser.free, self._weight(propensity)) if arms else {}
         moved = [one for one in guesser.free if one.name in crossed and crossed[one.name].is_dependent]
-        outcomes = list(guesser.feedback(reward, loss, [one.name for one in moved if one.shape == "number"]))
+        numbers = [one.name for one in moved if one.shape == "number"]
+        numbers = varying_within(self.table, self.sample, arms.name, numbers) if arms else []
+        outcomes = list(guesser.feedback(reward, loss, numbers))
         keys = list(
             guesser.keys(lambda one: bool(arms and holds_one_action(self.table, self.sample, one.name, arms.name)))
         )
