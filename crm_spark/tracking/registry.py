@@ -1,7 +1,9 @@
 """Model versions and their aliases."""
 
+import atexit
 import hashlib
 import re
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -104,11 +106,12 @@ def pin(store: Store, uri: str) -> Pinned:
 def load_as_a_user(store: Store, version: ModelVersion) -> PyFuncModel:
     """With the model's own code."""
     source, search_path = store.client.get_model_version_download_uri(version.name, version.version), list(sys.path)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            return load_pyfunc(download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri), True)
-        finally:
-            sys.path[:] = search_path
+    # Kept, because Python remembers where the model's code lies, and a model may import more of it at any call.
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+    try:
+        return load_pyfunc(download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri), True)
+    finally:
+        sys.path[:] = search_path
 
 
 def holder(store: Store, alias: str) -> ModelVersion | None:

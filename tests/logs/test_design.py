@@ -121,6 +121,7 @@ def test_costs_and_a_cap_change_what_is_judged_and_say_so(spark, configure):
         )
 
 
+@pytest.mark.slow
 def test_features_that_give_away_the_outcome_or_the_action_are_named_and_honest_ones_are_not(spark, configure):
     rng = np.random.default_rng(0)
     log = campaign.experiment(30_000, rng)
@@ -140,6 +141,7 @@ def test_features_that_give_away_the_outcome_or_the_action_are_named_and_honest_
     assert leaks["feature_gives_feedback"].examples[0].startswith("'returned'")
 
 
+@pytest.mark.slow
 def test_a_pandas_frame_is_read_like_its_file(spark, configure):
     log = worlds.shop(300) | {"at": pd.date_range("2026-01-01", periods=300, freq="h").as_unit("ns")}
     config = configure(
