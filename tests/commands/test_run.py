@@ -19,6 +19,8 @@ from crm_spark.logs.reading import read_log
 from crm_spark.logs.split import in_fold, with_folds
 from tests import oracle, worlds
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "<script>alert(1)</script>"
 LOG = worlds.shop(6000)
 LOG |= {"complaint": (LOG["id"] % 97 == 0), "shop": np.array(["main", SCRIPT])[LOG["id"] % 2]}

@@ -10,6 +10,8 @@ from pytest import approx
 from crm_spark import evaluate, load_config
 from tests import worlds
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"evaluate": {"policies": {"mine": {"column": "p_new"}}, "segments": ["country"], "partitions": "day"}}
 
 
@@ -93,7 +95,6 @@ def test_the_audit_covers_exactly_the_days_in_the_window(spark, configure, tmp_p
     assert (is_flagged(), is_flagged(last=1)) == (True, False)
 
 
-@pytest.mark.slow
 def test_a_guardrails_fill_and_a_store_that_was_cut_short_each_cause_a_rescan(spark, configure, tmp_path):
     log = worlds.bits(4000)
     log |= {
