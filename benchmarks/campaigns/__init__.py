@@ -1,0 +1,1 @@
+"""Simulated campaigns with a known truth, beside the uplift libraries."""
