@@ -13,7 +13,7 @@ install: .venv/installed
 
 # The tools that the benchmarks run beside. obp pins old libraries, but works with these.
 peers: install
-	$(BIN)/pip install --quiet --constraint constraints.txt vowpalwabbit vw-estimators seaborn tqdm
+	$(BIN)/pip install --quiet --constraint constraints.txt econml vowpalwabbit vw-estimators seaborn tqdm
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python obp==0.5.7
 
 demo: install

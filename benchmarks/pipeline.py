@@ -33,28 +33,33 @@ def quiet_session() -> SparkSession:
 class Sweep:
     runs: tuple[SweepRun, ...]
     store: Store
+    model_uri: str | None
 
     @classmethod
     def train(cls, spark: SparkSession, settings: Mapping[str, Any]) -> "Sweep":
         local = {"mlflow": {"tracking_uri": f"sqlite:///{settings['output']}/mlflow.db"}, "train": {"keep_runs": True}}
         config = crm_spark.load_config(settings, local)
-        return cls(crm_spark.train(config, spark).sweep, Store.open(config))
+        result = crm_spark.train(config, spark)
+        return cls(result.sweep, Store.open(config), result.model_uri)
 
     def winner(self, *objectives: str) -> SweepRun | None:
         """What `train` would have selected among these objectives, by its score on the select fold."""
         kept = [run for run in self.runs if run.objective in objectives and not run.discarded]
         return max(kept, key=lambda run: run.score or 0.0, default=None)
 
-    def probabilities(self, run: SweepRun, columns: Mapping[str, pa.Array]) -> Floats:
-        """Rows × actions, as served. Integer ids index the columns; candidates keep their order."""
-        policy, rows = pin(self.store, f"runs:/{run.run_id}/model").model.policy, len(next(iter(columns.values())))
+    def probabilities(self, run: SweepRun | None, columns: Mapping[str, pa.Array]) -> Floats:
+        """Rows × actions, of a run or else of the registered model. Integer ids index the columns."""
+        policy, rows = (
+            pin(self.store, f"runs:/{run.run_id}/model" if run else self.model_uri or "").model.policy,
+            len(next(iter(columns.values()))),
+        )
         parts = []
         for start in range(0, rows, CHUNK_ROWS):
             chunk = {name: values.slice(start, CHUNK_ROWS) for name, values in columns.items()}
             parts += policy.decide(chunk, min(CHUNK_ROWS, rows - start))["probabilities"].to_pylist()
         width = max(map(len, parts))
         listed = np.array([row + [0.0] * (width - len(row)) for row in parts])
-        if policy.spec.actions.kind != "fixed":
+        if policy.spec.actions.kind != "fixed" or policy.spec.actions.id_type == "string":
             return listed
         ids = list(map(int, policy.spec.actions.ids))
         return np.asarray(listed @ np.eye(max(ids) + 1)[ids])

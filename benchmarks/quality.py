@@ -1,6 +1,6 @@
 """The true loss of learned policies, beside the peers and the papers.
 
-python -m benchmarks.quality DATA_FOLDER [--tables multiclass multilabel linear] [--seeds 3] [--wide-seeds 3] [--write]
+python -m benchmarks.quality DATA_FOLDER [--tables multiclass multilabel linear] [--seeds 3] [--write]
 """
 
 import argparse
@@ -14,23 +14,22 @@ import numpy as np
 from pyspark.sql import SparkSession
 
 from crm_spark.config.schema import Train
-from crm_spark.objectives import OBJECTIVES
+from crm_spark.results import SweepRun
 
 from .peers import peer_errors
 from .pipeline import Sweep, quiet_session
 from .replay import as_column, replay
 from .tables import publish
 
-# One sweep trains every objective. Its members do not affect each other, so the default choice is read from it too.
-EVERY_OBJECTIVE = {"train": {"objectives": list(OBJECTIVES)}}
+DEFAULT = "**crm_spark, defaults**"
 TABLES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
-    "multiclass": (("letter", "pendigits", "optdigits", "covertype_50k"), EVERY_OBJECTIVE),
-    "multilabel": (("scene", "yeast", "tmc2007_500", "rcv1_4topics"), EVERY_OBJECTIVE | {"policy": {"exploration": 0}}),
+    "multiclass": (("letter", "pendigits", "optdigits", "covertype_50k"), {}),
+    "multilabel": (("scene", "yeast", "tmc2007_500", "rcv1_4topics"), {"policy": {"exploration": 0}}),
     "linear": (
         ("scene", "yeast"),
         {
             "policy": {"hidden": [], "exploration": 0, "standardise": False},
-            "train": {"objectives": ["ips", "poem", "norm_poem"], "warm_start": False},
+            "train": {"objectives": ["ips", "poem", "norm_poem"], "warm_start": False, "refit": False},
         },
     ),
 }
@@ -45,22 +44,22 @@ PUBLISHED = {
 }
 
 
-def losses(spark: SparkSession, folder: Path, seed: int, table: str, is_wide: bool) -> dict[str, float | None]:
+def losses(spark: SparkSession, folder: Path, seed: int, table: str) -> dict[str, float | None]:
     """Test labels are read only here, after every choice has been made."""
     log, settings = replay(folder, seed), TABLES[table][1]
-    if not is_wide and table != "linear":
-        settings = settings | {"train": {"objectives": Train().objectives}}
     found: dict[str, float | None] = {"Logger (expected)": log.logger_loss}
     with tempfile.TemporaryDirectory() as output:
         log.write(path := Path(output) / "log.parquet")
         sweep = Sweep.train(
             spark, {"name": "quality", "output": output, "seed": seed, "logs": log.logs_config(path)} | settings
         )
-        choices = {} if table == "linear" else {"**crm_spark, defaults**": sweep.winner(*Train().objectives)}
-        choices |= {f"`{name}`": sweep.winner(name) for name in settings["train"]["objectives"]}
+        choices: dict[str, SweepRun | None] = {} if table == "linear" else {DEFAULT: None}
+        choices |= {
+            f"`{name}`": sweep.winner(name) for name in settings.get("train", {}).get("objectives", Train().objectives)
+        }
         for name, run in choices.items():
             found[name] = None
-            if run is not None:
+            if run is not None or name == DEFAULT:
                 served = sweep.probabilities(run, {"features": as_column(log.test.features)})
                 greedy = np.eye(served.shape[1])[served.argmax(1)]
                 found[name] = log.test.expected_loss(served if log.test.is_multilabel else greedy)
@@ -80,9 +79,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with one subfolder for each data set")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument(
-        "--wide-seeds", type=int, default=3, help="how many also train the objectives not in the default"
-    )
     parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
     parser.add_argument("--write", action="store_true", help="update the tables in the docs")
     arguments = parser.parse_args()
@@ -93,7 +89,7 @@ def main() -> None:
         for seed in range(arguments.seeds):
             for name in names:
                 if (key := f"{table} {name} {seed}") not in done:
-                    done[key] = losses(spark, arguments.data / name, seed, table, is_wide=seed < arguments.wide_seeds)
+                    done[key] = losses(spark, arguments.data / name, seed, table)
                     print(key, done[key], flush=True)
                 if arguments.resume:
                     arguments.resume.write_text(json.dumps(done, indent=1))

@@ -116,9 +116,9 @@ def click_rates(seed: int, rows: int) -> dict[str, float | None]:
         logs = {"path": f"{output}/log.parquet", "id": "id", "features": ["user"], "action": action}
         settings = {"name": "recommender", "output": output, "seed": seed}
         sweep = Sweep.train(quiet_session(), settings | {"logs": logs | {"propensity": "p", "reward": "click"}})
-        choices = {"**crm_spark, defaults**": sweep.winner(*Train().objectives)}
-        for name, run in (choices | {f"`{name}`": sweep.winner(name) for name in Train().objectives}).items():
-            found[name] = world.value(test, sweep.probabilities(run, world.columns(test))) if run else None
+        found["**crm_spark, defaults**"] = world.value(test, sweep.probabilities(None, world.columns(test)))
+        for name, run in ((name, sweep.winner(name)) for name in Train().objectives):
+            found[f"`{name}`"] = world.value(test, sweep.probabilities(run, world.columns(test))) if run else None
 
         with (path := Path(output) / "log.vw").open("w") as log:
             # VW learns from as many rows as our train and select folds hold.

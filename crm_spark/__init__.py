@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from crm_spark.moved import MovedModules
 
 if TYPE_CHECKING:
+    from crm_spark.commands.advance import advance
     from crm_spark.commands.evaluate import evaluate
     from crm_spark.commands.gate import gate
     from crm_spark.commands.init import init
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "evaluate", "gate", "init",
+    "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "advance", "evaluate", "gate", "init",
     "load_config", "promote", "readout", "recompute", "register", "rollback", "run", "score", "train", "validate",
 ]  # fmt: skip
 

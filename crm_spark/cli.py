@@ -118,6 +118,7 @@ _reading_command("evaluate", "Estimate what other policies would have earned on 
 _reading_command("train", "Train the sweep, log it to MLflow and register the winner.")
 _reading_command("gate", "Judge the trained model on the gate fold. A pass makes it the challenger.", True)
 _reading_command("run", "Validate, train and gate.", True)
+_reading_command("advance", "For a scheduler: train, add evidence, read the test or promote, whichever is next.")
 _reading_command("readout", "Read the challenger's online test so far: go, stop or wait.", True, "online.logs")
 
 

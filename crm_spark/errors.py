@@ -20,6 +20,10 @@ class ConfigError(CrmSparkError):
     exit_code = 2
 
 
+class MissingPathError(ConfigError):
+    """A log's path leads nowhere."""
+
+
 class InvalidDataError(CrmSparkError):
     """The data failed its checks. `exit_code` is 3.
 

@@ -19,13 +19,17 @@ HOMES = {
     "logs.checks": "logs.checks.rows logs.checks.features",
     "cluster.scoring": "cluster.probabilities", "cluster.deciding": "cluster.sampling",
     "learning.objectives": "learning.losses", "learning.defaults": "objectives.banditnet",
-    "policy.distributions": "policy.multilabel", "policy.network": "policy.candidates",
+    "policy.distributions": "policy.multilabel",
+    "policy.network": "policy.candidates policy.forms",
     "policy.features": "policy.vocabulary",
-    "estimation.rules": "estimation.rules.base estimation.rules.data estimation.rules.lifts",
+    "estimation.rules": "estimation.rules.base estimation.rules.data estimation.rules.requirements",
+    "estimation.betting": "estimation.controls estimation.fixed_bets estimation.wealth",
+    "estimation.terms": "estimation.stakes",
+    "steps.measure": "stages.measure stages.weights",
 }  # fmt: skip
 for _old, _new, _names in (
     ("steps", "commands.evaluate", "scanning partitions ledger cross_fitting"),
-    ("steps", "stages", "job output fitting measure targets"),
+    ("steps", "stages", "job output fitting targets"),
     ("logs", "logs.sources", "readers files delimited vowpal vowpal.blocks vowpal.events vowpal.reader"),
     ("logs", "logs.checks", "scan drift items leaks propensities quarantine validation"),
 ):

@@ -8,12 +8,15 @@ from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.online import OnlineVerdict, Readout
 from crm_spark.estimation.plan import Outcome
 from crm_spark.estimation.rules import Rule, Verdict
+from crm_spark.estimation.rules.base import Look
 from crm_spark.estimation.statistics import SegmentValue
 from crm_spark.estimation.summary import PolicySummary
 from crm_spark.findings import Finding, Record
 
 FOLDS = ("train", "select", "gate")
 TRAINING_FORMAT_VERSION = 2
+
+Action = Literal["trained", "gathered", "challenger", "testing", "ready", "promoted", "retired", "waiting"]
 
 
 class InitResult(Record):
@@ -107,6 +110,10 @@ class SweepRun(Record):
     weight_decay: float | None = None
     input_noise: float | None = None
     embedding_rate: float | None = None
+    model: str | None = None  # for a reward model that is not one network: what it is
+    follows_baseline: bool = False  # then λ is the mean of a translation that differs from row to row
+    stiffness: float | None = None
+    revival: float | None = None
     kept_epoch: float
     normaliser_train: Estimate = Estimate()
     normaliser_band: tuple[float, float] | None = None
@@ -125,7 +132,8 @@ class SweepRun(Record):
     @property
     def label(self) -> str:
         settings = (("λ", self.translation), ("κ", self.variance_penalty))
-        return " ".join([self.objective, *(f"{name}={value:g}" for name, value in settings if value is not None)])
+        words = [self.objective, *(f"{name}={value:g}" for name, value in settings if value is not None)]
+        return " ".join([*words, *(f"({one})" for one in (self.model, self.stiffness and "held at S=1") if one)])
 
 
 class Memory(Record):
@@ -149,6 +157,7 @@ class Training(Record):
     logged: float | None  # the logger's mean on the select fold
     sweep: tuple[SweepRun, ...]
     notes: tuple[Finding, ...] = ()
+    is_refitted: bool = False  # the winner was fitted again, on the train and select folds together
     memory: Memory | None = None  # format version 1 has none
 
 
@@ -210,6 +219,24 @@ class ReadoutResult(Readout):
     rows: int
     findings: tuple[Finding, ...] = ()
     row_counts: RowCounts | None = None
+
+
+class AdvanceResult(Record):
+    """The step that `advance` took."""
+
+    action: Action
+    message: str
+    verdict: Verdict | OnlineVerdict | None = None  # the gate's during a trial, and the readout's during a test
+    model_uri: str | None = None
+    champion_uri: str | None = None
+    rows: int = 0  # of evidence so far, or in the online test
+    candidate: int | None = None  # its number among those that `advance` has frozen
+    alpha: float | None = None  # its share of the error rate
+    looks: tuple[Look, ...] = ()
+    findings: tuple[Rule, ...] = ()
+    decision: str | None = None
+    report: str | None = None
+    readout: ReadoutResult | None = None
 
 
 class RegisterResult(Record):

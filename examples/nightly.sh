@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Train and gate on the last 28 whole days, in UTC:  nightly.sh CONFIG [options of spark-submit]
+# Take the night's step, on the last 28 whole days in UTC:  nightly.sh CONFIG [options of spark-submit]
 # Under cron, set PATH so that spark-submit is found, and PYSPARK_PYTHON to the Python that has the package.
 set -euo pipefail
 config=$1
 shift
 today=${TODAY:-$(date -u +%F)}
 # The lock keeps a slow night from overlapping the next.
-exec flock --nonblock "$config" spark-submit "$@" "$(dirname "$0")/../jobs/run.py" -c "$config" --json \
+exec flock --nonblock "$config" spark-submit "$@" "$(dirname "$0")/../jobs/advance.py" -c "$config" --json \
   --since "$(date -u -d "$today 28 days ago" +%F)" --until "$today"

@@ -46,7 +46,8 @@ def configure(tmp_path_factory, tracking_uri):
             "output": str(folder / "out"),
             "logs": {"path": path and str(path), "action": "item", "propensity": "p", "reward": "click"},
             "policy": {"hidden": [16]},
-            "train": {"epochs": 8, "learning_rate": 0.02, "workers": 1, "input_noise": 0, "weight_decay": 0.1},
+            "train": {"epochs": 8, "learning_rate": 0.02, "workers": 1, "input_noise": 0, "weight_decay": 0.1}
+            | {"refit": False},
             "mlflow": {"tracking_uri": tracking_uri},
         }
         return load_config(base, {"logs": logs}, *layers)

@@ -23,16 +23,15 @@ from crm_spark.estimation.rules import RULE_SETS, Evidence
 from crm_spark.estimation.rules.base import rule
 from crm_spark.estimation.summary import summarise
 from crm_spark.learning.learners import LEARNERS, Learner
-from crm_spark.learning.loop import Trained
+from crm_spark.learning.outcome import SweepOutcome, Trained
 from crm_spark.learning.recipe import Member
-from crm_spark.learning.sweep import SweepOutcome
 from crm_spark.logs.actions.base import LoggedActions
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.objectives import OBJECTIVES
 from crm_spark.objectives.base import Objective
 from crm_spark.policy.distributions import OneOfMany
+from crm_spark.policy.forms import build_network
 from crm_spark.policy.kinds import KINDS, Kind
-from crm_spark.policy.network import build_network
 from crm_spark.policy.space import ActionSpace
 from tests import worlds
 

@@ -75,7 +75,10 @@ class Peers:
 
     def _nuisance_models(self, of_reward: str, of_action: str) -> dict[str, Any]:
         small = {"num_leaves": 7, "n_estimators": 50, "learning_rate": 0.1}
-        return {of_reward: self._booster(**small), of_action: self._booster(LGBMClassifier, **small | {"num_leaves": 4})}
+        return {
+            of_reward: self._booster(**small),
+            of_action: self._booster(LGBMClassifier, **small | {"num_leaves": 4}),
+        }
 
 
 def _as_numbers(rows: pd.DataFrame) -> Floats:

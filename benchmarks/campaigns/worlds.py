@@ -60,7 +60,7 @@ def _usual(people: pd.DataFrame) -> Floats:
 
 
 def _added(usual: Floats, *effects: Floats) -> Floats:
-    return (usual[:, None] + np.column_stack([*effects, np.zeros(len(usual))])).clip(0.002, 0.95)
+    return np.asarray(usual[:, None] + np.column_stack([*effects, np.zeros(len(usual))])).clip(0.002, 0.95)
 
 
 def _steps(people: pd.DataFrame) -> Floats:

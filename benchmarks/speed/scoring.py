@@ -15,7 +15,7 @@ from crm_spark.config.stages import Reading
 from crm_spark.estimation.plan import Plan
 from crm_spark.logs.reading import read_log
 from crm_spark.policy.batch import Batch, TowerInput, tensor
-from crm_spark.policy.network import build_network
+from crm_spark.policy.forms import build_network
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.policy.storage import to_files
 from crm_spark.stages.job import SQL_SETTINGS

@@ -1,8 +1,10 @@
 """Sufficient statistics in native Spark SQL: one scan for every policy and segment."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 from pyspark.sql import Column, DataFrame
@@ -11,8 +13,8 @@ from pyspark.sql import functions as F
 from crm_spark.errors import CrmSparkError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows
-from crm_spark.estimation.statistics import Cell, SegmentValue, Statistics
-from crm_spark.estimation.terms import WEIGHT_EDGES, histogram_basis, histogram_terms, row_terms, unit_totals
+from crm_spark.estimation.statistics import BUCKET, Cell, SegmentValue, Statistics, Table
+from crm_spark.estimation.terms import WEIGHT_EDGES, histogram_basis, histogram_terms, kept_in, row_terms, unit_totals
 
 from .sql import Sql, SqlNamespace, as_text
 
@@ -53,16 +55,16 @@ class _Named:
 def _as_sql(subject: Subject, inputs: dict[str, Column]) -> Rows:
     """The rows as names of columns, which are added to `inputs`."""
 
-    def named(column: Any) -> Sql:
+    def named(column: Any) -> Any:
+        if column is None or isinstance(column, tuple):
+            return column and tuple(map(named, column))
         name = next((name for name, known in inputs.items() if known is column), f"i{len(inputs)}")
         inputs[name] = column
         return Sql(name)
 
-    rows: dict[str, Any] = {
-        name: named(column) for name, column in vars(subject.rows).items() if name != "rewards" and column is not None
-    }
-    weight = None if subject.plan.unit_cap is None else rows.get("weight", Sql("1.0D"))
-    return Rows(rewards=tuple(map(named, subject.rows.rewards)), **rows | {"weight": weight})
+    rows = {name: named(column) for name, column in vars(subject.rows).items()}
+    weight = None if subject.plan.unit_cap is None else rows["weight"] or Sql("1.0D")
+    return replace(Rows(**rows), weight=weight)
 
 
 def aggregate(
@@ -71,10 +73,12 @@ def aggregate(
     unit: Column | None = None,
     group: Column | None = None,
     segments: Sequence[Mapping[str, Column]] = (),
+    tables: Mapping[str, Column] = {},
 ) -> list[Cell]:
     """One cell per policy, group and Spark partition, and one per policy, group and segment.
 
     No unit may span two groups. Each mapping in `segments` is one way to divide the rows, by the columns in it.
+    `tables` holds each table's key. A table spans partitions, so the first cell of a group holds all of it.
     """
     moments, sums, maxima, totals, bins, of_bins = (_Named(prefix) for prefix in "msxtbh")
     can_bin = unit is None and not segments and len(subjects) <= MOST_BINNED_POLICIES
@@ -96,13 +100,19 @@ def aggregate(
 
     by = {} if group is None else {"label": group.cast("string")}
     key_names = [{name: f"k{scope}_{index}" for index, name in enumerate(keys)} for scope, keys in enumerate(segments)]
-    if segments:
-        # Scope -1 is the whole log. Each row is counted once in every scope, so a unit may span segments.
-        frame = frame.withColumn("scope", F.explode(F.sequence(F.lit(-1), F.lit(len(segments) - 1))))
-        by["scope"] = F.col("scope")
-        for scope, keys in enumerate(segments):
-            by |= {key_names[scope][name]: F.when(F.col("scope") == scope, column) for name, column in keys.items()}
-    labels = by | ({} if unit is None else {"unit": unit})
+    # Scope -1 is the whole log. Each row is counted once in every scope, so a unit may span segments and days.
+    own_scopes = {name: -2 - index for index, name in enumerate(tables) if unit is not None and name != BUCKET}
+    scopes, scope = [*own_scopes.values(), *range(-1, len(segments))], F.col("scope")
+    frame = frame.withColumn("scope", F.explode(F.lit(scopes)) if len(scopes) > 1 else F.lit(-1))
+    by["scope"] = scope
+    for index, keys in enumerate(segments):
+        by |= {key_names[index][name]: F.when(scope == index, column) for name, column in keys.items()}
+    table_keys = {f"key_{name}": F.when(scope == own_scopes.get(name, -1), key) for name, key in tables.items()}
+    if BUCKET in tables:
+        is_fine = all(subject.plan.aims_in_segments for subject in subjects.values())
+        in_segments = tables[BUCKET] if is_fine else F.least(tables[BUCKET], F.lit(1))
+        table_keys[f"key_{BUCKET}"] = F.when(scope == -1, tables[BUCKET]).when(scope >= 0, in_segments)
+    labels = by | table_keys | ({} if unit is None else {"unit": unit})
     # Valid rows hold no null, and telling Spark so removes a test from every term.
     values = {name: F.coalesce(column.cast("double"), F.lit(math.nan)) for name, column in inputs.items()}
     units = frame.select(*(column.alias(name) for name, column in (labels | values).items()))
@@ -111,25 +121,49 @@ def aggregate(
     if unit is not None:
         units = _grouped(units, list(labels), ["count(1) AS rows", *moments.folded("sum"), *row_terms_folded])
 
-    part = "if(scope < 0, spark_partition_id(), null)" if segments else "spark_partition_id()"
-    units = units.selectExpr("*", f"{part} AS part", *bins.defined())
+    units = units.selectExpr("*", "if(scope = -1, spark_partition_id(), null) AS part", *bins.defined())
     counts = ["count(1) AS units", *([] if unit is None else ["sum(rows) AS rows"])]
-    found = _grouped(units, [*by, "part", *bins.names], [*counts, *totals.defined("sum"), *row_terms_folded])
-    if bins.names:
-        over_bins = ["sum(units) AS units", *totals.folded("sum"), *row_terms_folded, *of_bins.defined("sum")]
-        found = _grouped(found, [*by, "part"], over_bins)
+    found = _grouped(
+        units, [*by, "part", *table_keys, *bins.names], [*counts, *totals.defined("sum"), *row_terms_folded]
+    )
+    # What is left is small. It goes once into its partition's cell, and once into each table.
+    places = ["if(scope < -1, null, struct('' AS name, bigint(part) AS key))"]
+    places += [f"if(key_{name} IS NULL, null, struct('{name}' AS name, bigint(key_{name}) AS key))" for name in tables]
+    placed = [f"inline(array_compact(array({', '.join(places)})))"] if tables else ["'' AS name", "part AS key"]
+    found = found.selectExpr("*", *placed)
+    if tables or bins.names:
+        counts = [f"sum({name}) AS {name}" for name in ("units", *([] if unit is None else ["rows"]))]
+        again = [*counts, *totals.folded("sum"), *row_terms_folded, *of_bins.defined("sum")]
+        found = _grouped(found, [*by, "name", "key"], again)
+    return _cells([row.asDict() for row in found.collect()], subjects, layout, key_names)
+
+
+def _cells(
+    rows: list[dict[str, Any]],
+    subjects: Mapping[str, Subject],
+    layout: Mapping[str, tuple[dict[str, str], dict[str, str]]],
+    key_names: Sequence[Mapping[str, str]],
+) -> list[Cell]:
+    def place_of(row: Mapping[str, Any]) -> tuple[str | None, dict[str, SegmentValue] | None]:
+        names = key_names[row["scope"]] if row["scope"] >= 0 else None
+        return row.get("label"), None if names is None else {name: _plain(row[key]) for name, key in names.items()}
 
     cells = []
-    for row in (row.asDict() for row in found.collect()):
-        names = key_names[row["scope"]] if row.get("scope", -1) >= 0 else None
-        segment = None if names is None else {name: _plain(row[column]) for name, column in names.items()}
-        for name, (summed, largest) in layout.items():
-            figures = {term: row[column] for term, column in summed.items()}
+    for name, (summed, largest) in layout.items():
+        plan, tables = subjects[name].plan, defaultdict[str, dict[str, Table]](dict)
+        kept = {one: kept_in(one, plan, summed) for one in {row["name"] for row in rows if row["name"]}}
+        for row in sorted((row for row in rows if row["name"]), key=itemgetter("name", "key")):
+            if plan.betting == "aimed" if row["name"] == BUCKET else plan.by_day:
+                sums = {term: row[summed[term]] for term in kept[row["name"]]} | {"units": float(row["units"])}
+                tables[repr(place_of(row))].setdefault(row["name"], {})[row["key"]] = sums
+        for row in sorted((row for row in rows if not row["name"]), key=lambda row: row["key"] or 0):
+            figures, (label, segment) = {term: row[column] for term, column in summed.items()}, place_of(row)
             if not all(value is not None and math.isfinite(value) for value in figures.values()):
                 raise CrmSparkError(f"The statistics of {name!r} are not finite. Did the log change after validation?")
             peaks = {term: row[column] for term, column in largest.items()}
             statistics = Statistics.from_totals(row.get("rows", row["units"]), row["units"], figures, peaks)
-            cells.append(Cell(name, row.get("label"), row["part"], segment, statistics))
+            statistics = statistics.model_copy(update={"tables": tables.pop(repr((label, segment)), {})})
+            cells.append(Cell(name, label, row["key"], segment, statistics))
     return cells
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from pyspark.sql import DataFrame
-from pyspark.sql.types import DoubleType, StructField, StructType
+from pyspark.sql.types import ArrayType, DoubleType, StructField, StructType
 from torch import Tensor
 
 from crm_spark.learning.budget import costs_of
@@ -49,6 +49,8 @@ class Scoring:
     distances: Mapping[int, int] = field(default_factory=dict)  # from a target to its champion
     double_precision: bool = True
     costs: Mapping[str, float] | None = None  # each model then gets `cost{i}`
+    # Columns of a model's probabilities, each with its target and the ids that it follows.
+    lists: Mapping[str, tuple[int, tuple[str, ...] | None]] = field(default_factory=dict)
 
     @property
     def added(self) -> list[str]:
@@ -67,18 +69,22 @@ def score(frame: DataFrame, scoring: Scoring, keep: Sequence[str]) -> DataFrame:
     listed = [target.column for target in scoring.targets.values() if isinstance(target, Uniform | Listed)]
     half = ["half"] if len(scoring.reward_models) > 1 else []
     needed = dict.fromkeys([*keep, "action", *scoring.inputs.values(), *listed, *half])
-    schema = StructType(
-        [*(frame.schema[name] for name in keep), *(StructField(n, DoubleType()) for n in scoring.added)]
-    )
+    added = dict.fromkeys(scoring.added, DoubleType()) | dict.fromkeys(scoring.lists, ArrayType(DoubleType()))
+    schema = StructType([*(frame.schema[name] for name in keep), *(StructField(*one) for one in added.items())])
 
     def score_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         scorer = _Scorer(scoring)
         for batch in slices(batches, scorer.encoders, scoring.inputs):
             scores = scorer.score(batch)
-            columns = [*(batch[name] for name in keep), *(pa.array(scores[name].numpy()) for name in scoring.added)]
+            columns = [*(batch[name] for name in keep), *(_as_arrow(scores[name]) for name in added)]
             yield pa.RecordBatch.from_arrays(columns, schema.names)
 
     return frame.select(*needed).mapInArrow(score_partition, schema)
+
+
+def _as_arrow(values: Tensor) -> pa.Array:
+    flat = pa.array(values.double().numpy().ravel())
+    return flat if values.ndim == 1 else pa.ListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], flat)
 
 
 @dataclass(frozen=True)
@@ -151,7 +157,7 @@ class _Scorer:
         for index, policy in self._models.items():
             (batch, outputs), exploration = forward(policy), policy.spec.exploration
             outputs = policy.scores(outputs)
-            if self._reward_models or scoring.distances or scoring.costs:
+            if self._reward_models or scoring.distances or scoring.costs or scoring.lists:
                 probabilities, logged = policy.distribution.with_logged(outputs, batch, exploration)
                 spreads[index] = _Spread(probabilities, policy.encoder.space.shared_ids())
                 if scoring.costs:
@@ -161,6 +167,7 @@ class _Scorer:
             else:
                 logged = policy.distribution.log_probability(outputs, batch, exploration)
             scores[f"log_probability{index}"] = logged[0]
+        scores |= {name: spreads[index].over(ids)[0] for name, (index, ids) in scoring.lists.items()}
         for index, champion in scoring.distances.items():
             ours, theirs = spreads[index], spreads[champion]
             scores[f"distance{index}"] = 1 - torch.minimum(ours.probabilities, theirs.over(ours.ids)).sum(2)[0]

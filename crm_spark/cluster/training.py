@@ -19,11 +19,11 @@ from pyspark.sql import functions as F
 
 from crm_spark.errors import CrmSparkError
 from crm_spark.learning import ranks
+from crm_spark.learning.base import Learner
 from crm_spark.learning.checkpoints import Checkpoints
 from crm_spark.learning.hardware import CPU, own_core
-from crm_spark.learning.learners import Learner
+from crm_spark.learning.outcome import SweepOutcome
 from crm_spark.learning.shard import Shard
-from crm_spark.learning.sweep import SweepOutcome
 from crm_spark.objectives import OBJECTIVES
 from crm_spark.objectives.base import Objective
 from crm_spark.policy.policy import Policy
@@ -35,7 +35,7 @@ from .barrier import process_group
 from .gpus import claim_gpu
 from .session import is_local, stop_barrier_timer_at_exit, task_slots
 
-FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight")
+FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight", "lot")
 PIECE_BYTES = 1 << 24
 RESULT_SCHEMA = pa.schema([("kind", pa.string()), ("details", pa.string()), ("weights", pa.binary())])
 
@@ -128,7 +128,10 @@ def train_on_spark(
     checkpoints: Checkpoints | None = None,
     on_gpus: bool = False,
 ) -> list[SweepOutcome]:
-    """`frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row."""
+    """`frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row.
+
+    Among the feedback columns, `lot` is a hash on [0, 1) that a unit's rows share.
+    """
     feedback = [F.col(name).cast("float") for name in FEEDBACK_COLUMNS]
     # Sorting by a hash shuffles a time-ordered log, and makes the result independent of the source's partitioning.
     shards = (

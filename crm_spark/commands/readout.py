@@ -5,19 +5,18 @@ from dataclasses import replace
 from pyspark.sql import functions as F
 
 from crm_spark.config import Config, ConfigSource, load_config
-from crm_spark.config.gate import Gate
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
-from crm_spark.estimation.decision import Decision
-from crm_spark.estimation.estimators import Estimators
-from crm_spark.estimation.online import Design, read_out, unit_terms
+from crm_spark.estimation.online import Design, read_out, total_terms, unit_terms
+from crm_spark.estimation.sizing import design_for
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.checks.validation import validate_log
 from crm_spark.logs.roles import Log
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM
 from crm_spark.results import ReadoutResult
-from crm_spark.stages.job import Data, Progress, Spark, open_job
+from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
+from crm_spark.stages.plans import online_plan
 from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import look_number, record_readout
 from crm_spark.tracking.registry import CHAMPION, challenger_of, holder, version_uri
@@ -29,45 +28,49 @@ def readout(
     config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
 ) -> ReadoutResult:
     """Give it the test's whole log so far, each time. Reading the same rows again does not count as a look."""
-    config = _for_the_test(load_config(config))
+    config = for_the_test(load_config(config))
     with open_job(config, spark, data, on_progress) as job:
-        settings, challenger, champion = (
-            config.online or Online(),
-            challenger_of(job.store),
-            holder(job.store, CHAMPION),
-        )
-        uri, champion_uri = version_uri(challenger), version_uri(champion) if champion else None
-        if uri == champion_uri:
-            raise ConfigError(f"{uri} is the champion already, so there is no test to read.")
-        log = job.log
-        job.stage("Validating")
-        checks = _arm_checks(log, settings, uri, champion_uri)
-        profile = validate_log(log, [], checks, [(settings.arm,)], fingerprint=True)
-        # The arms were drawn at random, so the policies in them need not explore.
-        kept = tuple(one for one in profile.findings if one.check not in EXPLORATION_CHECKS)
-        profile = replace(profile, findings=kept).or_raise()
-
-        job.stage("Reading the test")
-        design = _design(config.gate, log, settings, latest_decision(job.store, challenger))
-        totals = _totals(log, settings, design)
-        key = f"{profile.fingerprint}-{profile.gate_fingerprint}"
-        found = read_out(
-            design, totals, look_number(challenger, champion_uri, key, design.looks), round(totals["mixed"])
-        )
-        result = ReadoutResult(
-            **dict(found),
-            model_uri=uri,
-            champion_uri=champion_uri,
-            rows=profile.rows,
-            findings=profile.findings,
-            row_counts=count_rows(log.table, profile.rows),
-        )
-        record_readout(job.store, challenger, result, key, design.looks)
-        job.output.write_result("readout", result)
-        return result
+        return read_test(job, config)
 
 
-def _for_the_test(config: Config) -> Config:
+def read_test(job: Job, config: Config) -> ReadoutResult:
+    settings, challenger, champion = (
+        config.online or Online(),
+        challenger_of(job.store),
+        holder(job.store, CHAMPION),
+    )
+    uri, champion_uri = version_uri(challenger), version_uri(champion) if champion else None
+    if uri == champion_uri:
+        raise ConfigError(f"{uri} is the champion already, so there is no test to read.")
+    log = job.log
+    job.stage("Validating")
+    checks = _arm_checks(log, settings, uri, champion_uri)
+    profile = validate_log(log, [], checks, [(settings.arm,)], fingerprint=True)
+    # The arms were drawn at random, so the policies in them need not explore.
+    kept = tuple(one for one in profile.findings if one.check not in EXPLORATION_CHECKS)
+    profile = replace(profile, findings=kept).or_raise()
+
+    job.stage("Reading the test")
+    decision, margins = latest_decision(job.store, challenger), tuple(one.margin for one in config.gate.guardrails)
+    online, evidence = online_plan(settings, log.settings), decision.evidence if decision else None
+    design = design_for(log.outcomes, margins, online, config.gate.confidence, evidence)
+    totals = _totals(log, settings, design)
+    key = f"{profile.fingerprint}-{profile.gate_fingerprint}"
+    found = read_out(design, totals, look_number(challenger, champion_uri, key, design.looks), round(totals["mixed"]))
+    result = ReadoutResult(
+        **dict(found),
+        model_uri=uri,
+        champion_uri=champion_uri,
+        rows=profile.rows,
+        findings=profile.findings,
+        row_counts=count_rows(log.table, profile.rows),
+    )
+    record_readout(job.store, challenger, result, key, design.looks)
+    job.output.write_result("readout", result)
+    return result
+
+
+def for_the_test(config: Config) -> Config:
     logs = dict(config.online.logs) if config.online else {}
     replaced = {"path": None, "table": None} if {"path", "table"} & set(logs) else {}
     # The test's rows have the propensities of its own arms, whatever the first log's design was.
@@ -99,24 +102,19 @@ def _arm_checks(log: Log, settings: Online, challenger: str, champion: str | Non
     return checks
 
 
-def _design(gate: Gate, log: Log, settings: Online, decision: Decision | None) -> Design:
-    """The baselines are the gate's estimates, which the test's rows had no part in."""
-    baselines = [0.5] * len(log.outcomes)
-    if decision is not None and decision.evidence.statistics.rows:
-        plan, estimators = decision.evidence.plan, Estimators(decision.evidence.plan, decision.evidence.statistics)
-        known = {outcome: estimators.logged_reward(index) for index, outcome in enumerate(plan.outcomes)}
-        baselines = [min(1.0, max(0.0, known.get(outcome, 0.5))) for outcome in log.outcomes]
-    limits = (settings.min_lift, *(-guardrail.margin for guardrail in gate.guardrails))
-    looks = settings.looks if log.settings.unit else None
-    return Design(settings.share, log.outcomes, tuple(baselines), limits, gate.confidence, looks)
-
-
 def _totals(log: Log, settings: Online, design: Design) -> dict[str, float]:
     names = [f"reward{index}" for index in range(len(log.outcomes))]
     treated = (log.table.column(settings.arm) == CHALLENGER_ARM).cast("double")
     units = log.frame.withColumns({"treated": treated} | dict(zip(names, log.rewards, strict=True)))
+    rewards, share, total = [F.col(name) for name in names], F.col("treated"), F.col("total")
     if log.settings.unit:
-        units = units.groupBy("unit").agg(*(F.avg(name).alias(name) for name in ("treated", *names)))
-    share = F.col("treated")
-    terms = unit_terms(F, design, share, [F.col(name) for name in names]) | {"mixed": F.ceil(share) - F.floor(share)}
+        means = (F.avg(name).alias(name) for name in ("treated", *names))
+        units = units.groupBy("unit").agg(*means, F.sum("outcome0").alias("total"), F.count("unit").alias("rows"))
+    if settings.total_cap:
+        capped = design.outcomes[0]
+        rewards[0] = capped.to_reward(F.greatest(F.least(total, F.lit(capped.high)), F.lit(capped.low)))
+    terms = unit_terms(F, design, share, rewards) | {"mixed": F.ceil(share) - F.floor(share)}
+    # Fewer rows would lower a total loss, so only a total reward says something.
+    if log.settings.unit and not (settings.total_cap or log.outcomes[0].is_loss):
+        terms |= total_terms(share, total, F.col("rows"))
     return dict(units.agg(*(F.sum(term).alias(name) for name, term in terms.items())).collect()[0].asDict())

@@ -28,6 +28,8 @@ class Protected(Section):
 
 class Gate(Section):
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    bound: Literal["finite_sample", "asymptotic"] = "finite_sample"
+    across_days: bool = True
     min_lift: float = 0.0
     min_ess: NonNegativeFloat = 100.0
     normaliser_tolerance: NonNegativeFloat = NORMALISER_TOLERANCE

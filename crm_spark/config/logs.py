@@ -182,6 +182,7 @@ class Roles(Section):
     time_unit: Literal["s", "ms", "us", "ns"] = "s"
     time_format: Text | None = None
     weight: Text | None = None
+    logger: Text | None = None
     features: Names = ()
     categorical: Names = ()
     allow_missing: bool = False

@@ -20,7 +20,7 @@ from crm_spark.policy.kinds import KINDS
 from .gate import Gate, Measure
 from .logs import Costs, Logs, Names
 from .section import OneOrMore, Section, Share, Text, one_of
-from .serving import Online, Score
+from .serving import Advance, Online, Score
 from .targets import Target
 
 Objective = Literal[tuple(OBJECTIVES)]  # type: ignore[valid-type]  # release 0.1.0's list of their names
@@ -66,7 +66,7 @@ class PolicySettings(Section):
 class Learning(Section):
     """The keys of `train` that shape its result."""
 
-    learners: Annotated[Names, Field(min_length=1)] = ("network",)
+    learners: Annotated[Names, Field(min_length=1)] | None = None
     objectives: Annotated[tuple[Annotated[str, one_of(OBJECTIVES)], ...], OneOrMore, Field(min_length=1)] = (
         DEFAULT_OBJECTIVES
     )
@@ -89,6 +89,14 @@ class Learning(Section):
     min_ess: NonNegativeFloat = 100.0
     workers: PositiveInt | None = None
     keep_runs: bool = False
+    plain_banditnet: bool = False
+    blend: bool = True
+    refit: bool = True
+
+    @property
+    def is_plain(self) -> bool:
+        """Translations that are given are constants, as in the paper."""
+        return self.plain_banditnet or self.translations is not None
 
     @model_validator(mode="after")
     def _band_holds_one(self) -> "Learning":
@@ -168,6 +176,7 @@ class Config(Section):
     gate: Gate = Gate()
     evaluate: Evaluate = Evaluate()
     online: Online | None = None
+    advance: Advance = Advance()
     score: Score = Score()
     mlflow: Mlflow = Mlflow()
     spark: dict[str, str | bool] = {}
@@ -178,6 +187,8 @@ class Config(Section):
             raise ValueError("`name` names a registered model, so it cannot hold '/', ':' or '@'")
         if self.split.by == "time" and not self.logs.time:
             raise ValueError("`split.by: time` needs `logs.time`")
+        if self.online and self.online.total_cap and not self.logs.unit:
+            raise ValueError("`online.total_cap` limits each unit's total, so it needs `logs.unit`")
         kind = KINDS[self.logs.action.kind]
         for key in (*kind.refuses, *(() if kind.is_fixed_set else OF_A_FIXED_SET)):
             if attrgetter(key)(self):

@@ -2,19 +2,31 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from .logs import Source
 from .section import Section, Text
 
 
-class Online(Section):
-    logs: dict[str, Any] = {}  # the keys of `logs` that differ for the test's log
+class OnlineDesign(Section):
+    """The keys of `online` that the test's advised size depends on."""
+
     share: Annotated[float, Field(ge=0.001, le=0.999)] = 0.5
-    arm: Text = "arm"
-    model: Text | None = "model_uri"
     looks: PositiveInt = 30
     min_lift: float = 0.0
+    total_cap: PositiveFloat | None = None
+
+
+class Online(OnlineDesign):
+    logs: dict[str, Any] = {}  # the keys of `logs` that differ for the test's log
+    arm: Text = "arm"
+    model: Text | None = "model_uri"
+
+
+class Advance(Section):
+    days: Annotated[int, Field(ge=3, le=365)] = 7
+    test_days: Annotated[int, Field(ge=1, le=365)] = 28
+    promote: bool = False
 
 
 class Score(Source):

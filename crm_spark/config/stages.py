@@ -12,6 +12,7 @@ from .gate import Gate, Measure
 from .logs import Costs, Logs, Roles
 from .schema import Config, Diagnostics, Evaluate, Learning, PolicySettings, Split
 from .section import Section
+from .serving import Online, OnlineDesign
 
 
 def digest(*parts: object) -> str:
@@ -71,11 +72,13 @@ class Gating(Stage):
     gate: Gate
     segments: tuple[tuple[str, ...], ...]
     diagnostics: Diagnostics
+    online: OnlineDesign
 
     @classmethod
     def of(cls, config: Config) -> "Gating":
         gate, diagnostics = config.gate.narrowed(Gate, model=None), config.evaluate.narrowed(Diagnostics)
-        return config.narrowed(cls, roles=config.logs.roles, gate=gate, diagnostics=diagnostics)
+        online = (config.online or Online()).narrowed(OnlineDesign)
+        return config.narrowed(cls, roles=config.logs.roles, gate=gate, diagnostics=diagnostics, online=online)
 
 
 class Scanning(Stage):

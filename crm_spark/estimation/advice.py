@@ -1,14 +1,18 @@
 """What to do after a verdict: how many more rows to log, or how large an online test to run."""
 
 import math
+from dataclasses import replace
 
 from scipy.special import ndtri
 
 from crm_spark.findings import Record
 
-from .betting import expected_gap, mean_square_stake, stake_to_reward
+from .betting import expected_gap
 from .estimators import Estimators
+from .normal import normal_interval, unseen_events
 from .rules import Evidence, Requirement, Rule, Verdict, requirements, usable_ess
+from .sizing import OnlineTestSize, Sizing
+from .stakes import stake_name
 from .support import unseen_share
 
 # Without a promising estimate, rows are counted for a lift of this share of the room that the logger leaves.
@@ -18,7 +22,11 @@ OBSTACLES = {
     "in_sample": "Judge the policy on rows that it was not trained on.",
     "propensity_audit": "Mend the propensities: more rows will not.",
     "normaliser_high": "Find out why the weights average more than 1: more rows will not mend that.",
+    "feature_after_action": "Remove the feature that the action decides: more rows will not mend it.",
+    "lift_lately": "The lift is not shown on the latest rows. Train on rows from after the change.",
 }
+# Another bound is named where it would need this many times fewer rows.
+WORTH_NAMING = 3.0
 
 
 class RowsNeeded(Record):
@@ -27,14 +35,6 @@ class RowsNeeded(Record):
     rule: str  # the one that needs the most rows
     assumed_lift: float
     power: float
-
-
-class OnlineTestSize(Record):
-    rows_per_arm: int
-    units_per_arm: int
-    lift: float
-    power: float
-    rows_per_arm_at_lower_bound: int | None
 
 
 OnlineTest = OnlineTestSize  # its name in release 0.1.0
@@ -56,6 +56,9 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
         return Advice(message="Do not test this policy online. Mend what the failed rules name, then train again.")
     failed = {rule.check for rule in rules if not rule.passed}
     sentences = [advice for check, advice in OBSTACLES.items() if check in failed]
+    if any(check.endswith("across_days") for check in failed) and not failed & {"lift", "champion_lift"}:
+        sentences.append("The lift is not shown to hold from day to day: log more days, and not more rows on each.")
+    is_blocked = bool(sentences)
     if evidence.statistics.rows and (unseen := unseen_share(evidence.statistics)):
         sentences.append(
             f"The log does not show {unseen:.1%} of the policy's choices, and the bounds assume the worst of those: "
@@ -66,7 +69,9 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
         return Advice(message=" ".join(sentences))
     if "budget" in failed:
         sentences.append("The policy is not shown to keep the budget. Train under it, so that it leaves a margin.")
-    needed = _rows_needed(evidence, rules, log_rows)
+    if evidence.trial:
+        return Advice(message=" ".join([*sentences, "Run `advance` again when there are new rows."]))
+    needed = None if is_blocked or "budget" in failed else _rows_needed(evidence, rules, log_rows)
     if needed is not None and needed.rule == "ess":
         sentences.append(f"Log about {needed.more_rows:,} more rows, for the effective sample size to reach its limit.")
     elif needed is not None:
@@ -74,13 +79,55 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
             f"Log about {needed.more_rows:,} more rows: if the true lift is {needed.assumed_lift:.3g}, the "
             f"`{needed.rule}` rule then passes about {needed.power:.0%} of the time."
         )
-    return Advice(message=" ".join(sentences) or "These rows cannot say how many more would help.", rows_needed=needed)
+    sentences = sentences or ["These rows do not suggest a lift that more of them would prove."]
+    return Advice(
+        message=" ".join([*sentences, *([] if is_blocked else _shortcuts(evidence, failed))]), rows_needed=needed
+    )
+
+
+def _shortcuts(evidence: Evidence, failed: set[str]) -> list[str]:
+    """The user's own choices, where the bound is far wider than the noise in the log."""
+    required = next((one for one in requirements(evidence) if one.is_main and one.check in failed), None)
+    if required is None or required.asymptotic or required.statistics.units < 2:
+        return []
+    plan, statistics, comparison = evidence.plan, required.statistics, required.comparison
+    estimators, lift = Estimators(plan, statistics), _assumed_lift(required, evidence)
+    lower = normal_interval(estimators, comparison, evidence.alpha)[0]
+    ours, normal = _growth(required, lift, evidence), _growth(replace(required, asymptotic=True), lift, evidence)
+    if ours < WORTH_NAMING * normal or normal >= MAX_GROWTH:
+        return []
+    sentences, logged = [], estimators.logged_reward()
+    if plan.unit_cap is not None and plan.unit_cap > 10 * statistics.means["size"] and evidence.online.looks:
+        sentences.append(
+            f"The bound allows for units of {plan.unit_cap:g} rows. A lower `gate.max_unit_weight` would count heavy "
+            "units for less, and could miss a harm to them."
+        )
+    elif (
+        not plan.outcomes[0].is_loss
+        and (estimators.logged().variance or 0.0) * statistics.units < 0.2 * logged * plan.outcomes[0].span ** 2
+        and logged < 0.1
+    ):
+        sentences.append(
+            f"The bound allows for rewards up to {plan.outcomes[0].high:g}. `logs.reward.cap` would judge the reward "
+            "cut at a lower value, and could miss a harm to the largest ones."
+        )
+    elif not comparison.control:
+        sentences.append(
+            "With a design or `logs.propensity.distribution`, and the policy's probability of every action, the same "
+            "guarantee would need fewer rows."
+        )
+    effect = (
+        f"would put the lift at {lower:.3g} or more"
+        if lower > required.limit
+        else f"would need {ours / normal:.0f} times fewer rows"
+    )
+    return [*sentences, f"`gate.bound: asymptotic` {effect}, but it can be wrong where rare rows matter."]
 
 
 def _hopeless(evidence: Evidence, failed: set[str]) -> str | None:
     for required in (one for one in requirements(evidence) if one.check in failed and one.statistics.units > 1):
         estimators = Estimators(evidence.plan, required.statistics, evidence.settings.confidence)
-        high = estimators.lift(required.comparison).high
+        high = estimators.steady_lift(required.comparison, 0.0).high
         # With few effective rows, or unseen actions, an interval can be narrow and wrong.
         is_sound = usable_ess(estimators) >= evidence.settings.min_ess and not unseen_share(required.statistics)
         if is_sound and high is not None and high < required.limit:
@@ -99,7 +146,7 @@ def _rows_needed(evidence: Evidence, rules: list[Rule], log_rows: int) -> RowsNe
     needs += [
         (_growth(one, lift, evidence), one.check, lift)
         for one, lift in zip(required, lifts, strict=True)
-        if failed & {one.check, "ess"}
+        if failed & {one.check, f"{one.check}_normalised", f"{one.check}_uncapped", "ess"}
     ]
     if not needs or max(needs)[0] >= MAX_GROWTH:
         return None
@@ -116,26 +163,32 @@ def _rows_needed(evidence: Evidence, rules: list[Rule], log_rows: int) -> RowsNe
 
 def _assumed_lift(required: Requirement, evidence: Evidence) -> float:
     estimators, comparison = Estimators(evidence.plan, required.statistics), required.comparison
-    is_main = not (comparison.outcome or required.is_segment)
-    if is_main and evidence.settings.detectable_lift:
+    if required.is_main and evidence.settings.detectable_lift:
         return evidence.settings.detectable_lift
-    # The plain estimate follows a few huge weights, so the more sober of the two is believed.
-    plain = estimators.lift(comparison)
-    estimate = min(plain.value or 0.0, estimators.beta_lift(comparison).value or 0.0)
-    if not is_main:
-        return estimate if estimate > required.limit else 0.0
+    # The staked estimate follows a few huge weights, so the more sober of the two is believed.
+    staked = estimators.steady_lift(comparison, 0.0)
+    steady = estimators.steady_lift(comparison)
+    is_noisy = (staked.stderr or 0.0) > 2 * (steady.stderr or 0.0) and usable_ess(
+        estimators
+    ) >= evidence.settings.min_ess
+    estimate = (steady.value or 0.0) if is_noisy else min(staked.value or 0.0, steady.value or 0.0)
+    if not required.is_main:
+        return estimate if estimate > required.limit else min(0.0, steady.high or 0.0)
     logged = estimators.logged_reward()
     modest = DEFAULT_RELATIVE_LIFT * min(logged, 1 - logged) * evidence.plan.outcomes[0].span
-    return max(estimate, required.limit + min(modest, plain.stderr or 0.0))
+    # Never one that these rows rule out.
+    return max(estimate, min(required.limit + min(modest, staked.stderr or 0.0), steady.high or 0.0))
 
 
 def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
     """The factor on the rows at which the bound clears its limit with the wanted power."""
     plan, statistics, comparison = evidence.plan, required.statistics, required.comparison
-    estimators, alpha = Estimators(plan, statistics), 1 - evidence.settings.confidence
-    span = plan.outcomes[comparison.outcome].span
-    baseline = estimators.logged_reward(comparison.outcome) if required.asymptotic else 0.0
-    stderr = estimators.lift(comparison, baseline).stderr or 0.0
+    estimators, alpha, units = Estimators(plan, statistics), evidence.alpha * comparison.alpha_share, statistics.units
+    span, name = plan.outcomes[comparison.outcome].span, stake_name(comparison)
+    stderr = estimators.steady_lift(comparison, None if required.asymptotic else 0.0).stderr or 0.0
+    total, squares = (statistics.sums[f"{term}:{name}"] / units for term in ("stake", "stake_squared"))
+    scale = span * comparison.most_lost * units / statistics.sums.get("share", units)
+    is_aimed = plan.betting != "averaged" and (plan.aims_in_segments or not required.is_segment)
 
     # More rows of the same logger will not show the unseen actions, so the bound keeps losing their reward.
     lift -= span * unseen_share(statistics) * estimators.logged_reward(comparison.outcome)
@@ -143,13 +196,9 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
     def shortfall(growth: float) -> float:
         if required.asymptotic:
             gap = ndtri(1 - alpha) * stderr / math.sqrt(growth)
-            gap += span * math.log(1 / alpha) / (max(1.0, usable_ess(estimators)) * growth)
+            gap += span * unseen_events(statistics, alpha) / growth if comparison.outcome else 0.0
         else:
-            gap = span * min(
-                expected_gap(mean_square_stake(statistics, comparison, form), statistics.units * growth, alpha)
-                * stake_to_reward(plan, statistics, form)
-                for form in comparison.forms
-            )
+            gap = scale * expected_gap(max(0.0, squares - total**2), units * growth, alpha, is_aimed)
         return float(gap + ndtri(evidence.settings.power) * stderr / math.sqrt(growth) - (lift - required.limit))
 
     growth = 1.0
@@ -159,38 +208,16 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
 
 
 def _online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
-    plan, statistics, settings = evidence.plan, evidence.statistics, evidence.settings
-    estimators, span = Estimators(plan, statistics), plan.outcomes[0].span
-    comparison = plan.comparison("champion") or plan.comparisons[0]
-    lift = estimators.beta_lift(comparison).value or 0.0
-    check = "champion_lift" if comparison.reference == "champion" else "lift"
-    lower = next(rule.observed for rule in rules if rule.check == check) or 0.0
-    lift = max(lift, lower)
-    if lift <= 0:
-        return Advice(message="Test the challenger online. No gain is expected, so size the test for your margin.")
-
-    # One unit's variance under the logger, raised for each arm where a 0/1 reward's would rise.
-    variance, logged = (estimators.logged().variance or 0.0) * statistics.units, estimators.logged_reward()
-    treated = logged + (estimators.beta_lift(plan.comparisons[0]).value or 0.0) / span
-    means = (treated, treated - lift / span)
-    variances = variance * sum(max(1.0, mean * (1 - mean) / max(logged * (1 - logged), 1e-12)) for mean in means)
-    z = float(ndtri((1 + settings.confidence) / 2) + ndtri(settings.power))
-
-    def units(effect: float) -> int:
-        return max(30, math.ceil(z**2 * variances / effect**2))  # fewer would not suit a normal test
-
-    rows_per_unit = statistics.weight / statistics.units
-    test = OnlineTestSize(
-        rows_per_arm=math.ceil(units(lift) * rows_per_unit),
-        units_per_arm=units(lift),
-        lift=lift,
-        power=settings.power,
-        rows_per_arm_at_lower_bound=math.ceil(units(lower) * rows_per_unit) if lower > 0 else None,
-    )
-    control = "policy in use" if settings.incumbent else comparison.reference
+    reference = "champion" if evidence.plan.comparison("champion") else "logger"
+    check = "champion_lift" if reference == "champion" else "lift"
+    test = Sizing(evidence).advised(next(rule.observed for rule in rules if rule.check == check) or 0.0)
+    if test is None:
+        return Advice(message="Test the challenger online. By these estimates, no size of test would clear its limits.")
+    control = "policy in use" if evidence.settings.incumbent else reference
+    size = f"{test.rows_per_arm:,} rows per arm" if evidence.online.share == 0.5 else f"{test.rows:,} rows in all"
     message = (
-        f"Test the challenger online against the {control}: {test.rows_per_arm:,} rows per arm detect the "
-        f"β-IPS lift of {lift:.3g} with {settings.power:.0%} power."
+        f"Test the challenger online against the {control}: with {size}, and a lift of about {test.lift:.3g}, "
+        f"`readout` says go {test.power:.0%} of the time."
     )
     return Advice(message=message, online_test=test)
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from crm_spark.findings import Finding, Record, warning
 
-from .betting import log_mean_exp, log_wealth_from_moments
+from .fixed_bets import log_mean_exp
+from .wealth import log_wealth_from_moments
 
 CHECKS = ("propensity_audit", "propensity_shortfall", "thin_support")
 # An action is thin if its effective rows are below this, and below this share of what uniform logging would give it.

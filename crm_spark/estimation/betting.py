@@ -1,110 +1,139 @@
 """Finite-sample lower bounds on a lift, by betting.
 
-If independent stakes U ≥ −1 have mean m, then for a bet b in (0, 1) fixed beforehand, Π (1 + b U) / (1 + b m) has
-expectation 1. By Markov's inequality it reaches 1 / α with probability at most α, and so does an average over bets.
-The bound is the m at which it does.
+If the mean stake is at most a limit, then wealth from bets that were each chosen before their stake was seen is a
+supermartingale. By Ville's inequality it ever reaches 1 / α with probability at most α.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import add
 
-from .plan import Comparison, Form, Plan
-from .statistics import Statistics
-from .support import unseen_share
-from .terms import EXACT_BETS, SMALL_BETS, bounded_name
+import numpy as np
+from scipy.special import logsumexp, ndtri, ndtri_exp
 
-MAX_BET = 0.9
+from .fixed_bets import first_release_bound
+from .plan import Comparison, Plan
+from .rows import Array
+from .stakes import stake_name
+from .statistics import BUCKET, BUCKETS_OF_A_LOOK, Statistics
+from .wealth import MAX_BET, Stakes, highest_bet
+
+# Buckets shrink towards the end, where a bet most needs to be aimed afresh. The first may serve as a pilot.
+BUCKETS, SHRINKING, FIRST_BUCKET_SHARE = 40, 2.0, 0.03
+# Bets aim this much beyond 1 / α, so that rounding and skew seldom leave them just short.
+OVERSHOOT = 1.1
+# The pilot's variance counts for this share of the units. Without a pilot, one made-up stake keeps bets modest.
+PILOT_WEIGHT, MADE_UP_SQUARE = 0.1, 0.5
+# Neighbouring limits differ by this share of their size; near 0, of a few standard errors.
+LIMIT_STEP, NEAR_STDERRS, USUAL_VARIANCE = 0.005, 4.0, 0.003
+AVERAGED_BETS = np.array([0.75, 0.25, 0.08, 0.025, 0.008, 0.0025, 0.0007, 0.00015])[:, None]
+
+# A bucket's stakes, and the number of units from its first to the last that is planned.
+Round = tuple[Stakes, float]
 
 
-def log_wealth_from_moments(bet: float, total: float, total_squares: float) -> float:
-    """At most Σ log(1 + b U), since log(1 + b U) ≥ b U + (b + log(1 − b)) U² for every U ≥ −1."""
-    return bet * total + (bet + math.log1p(-bet)) * total_squares
+def bucket_of(xp: Array, share: Array) -> Array:
+    """From a hash on [0, 1), for NumPy or Spark."""
+    return xp.ceil((1 - ((1 - share) / (1 - FIRST_BUCKET_SHARE)) ** (1 / SHRINKING)) * BUCKETS + 1) - 1
 
 
-def log_mean_exp(values: list[float]) -> float:
-    top = max(values)
-    return top + math.log(sum(math.exp(value - top) for value in values) / len(values))
+def reaches_target(
+    rounds: Sequence[Round], limits: Array, alpha: Array, variance: float | None = None, skips_first: bool = False
+) -> Array:
+    """Whether the wealth reaches 1 / α: against each limit, or in each of many simulated logs."""
+    shortfall = np.log(alpha) + 0 * limits + 0 * rounds[0][0].total  # of the log-wealth
+    seen, first = None, 0
+    pilot_units = 0.0 if variance is None else PILOT_WEIGHT * rounds[0][1]
+    guess = MADE_UP_SQUARE if variance is None else variance * pilot_units + 1e-12
+    for stakes, to_come in rounds:
+        if seen is not None or (variance is not None and not skips_first):
+            limit, gap = limits[first:], shortfall[first:]
+            spread = guess / pilot_units if seen is None else _mean_square(seen, limit, guess, pilot_units, to_come)
+            won = stakes.log_wealth(np.minimum(_aimed_bet(gap, spread * to_come), highest_bet(limit)), limit)
+            np.add(gap, won, out=gap, where=gap < 0)
+            first += int(np.argmax(gap < 0)) if len(limits) > 1 else 0  # the lowest limits are soon beaten
+        seen = stakes if seen is None else seen + stakes
+    return shortfall >= 0
 
 
-def mean_lower_bound(log_wealths: Mapping[float, float], units: int, alpha: float) -> float:
-    """The lower confidence bound on the stakes' mean, from each bet's Σ log(1 + b U)."""
+def _mean_square(seen: Stakes, limit: Array, guess: float, guessed_units: float, to_come: float) -> Array:
+    """A few huge stakes cost a bettor less than their squares say."""
+    units = guessed_units + seen.units
+    usual_bet = np.minimum(MAX_BET, 2 / np.sqrt((guess + seen.squares) / units * to_come))
+    tamed = np.minimum(1.0, np.maximum(2 * seen.drag(usual_bet), 0.0) / (seen.squares + 1e-12))
+    return (guess + seen.squares_about(limit) * tamed) / units
 
-    def alone(level: float) -> float:
-        return max(math.expm1((wealth - level) / units) / bet for bet, wealth in log_wealths.items())
 
-    # The average lies between the best bet's share of it and the best bet itself; with one bet they coincide.
-    low, high = (max(-1.0, alone(math.log(share / alpha))) for share in (len(log_wealths), 1))
-    for _ in range(60 if high > low else 0):
-        middle = (low + high) / 2
-        evidence = log_mean_exp([wealth - units * math.log1p(bet * middle) for bet, wealth in log_wealths.items()])
-        low, high = (middle, high) if evidence >= -math.log(alpha) else (low, middle)
+def _aimed_bet(shortfall: Array, variance_to_come: Array) -> Array:
+    """The one that would reach the target most often if the stakes were normal: φ(z) / (Φ(z) √(v m))."""
+    log_chance = np.minimum(shortfall, 0.0) - math.log(OVERSHOOT)
+    return np.exp(-(ndtri_exp(log_chance) ** 2) / 2 - log_chance) / np.sqrt(2 * np.pi * variance_to_come)
+
+
+def _aimed_bound(rounds: Sequence[Round], comparison: Comparison, alpha: float, skips_first: bool) -> float:
+    """The highest of a fixed grid of limits that is beaten, along with all those below it."""
+    whole, planned = reduce(add, (stakes for stakes, _ in rounds)), rounds[0][1]
+    variance = USUAL_VARIANCE if comparison.stake_variance is None else comparison.stake_variance
+    scale = NEAR_STDERRS * (math.sqrt(variance / planned) + 1 / planned)
+    steps = math.floor(math.asinh(1 / comparison.most_lost / scale) / LIMIT_STEP)
+    limits = scale * np.sinh(LIMIT_STEP * np.arange(-steps, steps + 1))
+    limits = limits[limits <= whole.total / whole.shares]
+    if not len(limits):
+        return -1.0
+    is_beaten = reaches_target(rounds, limits, alpha, comparison.stake_variance, skips_first)
+    count = int(np.argmin(np.append(is_beaten, False)))
+    return float(limits[count - 1]) if count else -1.0
+
+
+def averaged_bound(stakes: Stakes, alpha: float, highest: float = 1.0) -> float:
+    """From the mean wealth of a grid of bets, which falls as the limit rises. It needs no order of the units."""
+    low, high = -1.0, highest
+    for _ in range(7):
+        limits = np.linspace(low, high, 65)
+        wealths = stakes.log_wealth(AVERAGED_BETS * highest_bet(limits) / MAX_BET, limits)
+        count = int(np.argmin(np.append(logsumexp(wealths, 0) >= math.log(len(AVERAGED_BETS) / alpha), False)))
+        low, high = float(limits[max(0, count - 1)]), float(limits[min(count, len(limits) - 1)])
     return low
 
 
-def stake_to_reward(plan: Plan, statistics: Statistics, form: Form) -> float:
-    """The factor from a mean stake per unit to a mean scaled reward per row."""
-    per_row = 1.0 if plan.unit_cap is None else plan.unit_cap / statistics.means["size"]
-    return per_row / plan.propensity_floor if form == "floor" and plan.propensity_floor else per_row
+def rounds_of(statistics: Statistics, name: str) -> list[Round]:
+    rounds: list[Round] = []
+    look, to_come = None, 0.0
+    for key, sums in sorted(statistics.tables.get(BUCKET, {}).items(), reverse=True):
+        if key // BUCKETS_OF_A_LOOK != look:  # a later look must not change an earlier one's bets
+            look, to_come = key // BUCKETS_OF_A_LOOK, sums.get("units_ahead", 0.0)
+        to_come += sums["units"]
+        rounds.append((Stakes.of(sums, name, sums["units"]), to_come))
+    return rounds[::-1]
 
 
-def _overstatement(statistics: Statistics, form: Form) -> float:
-    """The floor form credits the champion with nothing for its unseen actions, which might earn the best reward."""
-    return unseen_share(statistics, of_champion=True) if form == "floor" else 0.0
-
-
-def grid_wealths(statistics: Statistics, name: str) -> dict[float, float]:
-    total, squares = statistics.sums[f"stake:{name}"], statistics.sums[f"stake_squared:{name}"]
-    wealths = {bet: statistics.sums[f"wealth:{name}:{bet}"] for bet in EXACT_BETS}
-    return wealths | {bet: log_wealth_from_moments(bet, total, squares) for bet in SMALL_BETS}
+def _total(parts: Iterable[Stakes]) -> Stakes | None:
+    return reduce(add, listed) if (listed := list(parts)) else None
 
 
 def lift_lower_bound(
-    plan: Plan, statistics: Statistics, comparison: Comparison, alpha: float, use_grid: bool = False
+    plan: Plan, statistics: Statistics, comparison: Comparison, alpha: float, is_segment: bool = False
 ) -> float:
-    """In the user's units. With several forms, each gets an equal share of α and the best counts."""
-    bounds = [-1.0]
-    for form in comparison.forms:
-        name, sums = bounded_name(comparison, form), statistics.sums
-        if comparison.bet is None or use_grid:
-            wealths = grid_wealths(statistics, name)
-        else:
-            wealths = {comparison.bet: sums[f"wealth:{name}:{comparison.bet}"]}
-        bound = mean_lower_bound(wealths, statistics.units, alpha / len(comparison.forms))
-        bounds.append(bound * stake_to_reward(plan, statistics, form) - _overstatement(statistics, form))
-    return min(1.0, max(bounds)) * plan.outcomes[comparison.outcome].span
-
-
-def mean_square_stake(statistics: Statistics, comparison: Comparison, form: Form) -> float:
-    return statistics.sums[f"stake_squared:{bounded_name(comparison, form)}"] / statistics.units
-
-
-def best_bet(mean_square: float, units: float, alpha: float) -> float:
-    if mean_square <= 0:
-        return MAX_BET
-    return min(MAX_BET, math.sqrt(2 * math.log(1 / alpha) / (units * mean_square)))
-
-
-def expected_gap(mean_square: float, units: float, alpha: float) -> float:
-    """About how far below the stakes' mean the bound will fall."""
-    bet = best_bet(mean_square, units, alpha)
-    return math.log(1 / alpha) / (units * bet) + bet * mean_square / 2
-
-
-def place_bets(plan: Plan, pilot: Statistics, units: int, alpha: float) -> Plan:
-    """Fix one form and one bet per comparison for `units` unseen units, from a pilot on other rows."""
-    if not pilot.units or not units:
-        return plan
-
-    def placed(comparison: Comparison) -> Comparison:
-        squares = {form: mean_square_stake(pilot, comparison, form) for form in comparison.forms}
-        form = min(
-            squares,
-            key=lambda one: (
-                expected_gap(squares[one], units, alpha) * stake_to_reward(plan, pilot, one)
-                + _overstatement(pilot, one)
-            ),
+    """In the user's units."""
+    span, name = plan.outcomes[comparison.outcome].span, stake_name(comparison)
+    if plan.betting == "fixed":
+        return span * first_release_bound(plan, statistics, comparison, alpha, is_segment)
+    alpha, rounds = alpha * comparison.alpha_share, rounds_of(statistics, name)
+    skips_first = plan.skips_first_bucket and 0 in statistics.tables.get(BUCKET, {})
+    if plan.betting == "aimed" and (plan.aims_in_segments or not is_segment):
+        bound = _aimed_bound(rounds, comparison, alpha, skips_first)
+    else:
+        stakes = (
+            _total(one for one, _ in rounds[1:]) if skips_first else Stakes.of(statistics.sums, name, statistics.units)
         )
-        bet = float(f"{best_bet(squares[form], units, alpha):.4g}")  # so that summation order cannot change it
-        return comparison.model_copy(update={"forms": (form,), "bet": bet})
+        bound = -1.0 if stakes is None else averaged_bound(stakes, alpha)
+    return span * min(1.0, max(-1.0, bound * comparison.most_lost))
 
-    return plan.model_copy(update={"comparisons": tuple(map(placed, plan.comparisons))})
+
+def expected_gap(variance: float, units: float, alpha: float, is_aimed: bool = True) -> float:
+    """About how far below the stakes' mean the bound will fall, where units are equal."""
+    spread, cost = math.sqrt(variance / units), math.log((1 if is_aimed else len(AVERAGED_BETS) / 2) / alpha)
+    usual = (float(ndtri(1 - alpha)) + 0.15 if is_aimed else math.sqrt(2 * cost)) * spread
+    # Where the stakes hardly vary, the highest bet sets the pace.
+    return math.hypot(usual, cost / (MAX_BET * units)) + 0.3 * cost / units

@@ -10,8 +10,9 @@ from crm_spark.findings import Record
 
 from .advice import Advice, advise
 from .estimators import Estimate, Estimators
+from .plan import Plan
 from .rules import RULE_SETS, Evidence, Rule, Verdict, apply_rules, verdict_of
-from .statistics import SegmentValue
+from .statistics import SegmentValue, Statistics
 from .summary import Lift, PolicySummary, summarise
 
 FORMAT_VERSION = 2
@@ -92,9 +93,11 @@ class Decision(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _version_1_had_the_first_rule_set(cls, stored: Any) -> Any:
-        is_old = isinstance(stored, dict) and stored.get("format_version") == 1
-        return stored | {"evidence": {"rule_set": 1} | dict(stored.get("evidence", {}))} if is_old else stored
+    def _version_1_had_the_first_rules_and_fixed_bets(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or stored.get("format_version") != 1:
+            return stored
+        evidence: dict[str, Any] = {"rule_set": 1} | dict(stored.get("evidence", {}))
+        return stored | {"evidence": evidence | {"plan": {"betting": "fixed"} | dict(evidence.get("plan", {}))}}
 
     @classmethod
     def from_json(cls, content: bytes, name: str) -> "Decision":
@@ -108,7 +111,7 @@ class Decision(Record):
 
 
 def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
-    plan, confidence, rules = evidence.plan, evidence.settings.confidence, apply_rules(evidence)
+    plan, rules = evidence.plan, apply_rules(evidence)
     verdict = verdict_of(rules)
     if verdict == "reject" and not evidence.statistics.rows:
         flaws = tuple(rule for rule in rules if rule.limit is None)
@@ -119,7 +122,7 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
         advice = advice.model_copy(update={"message": f"{_ship(baseline)} As for this model: {advice.message}"})
     return Judgement(
         verdict=verdict,
-        policy=summarise(plan, evidence.statistics, confidence),
+        policy=_summary(evidence, plan, evidence.statistics),
         findings=tuple(rules),
         next_step=advice,
         baseline=baseline,
@@ -129,19 +132,23 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
             SegmentSummary(
                 key=segment.key,
                 rows=segment.statistics.rows,
-                policy=summarise(plan, segment.statistics, confidence, is_segment=True),
+                policy=_summary(evidence, plan, segment.statistics, is_segment=True),
             )
             for segment in evidence.segments
         ),
     )
 
 
+def _summary(evidence: Evidence, plan: Plan, statistics: Statistics, is_segment: bool = False) -> PolicySummary:
+    is_normal = evidence.settings.bound == "asymptotic"
+    alpha = evidence.alpha_of_a_look if is_normal else evidence.alpha
+    return summarise(plan, statistics, evidence.settings.confidence, is_segment, alpha, is_normal)
+
+
 def _baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:
     if (found := evidence.baseline) is None or not found.own.statistics.rows:
         return None, None
-    own, beside = (
-        summarise(one.plan, one.statistics, evidence.settings.confidence) for one in (found.own, found.beside)
-    )
+    own, beside = (_summary(evidence, one.plan, one.statistics) for one in (found.own, found.beside))
     lift = beside.champion_lift or Lift()
     is_as_good = max(lift.lower or 0.0, lift.beta_ips.low or 0.0) <= 0
     return Baseline(action=next(iter(found.shares)), shares=found.shares, policy=own, is_as_good=is_as_good), lift

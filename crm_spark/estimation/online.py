@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from scipy.special import betaln
+from scipy.special import betaln, ndtri
 
 from crm_spark.findings import Record
 
-from .betting import mean_lower_bound
+from .fixed_bets import mean_lower_bound
 from .plan import Outcome
 
 OnlineVerdict = Literal["go", "stop", "wait"]
@@ -37,6 +37,10 @@ class Design:
     # Units that gain rows change their earlier stakes, so then α is divided among this many looks instead.
     looks: int | None = None
 
+    @property
+    def alpha(self) -> float:
+        return (1 - self.confidence) / (self.looks or 1)
+
     def reach(self, index: int, sign: int) -> float:
         """The most that a stake can lose, when betting on a lift of this sign."""
         baseline = self.baselines[index] if sign > 0 else 1 - self.baselines[index]
@@ -51,6 +55,7 @@ class OnlineLift(Record):
     lower: float
     upper: float
     limit: float
+    bound: Literal["finite_sample", "asymptotic"] = "finite_sample"
 
 
 class Readout(Record):
@@ -73,13 +78,50 @@ def unit_terms(xp: Any, design: Design, treated: Any, rewards: Sequence[Any]) ->
     return terms
 
 
+def total_terms(treated: Any, total: Any, rows: Any) -> dict[str, Any]:
+    """The same for each unit's total feedback, which has no known range."""
+    arms, figures = (
+        {"treated": treated, "control": 1 - treated},
+        {"total": total, "square": total * total, "rows": rows},
+    )
+    return {f"{arm}_{name}": is_in * figure for arm, is_in in arms.items() for name, figure in figures.items()}
+
+
+def total_outcome(outcome: Outcome, cap: float) -> Outcome:
+    name = f"a unit's total {outcome.name}, capped at {cap:g}"
+    return Outcome(
+        name=name, low=-cap * (outcome.low < 0), high=cap if outcome.high > 0 else 0.0, is_loss=outcome.is_loss
+    )
+
+
+def _total_lift(design: Design, totals: Mapping[str, float]) -> tuple[OnlineLift, ...]:
+    """A challenger may raise each unit's rate while it drives units away, so that they yield less in all."""
+    counts = {arm: totals[arm] for arm in ("treated", "control")}
+    if "control_rows" not in totals or min(counts.values()) < 2:
+        return ()
+    means = {arm: totals[f"{arm}_total"] / count for arm, count in counts.items()}
+    variance = sum(max(0.0, totals[f"{arm}_square"] / n - means[arm] ** 2) / (n - 1) for arm, n in counts.items())
+    value, margin = means["treated"] - means["control"], -float(ndtri(design.alpha)) * math.sqrt(variance)
+    return (
+        OnlineLift(
+            outcome=f"a unit's total {design.outcomes[0].name}",
+            challenger=means["treated"],
+            control=means["control"],
+            value=value,
+            lower=value - margin,
+            upper=value + margin,
+            limit=design.limits[0] * totals["control_rows"] / counts["control"],
+            bound="asymptotic",
+        ),
+    )
+
+
 def _lift(design: Design, totals: Mapping[str, float], index: int) -> OnlineLift:
     outcome, units = design.outcomes[index], round(totals["treated"] + totals["control"])
-    alpha = (1 - design.confidence) / (design.looks or 1)
 
     def bound(side: str, sign: int) -> float:
         wealths = {bet: totals[f"{side}{index}_{number}"] for number, bet in enumerate(BETS)}
-        scaled = mean_lower_bound(wealths, units, alpha) * design.reach(index, sign)
+        scaled = mean_lower_bound(wealths, units, design.alpha) * design.reach(index, sign)
         return sign * outcome.span * min(1.0, max(-1.0, scaled))
 
     ours, theirs = (totals[f"{arm}{index}"] / totals[arm] if totals[arm] else None for arm in ("treated", "control"))
@@ -104,7 +146,7 @@ def arm_sizes_are_off(treated: float, control: float, share: float) -> bool:
 
 
 def read_out(design: Design, totals: Mapping[str, float], look: int = 1, in_both_arms: int = 0) -> Readout:
-    lifts = tuple(_lift(design, totals, index) for index in range(len(design.outcomes)))
+    lifts = tuple(_lift(design, totals, index) for index in range(len(design.outcomes))) + _total_lift(design, totals)
     treated, control = round(totals["treated"]), round(totals["control"])
     unproven = ", ".join(repr(lift.outcome) for lift in lifts if lift.lower <= lift.limit)
     verdict: OnlineVerdict = "stop"

@@ -5,8 +5,11 @@ from typing import Any, Literal
 from crm_spark.findings import Record
 
 Reference = Literal["logger", "champion"]
-# The ways to write a lift as a term that is at least -1. See `terms.bounded_gain`.
+# The ways to write a lift as a term that is at least -1. See `stakes.bounded_gain`. Only release 0.1.0 used "floor".
 Form = Literal["logger", "floor", "distance", "complement"]
+# Bets are re-aimed from bucket to bucket, or averaged over a grid where rows have no key to draw their buckets by.
+# Release 0.1.0 fixed them.
+Betting = Literal["aimed", "averaged", "fixed"]
 
 
 class Outcome(Record):
@@ -36,17 +39,38 @@ class Outcome(Record):
         return self.worst + self.slope * reward
 
 
+class Control(Record):
+    """A control variate: a typical reward, times weights whose mean the logger's distribution gives exactly."""
+
+    level: float
+    reach: float  # the largest difference in weights that it follows
+    levels: tuple[float, float] | None = None  # if set, each row's level is the reward model's, kept between these
+
+
 class Comparison(Record):
-    """A paired difference in one outcome. Without a `bet`, its bound averages over a fixed grid of bets."""
+    """A paired difference in one outcome."""
 
     outcome: int = 0
     reference: Reference = "logger"
-    forms: tuple[Form, ...] = ("logger",)
-    bet: float | None = None
+    forms: tuple[Form, ...] = ("logger",)  # only release 0.1.0 had more than one
+    bet: float | None = None  # where it is fixed
+    control: Control | None = None
+    stake_variance: float | None = None  # on other rows, to aim the first bets by
+    alpha_share: float = 1.0  # below 1 where the judged rows themselves chose among a few controls
 
     @property
     def key(self) -> str:
         return f"{self.reference}{self.outcome}"
+
+    @property
+    def most_lost(self) -> float:
+        """By one row. Dividing by it keeps a stake at −1 or above."""
+        if (control := self.control) is None:
+            return 1.0
+        low, high = control.levels or (control.level, control.level)
+        if self.reference == "logger":
+            return max(1.0, high * (control.reach + 1))
+        return max(high, 1 - low) * control.reach + 1
 
 
 class CostPlan(Record):
@@ -62,14 +86,20 @@ class Plan(Record):
     pivot: float = 0.0
     # With units or row weights, the most that one unit counts for in a bound. None: rows are independent and equal.
     unit_cap: float | None = None
-    propensity_floor: float | None = None
+    propensity_floor: float | None = None  # for the form "floor"
     clip: float | None = None
     smoothing: float | None = None
     switch: float | None = None  # set when there is a reward model
     against_reward_model: bool = False  # also compare with acting greedily on it
     histogram: bool = False
-    always_grid: bool = False  # segments are too small for the whole fold's bet, so they need the grid beside it
+    always_grid: bool = False  # with fixed bets, segments needed a grid beside the whole fold's bet
     costs: CostPlan | None = None
+    betting: Betting = "averaged"
+    aims_in_segments: bool = True  # else they are too many to store every bucket of each
+    skips_first_bucket: bool = False  # because its rows chose the controls
+    is_pilot: bool = False  # also measure what choosing a control needs
+    by_day: bool = False
+    has_exact_propensities: bool = False  # they come from a design, so none was rounded
 
     def comparison(self, reference: Reference, outcome: int = 0) -> Comparison | None:
         return next((one for one in self.comparisons if (one.reference, one.outcome) == (reference, outcome)), None)
@@ -85,6 +115,5 @@ def comparisons_for(outcomes: int, champion_forms: tuple[Form, ...] = ()) -> tup
     return (*against_logger, *against_champion)
 
 
-def champion_forms(has_floor: bool, has_distance: bool) -> tuple[Form, ...]:
-    available: dict[Form, bool] = {"floor": has_floor, "distance": has_distance, "complement": True}
-    return tuple(form for form, usable in available.items() if usable)
+def champion_forms(has_distance: bool) -> tuple[Form, ...]:
+    return ("distance" if has_distance else "complement",)

@@ -33,6 +33,11 @@ class Rows:
     greedy_ratio: Array = None  # w of the policy that acts on the reward model
     greedy_expected_reward: Array = None
     cost: Array = None  # Σ π(a | x) · cost(a)
+    propensity: Array = None
+    # For each of the plan's comparisons that has a control, the logger's mean of each side's clipped weights.
+    covered_gains: tuple[Array, ...] = ()
+    covered_losses: tuple[Array, ...] = ()
+    is_known: Array = None  # 1 or 0, where the logger's distribution is known in only some rows
 
 
 class Term(str):

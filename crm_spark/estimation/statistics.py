@@ -8,6 +8,11 @@ from dataclasses import dataclass
 from crm_spark.findings import Record
 
 SegmentValue = bool | int | float | str | None
+# A few of the totals, and `units`, for each value of a key.
+Table = dict[int, dict[str, float]]
+# The keys: a unit's bucket; a row's day since 1970; and 1 in the rows of the latest logger, else 0.
+BUCKET, DAY, LATEST = "bucket", "day", "latest"
+BUCKETS_OF_A_LOOK = 1000
 
 
 def pair_name(a: str, b: str) -> str:
@@ -27,6 +32,7 @@ class Statistics(Record):
     comoments: dict[str, float] = {}  # sums of centred products, keyed "a*b"
     sums: dict[str, float] = {}
     maxima: dict[str, float] = {}
+    tables: dict[str, Table] = {}
 
     @classmethod
     def from_totals(
@@ -50,6 +56,12 @@ class Statistics(Record):
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return merge([self, other])
+
+    def as_look(self, number: int, growth: float) -> "Statistics":
+        """To be bet on after every earlier look's, with `growth` times as many units still expected."""
+        ahead = {"units_ahead": growth * self.units}
+        buckets = {number * BUCKETS_OF_A_LOOK + key: sums | ahead for key, sums in self.tables.get(BUCKET, {}).items()}
+        return self.model_copy(update={"tables": self.tables | {BUCKET: buckets}})
 
     @property
     def weight(self) -> float:
@@ -109,7 +121,20 @@ def merge(parts: Sequence[Statistics]) -> Statistics:
         comoments={pair: comoment(pair) for pair in first.comoments},
         sums={name: math.fsum(part.sums[name] for part in parts) for name in first.sums},
         maxima={name: max(part.maxima[name] for part in parts) for name in first.maxima},
+        tables={name: _merged_table(name, parts) for name in sorted({name for part in parts for name in part.tables})},
     )
+
+
+def added_up(entries: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: math.fsum(entry[name] for entry in entries) for name in entries[0]}
+
+
+def _merged_table(name: str, parts: Sequence[Statistics]) -> Table:
+    entries = defaultdict(list)
+    for part in parts:
+        for key, sums in part.tables.get(name, {}).items():
+            entries[key].append(sums)
+    return {key: added_up(entries[key]) for key in sorted(entries)}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from crm_spark.findings import Finding, Record, warning
 
 from .betting import lift_lower_bound
 from .estimators import Estimate, Estimators
+from .normal import normal_interval
 from .plan import Comparison, Plan
 from .statistics import Statistics
 from .terms import WEIGHT_EDGES
@@ -18,11 +19,12 @@ class Lift(Record):
 
     value: float | None = None
     lower: float | None = None
-    lower_kind: Literal["finite_sample"] = "finite_sample"
+    lower_kind: Literal["finite_sample", "asymptotic"] = "finite_sample"
     stderr: float | None = None
     low: float | None = None
     high: float | None = None
     beta_ips: Estimate = Estimate()
+    controlled: Estimate | None = None  # with the control variate that `lower` rests on, if it has one
 
 
 class GuardrailLift(Record):
@@ -78,18 +80,30 @@ class PolicySummary(Record, extra="allow"):
     warnings: tuple[Finding, ...] = ()
 
 
-def summarise(plan: Plan, statistics: Statistics, confidence: float = 0.95, is_segment: bool = False) -> PolicySummary:
+def summarise(
+    plan: Plan,
+    statistics: Statistics,
+    confidence: float = 0.95,
+    is_segment: bool = False,
+    alpha: float | None = None,
+    asymptotic: bool = False,
+) -> PolicySummary:
+    """The lifts' lower bounds err with probability `alpha`, which is by default 1 − `confidence`."""
     if not statistics.rows:
         return PolicySummary()
-    estimators = Estimators(plan, statistics, confidence)
+    estimators, error_rate = Estimators(plan, statistics, confidence), alpha or 1 - confidence
 
     def lift(comparison: Comparison | None) -> Lift | None:
         if comparison is None:
             return None
-        plain = estimators.lift(comparison)
+        plain, is_normal = estimators.lift(comparison), asymptotic and not comparison.outcome
         return Lift(
             **plain.model_dump(include={"value", "stderr", "low", "high"}),
-            lower=lift_lower_bound(plan, statistics, comparison, 1 - confidence, use_grid=is_segment),
+            lower=normal_interval(estimators, comparison, error_rate)[0]
+            if is_normal
+            else lift_lower_bound(plan, statistics, comparison, error_rate, is_segment),
+            lower_kind="asymptotic" if is_normal else "finite_sample",
+            controlled=estimators.steady_lift(comparison, 0.0) if comparison.control else None,
             beta_ips=estimators.beta_lift(comparison),
         )
 

@@ -4,23 +4,34 @@ A scan computes `row_terms`, adds them up within each unit, computes `unit_total
 independent, each row is a unit.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .estimators import estimators_for
-from .estimators.base import WEIGHT, lift_terms
+from .estimators.base import REWARD, WEIGHT, lift_terms, steady_terms
 from .estimators.costs import SPENT
-from .plan import Comparison, Form, Plan
-from .rows import Array, Namespace, Rows
-from .statistics import pair_name
+from .plan import Plan
+from .rows import Array, Namespace, Rows, Term
+from .stakes import excess_terms, stake, stake_name
+from .statistics import BUCKET, pair_name
+from .wealth import EXACT_BETS
 
-# Large bets have their log-wealth summed exactly. For small ones a bound from two moments is nearly as tight.
-EXACT_BETS = (0.75, 0.25, 0.08)
-SMALL_BETS = (0.025, 0.008, 0.0025, 0.0007, 0.00015)
 WEIGHT_EDGES = (0.1, 0.5, 2.0, 5.0, 10.0, 30.0, 100.0, 1000.0)
 # (budget − cost) / (highest cost − budget), which is at least −1.
 SAVED = "saved"
 # Only so that squares stay finite. Lowering a candidate's weight can only lower its bound.
 MAX_WEIGHT = 1e100
+
+# What a change of logger shows in, with none of the rewards' noise.
+LOGGER_MARKS = (
+    Term("propensity", lambda xp, plan, rows: rows.propensity),
+    Term("overlap", lambda xp, plan, rows: xp.minimum(rows.ratio * rows.propensity, 1.0)),
+)
+# 0 in every row that the champion logged.
+STRAYED = Term(
+    "strayed",
+    lambda xp, plan, rows: xp.where(xp.maximum(rows.champion_ratio - 1, 1 - rows.champion_ratio) > 1e-4, 1.0, 0.0),
+)
 
 
 @dataclass(frozen=True)
@@ -30,37 +41,18 @@ class RowTerms:
     maxima: dict[str, Array]
 
 
-def bounded_gain(xp: Namespace, form: Form, rows: Rows, reward: Array, floor: float | None) -> Array:
-    """A term that is at least -1, and whose mean is the lift (times `floor` in that form).
-
-    Where either policy takes actions that the logger never does, the mean is less than the lift, which is the safe
-    side. The floor form is the exception: it relies on the logger giving every action at least the floor, so its
-    bound is lowered where the log shows otherwise.
-    """
-    w, other = rows.ratio, rows.champion_ratio
-    if form == "logger":
-        return (w - 1) * reward
-    if form == "floor":
-        return (w - other) * reward * floor
-    if form == "complement":
-        return w * reward + other * (1 - reward) - 1
-    return xp.maximum(w - other, 0.0) * reward + xp.maximum(-(w - other), 0.0) * (1 - reward) - rows.distance
-
-
-def bounded_name(comparison: Comparison, form: Form) -> str:
-    return lift_terms(comparison)[0] if form == "logger" else f"{form}:{comparison.key}"
+def _day_terms(plan: Plan) -> tuple[Term, ...]:
+    return (*LOGGER_MARKS, *([STRAYED] if plan.comparison("champion") else [])) if plan.by_day else ()
 
 
 def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
     w, terms = rows.ratio, {term: None for one in estimators_for(plan).values() for term in one.terms}
-    moments: dict[str, Array] = {term: term.of_rows(xp, plan, rows) for term in terms}
+    moments: dict[str, Array] = {term: term.of_rows(xp, plan, rows) for term in (*terms, *_day_terms(plan))}
     sums = {f"reward:{index}": rows.rewards[index] for index in range(1, len(plan.outcomes))}
-    for comparison in plan.comparisons:
-        outcome = rows.rewards[comparison.outcome]
+    for index, comparison in enumerate(plan.comparisons):
         moments |= {term: term.of_rows(xp, plan, rows) for term in lift_terms(comparison)}
-        if comparison.reference == "champion":
-            for form in comparison.forms:
-                moments[bounded_name(comparison, form)] = bounded_gain(xp, form, rows, outcome, plan.propensity_floor)
+        moments[stake_name(comparison)] = stake(xp, comparison, rows, index)
+        sums |= excess_terms(xp, comparison, rows) if plan.is_pilot else {}
 
     if rows.weight is not None:
         moments = {name: term * rows.weight for name, term in moments.items()} | {"size": rows.weight}
@@ -92,16 +84,11 @@ def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
     groups: list[list[str]] = [list(estimator.terms) for estimator in estimators_for(plan).values()]
     for comparison in plan.comparisons:
         gain, control = lift_terms(comparison)
-        groups += [[gain, control], [WEIGHT, control]]
+        groups += [[gain, control], [WEIGHT, control], list(steady_terms(comparison))]
+    groups += [[term] for term in _day_terms(plan)]
     if plan.unit_cap is not None:
         groups = [[*group, "size"] for group in groups]
     return sorted({(a, b) for group in groups for a in group for b in group if a <= b})
-
-
-def exact_bets(plan: Plan, comparison: Comparison) -> tuple[float, ...]:
-    if comparison.bet is None:
-        return EXACT_BETS
-    return (comparison.bet, *(EXACT_BETS if plan.always_grid else ()))
 
 
 def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, Array]:
@@ -109,14 +96,28 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
     pairs = moment_pairs(plan)
     totals = {f"mean:{name}": unit[name] for name in sorted({name for pair in pairs for name in pair})}
     totals |= {f"product:{pair_name(a, b)}": unit[a] * unit[b] for a, b in pairs}
-    bounded = {bounded_name(one, form): exact_bets(plan, one) for one in plan.comparisons for form in one.forms}
+    stakes = {stake_name(one): unit[stake_name(one)] * (1 / one.most_lost) for one in plan.comparisons}
     if (costs := plan.costs) and costs.is_exact and costs.budget is not None and costs.budget < costs.highest:
         saved = -unit[SPENT] + (costs.budget if plan.unit_cap is None else unit["size"] * costs.budget)
-        unit, bounded = unit | {SAVED: saved / (costs.highest - costs.budget)}, bounded | {SAVED: EXACT_BETS}
-    for name, bets in bounded.items():
-        stake = unit[name] if plan.unit_cap is None else unit[name] / xp.maximum(unit["size"], plan.unit_cap)
-        totals |= {f"stake:{name}": stake, f"stake_squared:{name}": stake * stake}
-        totals |= {f"wealth:{name}:{bet}": xp.log1p(stake * bet) for bet in bets}
+        stakes[SAVED] = saved / (costs.highest - costs.budget)
     if plan.unit_cap is not None:
+        size, mean_reward = xp.maximum(unit["size"], plan.unit_cap), unit[REWARD] / unit["size"]
+        stakes, share = {name: one / size for name, one in stakes.items()}, unit["size"] / size
+        totals |= {"share": share, "share_squared": share * share}
+        totals |= {f"stake_share:{name}": one * share for name, one in stakes.items()}
+        totals |= {"unit_reward": mean_reward, "unit_reward_squared": mean_reward * mean_reward}
         totals["over_cap"] = xp.maximum(unit["size"] - plan.unit_cap, 0.0)
+    for name, one in stakes.items():
+        totals |= {f"stake:{name}": one, f"stake_squared:{name}": one * one}
+        totals |= {f"wealth:{name}:{bet}": xp.log1p(one * bet) for bet in EXACT_BETS}
     return totals
+
+
+def kept_in(table: str, plan: Plan, totals: Iterable[str]) -> list[str]:
+    """Which of the totals a table stores."""
+    if table == BUCKET:
+        return [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
+    lifts = [term for one in plan.comparisons if not one.outcome for term in steady_terms(one)]
+    wanted = {*lifts, *_day_terms(plan), REWARD, "size"}
+    moments = (key for key in totals if key.startswith(("mean:", "product:")))
+    return [key for key in moments if wanted.issuperset(key.partition(":")[2].split("*"))]

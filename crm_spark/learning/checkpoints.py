@@ -16,7 +16,7 @@ from crm_spark.folder import Folder
 
 from . import ranks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 State = dict[str, Tensor]
 
 

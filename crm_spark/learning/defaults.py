@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,11 +11,13 @@ from crm_spark.config.schema import Learning, PolicySettings
 from crm_spark.errors import ConfigError
 from crm_spark.objectives import OBJECTIVES, REWARD_MODEL
 from crm_spark.objectives.base import TrainFold
-from crm_spark.policy.network import Perceptron, build_network
+from crm_spark.policy.forms import build_network
+from crm_spark.policy.network import Perceptron
 from crm_spark.policy.spec import Spec
 
 from .recipe import WARM_START, Member, Recipe, Schedule
 from .sweep import without_hidden_layers
+from .table import why_not_a_table
 
 # (weight decay, input noise, embedding rate): a reward model is fitted with each, and the held-out rows choose.
 # Where feedback is scarce, embeddings at the full rate fit each id's noise long before the dense layers have learned.
@@ -41,7 +44,7 @@ def _is_linear(spec: Spec) -> bool:
 def _may_narrow(spec: Spec) -> bool:
     inputs, is_default = spec.inputs, spec.hidden == PolicySettings().hidden
     is_table = all(feature.kind in ("number", "category") for feature in inputs.features)
-    is_small = inputs.dense_width <= FEW_INPUTS and not (inputs.slots or spec.actions.item_inputs.features)
+    is_small = inputs.dense_width <= FEW_INPUTS and not spec.actions.item_inputs.features
     return is_default and is_table and is_small
 
 
@@ -81,7 +84,7 @@ def reward_models_for(settings: Learning, spec: Spec, is_rival: bool = False) ->
 
 
 def policies_for(settings: Learning, fold: TrainFold) -> tuple[Member, ...]:
-    fixed = {"weight_decay": settings.weight_decay, "input_noise": settings.input_noise}
+    fixed: dict[str, Any] = {"weight_decay": settings.weight_decay, "input_noise": settings.input_noise}
     runs = ((name, run) for name in settings.objectives for run in OBJECTIVES[name].grid(settings, fold))
     return tuple(dict.fromkeys(Member(name, **fixed | run) for name, run in runs))
 
@@ -108,7 +111,17 @@ def recipe_for(
         warm_start = replace(reward_models[len(reward_models) // 2], objective=WARM_START)
         warm_starts = (warm_start,) if policies and settings.warm_start and not is_warm else ()
         rate = WARM_EMBEDDING_RATE if warm_starts and spec.hidden else 1.0
-        return Recipe(schedule, policies, reward_models, warm_starts, settings.normaliser_band, max_embedding_rate=rate)
+        return Recipe(
+            schedule,
+            policies,
+            reward_models,
+            warm_starts,
+            settings.normaliser_band,
+            max_embedding_rate=rate,
+            min_ess=settings.min_ess,
+            may_blend=settings.blend and not is_warm and spec.module is None,
+            is_plain=settings.is_plain or is_warm or not settings.warm_start,
+        )
 
     main, size = recipe(spec, is_rival=False), _weights_in(spec)
     if (total := size * (len(policies) + len(main.reward_models))) > limits.SWEEP_WEIGHTS:
@@ -119,5 +132,10 @@ def recipe_for(
     # A linear table has a column for each action, so with many actions it is not the smaller model.
     if try_linear and spec.hidden and spec.module is None and _weights_in(without_hidden_layers(spec)) <= 1.1 * size:
         rival = recipe(without_hidden_layers(spec), is_rival=True)
-        return replace(main, linear_rival=rival, hidden_if_noisy=NARROW_HIDDEN if _may_narrow(spec) else None)
+        return replace(
+            main,
+            linear_rival=rival,
+            hidden_if_noisy=NARROW_HIDDEN if _may_narrow(spec) else None,
+            is_table=_may_narrow(spec) and not why_not_a_table(spec),
+        )
     return main

@@ -15,6 +15,7 @@ from .checkpoints import Checkpoints, part_of, under
 from .hardware import has_bfloat16
 from .losses import Loss
 from .normaliser import NormaliserCheck
+from .outcome import Trained
 from .recipe import Member, Schedule
 from .shard import Shard
 from .stack import Stack
@@ -26,16 +27,6 @@ RISING_SHARE = 0.05
 AVERAGING_INTERVAL = 4
 CURVE_POINTS = 100
 HELD_OUT_BATCH_ROWS = 1024
-
-
-@dataclass(frozen=True)
-class Trained:
-    member: Member
-    weights: Weights
-    curve: list[tuple[int, float]]  # step, mean training loss since the previous point
-    kept_epoch: float
-    held_out_score: float | None
-    diverged: bool
 
 
 @dataclass
@@ -65,7 +56,9 @@ class Loop:
         start: Weights,
         on_progress: Callable[[float], None],
         check: NormaliserCheck | None = None,
+        stop_at: Sequence[float] = (),
     ) -> list[Trained]:
+        """With no held-out rows, `stop_at` may give the epoch at which each member is kept."""
         schedule = replace(schedule, early_stopping=schedule.early_stopping and self._can_check)
         start = {name: value.to(self._train.device) for name, value in start.items()}
         stack = Stack(network, start, members, self._has_bfloat16 if schedule.bfloat16 is None else schedule.bfloat16)
@@ -75,7 +68,8 @@ class Loop:
         steps, batch_weight = epoch_steps * schedule.epochs, self._weight / epoch_steps
         # Checks are denser at first, where a model that overfits quickly has its best moment.
         checks = {math.ceil(steps * (n / CHECKS) ** 2) for n in range(1, CHECKS + 1) if schedule.early_stopping}
-        checks.add(steps)
+        stops = [min(steps, max(1, round(epoch * epoch_steps))) for epoch in stop_at]
+        checks = set(stops) or checks | {steps}
 
         while not at.is_finished:
             # Seeded afresh, so that an epoch does not depend on the process that ran the one before.
@@ -91,7 +85,10 @@ class Loop:
                     at.curve.append((step, torch.tensor(at.recent_losses).mean(0).tolist()))
                     at.recent_losses.clear()
                     on_progress(step / steps)
-                if step in checks:
+                if step in stops:
+                    best.keep(stack.averaged_weights(), torch.tensor(stops) == step, step)
+                    at.is_finished = step == max(stops)
+                elif step in checks:
                     weights, everyone = stack.averaged_weights(), torch.ones(len(members), dtype=torch.bool)
                     admissible = check(weights) if check and schedule.early_stopping else everyone
                     scores = self._held_out_scores(network, objective, weights)
@@ -99,8 +96,8 @@ class Loop:
                     is_past_best = bool(((best.checks_past_best >= PATIENCE_CHECKS) | stack.diverged).all())
                     # Policies always finish: they often dip while the rate is high, and recover as it falls.
                     at.is_finished = step == steps or (check is None and is_past_best)
-                    if at.is_finished:
-                        break
+                if at.is_finished:
+                    break
             at.epochs_done += 1
             stack.share_buffers()
             self._save(stage, stack, best, objective, at)

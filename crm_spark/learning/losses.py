@@ -23,6 +23,7 @@ from .shard import LoggedBatch
 # Keeps w² inside float32, whatever the propensity.
 MAX_LOG_WEIGHT = 20.0
 MOMENT_MEMORY_STEPS = 20
+REVIVED_BELOW = 0.05  # of a weight
 MOST_FIGURES = 6  # that `terms` returns for a member
 
 Function = TypeVar("Function")
@@ -103,6 +104,11 @@ class Counterfactual(Loss):
         self._translation = per_member(members, "translation", 1.0) - mean_loss
         self._penalty = per_member(members, "variance_penalty")
         self._log_clip = per_member(members, "clip", math.inf).log().clamp(max=MAX_LOG_WEIGHT).float()[:, None]
+        self._stiffness, self._revival = (
+            per_member(members, "stiffness"),
+            per_member(members, "revival").float()[:, None],
+        )
+        self._follows = per_member(members, "follows_baseline").float()[:, None]
         self._setting = cache(lambda name: per_member(members, name, 1.0).float()[:, None])
         self._row_losses = _by_function([member.traits.row_loss for member in members])
         self._risks = _by_function([member.traits.risk for member in members])
@@ -112,7 +118,9 @@ class Counterfactual(Loss):
         # Training starts from the logger's means. Where the slopes do not depend on the means, they stay as they are.
         logger = torch.tensor([[1.0, 0, 0, 0, 0]] * len(members), dtype=torch.float64)
         self._slopes = self._risk_and_slopes(logger, 0.0)[1]
-        self._curved = bool(self._penalty.any()) or not self._slopes.equal(self._risk_and_slopes(logger + 1, 0.0)[1])
+        self._curved = bool(self._penalty.any() | self._stiffness.any()) or not self._slopes.equal(
+            self._risk_and_slopes(logger + 1, 0.0)[1]
+        )
 
     def terms(self, outputs: Tensor, batch: LoggedBatch) -> tuple[Tensor, Tensor]:
         log_ratio = self._distribution.log_probability(outputs, batch.inputs) - batch.log_propensity
@@ -122,6 +130,11 @@ class Counterfactual(Loss):
         losses = ratio * (self._slopes[:, :2] @ powers[:2])
         if self._curved:
             losses = losses + ratio.square() * (self._slopes[:, 2:] @ powers)
+        if self._follows.any():
+            losses = losses + ratio * self._follows * (self._usual_reward(batch) + self._mean_loss - 1)
+        if self._revival.any():  # w's own gradient vanishes with it
+            merit = (self._translation.float()[:, None] - loss).clamp(min=0)
+            losses = losses - self._revival * merit * log_ratio.clamp(-1e3, math.log(REVIVED_BELOW))
         rows = Rows(ratio, batch.loss, self._setting, lambda: self._doubly_robust(outputs, batch, ratio, 0.0))
         for row_loss, its_members in self._row_losses.items():
             losses = torch.where(its_members[:, None], row_loss(rows), losses)
@@ -154,6 +167,7 @@ class Counterfactual(Loss):
         for function, its_members in self._risks.items():
             value, variance = function(Moments(self._translation, self._mean_loss, *point.unbind(1)))
             risk = torch.where(its_members, value + penalty * (variance.clamp(min=1e-18) / self._rows).sqrt(), risk)
+        risk = risk + self._stiffness * point[:, 0].clamp(min=1e-6).log().square() / 2
         return risk.detach().float(), torch.autograd.grad(risk.sum(), point)[0].float()
 
     def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
@@ -161,6 +175,14 @@ class Counterfactual(Loss):
         # Clipping at √n bounds the noise that one rare row brings to the choice of a checkpoint.
         ratio = (log_probability - batch.log_propensity).clamp(max=math.log(self._rows) / 2).exp()
         return self._doubly_robust(outputs, batch, ratio, self._exploration)
+
+    def _usual_reward(self, batch: LoggedBatch) -> Tensor:
+        """Each row's predicted reward, whatever the action."""
+        assert self._baseline is not None
+        predicted = self._baseline(batch)
+        return self._distribution.expected_reward(
+            predicted, self._distribution.probabilities(0 * predicted, batch.inputs)
+        )
 
     def _doubly_robust(self, outputs: Tensor, batch: LoggedBatch, ratio: Tensor, exploration: float) -> Tensor:
         if self._baseline is None:

@@ -30,14 +30,22 @@ def union(slots: Tensor, size: int) -> Tensor:
     return held.nonzero().squeeze(1)
 
 
-def from_first(content: bytes) -> bytes:
-    """Rank 0's bytes, on every rank."""
-    size = int(add_up(torch.tensor(len(content) if rank() == 0 else 0)))
+def from_rank(source: int, content: bytes) -> bytes:
+    """One rank's bytes, on every rank."""
+    size = int(add_up(torch.tensor(len(content) if rank() == source else 0)))
     if world_size() == 1 or not size:
         return content[:size]
-    shared = torch.frombuffer(bytearray(content if rank() == 0 else size), dtype=torch.uint8)
-    dist.broadcast(shared, 0)
+    shared = torch.frombuffer(bytearray(content if rank() == source else size), dtype=torch.uint8)
+    dist.broadcast(shared, source)
     return shared.numpy().tobytes()
+
+
+def from_first(content: bytes) -> bytes:
+    return from_rank(0, content)
+
+
+def from_all(content: bytes) -> list[bytes]:
+    return [from_rank(source, content) for source in range(world_size())]
 
 
 def own_place(count: int) -> tuple[slice, int]:

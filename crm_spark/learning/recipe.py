@@ -21,6 +21,11 @@ class Member:
     weight_decay: float | None = None
     input_noise: float | None = None
     embedding_rate: float | None = None  # the share of the full learning rate at which embedding tables move
+    model: str | None = None  # for a reward model that is not one network: what it is
+    # BanditNet's additions to its paper.
+    follows_baseline: bool = False  # its translation is an offset from each row's own predicted loss
+    stiffness: float | None = None  # of a spring that holds its training S at 1
+    revival: float | None = None  # of the gradient that is left to a rewarded action whose probability has vanished
 
     @property
     def traits(self) -> Objective:
@@ -53,3 +58,7 @@ class Recipe:
     # The layers to use instead if that rival finds the feedback to be mostly noise.
     hidden_if_noisy: tuple[int, ...] | None = None
     max_embedding_rate: float = 1.0  # of the policies that start from the reward model
+    min_ess: float = 0.0
+    may_blend: bool = False
+    is_table: bool = False  # so that where feedback is mostly noise, a table for each column is tried
+    is_plain: bool = True  # else policies build on the reward model where feedback is mostly noise

@@ -1,6 +1,7 @@
 """One rank's encoded rows: spilled to a local file once, then streamed in shuffled windows."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ class Shard:
     """Append batches, `seal`, then read. Memory is one window of blocks, whatever the number of rows."""
 
     def __init__(self, path: Path, schema: pa.Schema, device: torch.device = CPU) -> None:
-        self._path, self._schema, self.device = path, schema, device
+        self._path, self.schema, self.device = path, schema, device
         self._writer = pa.ipc.new_file(str(path), schema)
         self.rows = 0
         self.weight = 0.0
@@ -51,9 +52,17 @@ class Shard:
         # Not mapped: spark.executor.pyspark.memory and YARN would both count the whole file as this worker's memory.
         self._reader = pa.ipc.open_file(pa.OSFile(str(self._path)))
 
+    def on_cpu(self) -> "Shard":
+        other = copy(self)
+        other.device = CPU
+        return other
+
+    def blocks(self) -> Iterator[pa.RecordBatch]:
+        return map(self._reader.get_batch, range(self._reader.num_record_batches))
+
     def in_order(self, batch_rows: int) -> Iterator[LoggedBatch]:
         steps = -(-self.rows // batch_rows)
-        return self._batches(map(self._reader.get_batch, range(self._reader.num_record_batches)), steps)
+        return self._batches(self.blocks(), steps)
 
     def shuffled(self, steps: int, rng: np.random.Generator) -> Iterator[LoggedBatch]:
         """Every row once, in exactly `steps` batches, so that ranks with uneven or empty shards stay in step."""
@@ -66,7 +75,7 @@ class Shard:
             yield window.take(rng.permutation(len(window)))
 
     def _batches(self, source: Iterator[pa.RecordBatch], steps: int) -> Iterator[LoggedBatch]:
-        waiting = pa.RecordBatch.from_pylist([], self._schema)
+        waiting = pa.RecordBatch.from_pylist([], self.schema)
         for step in range(steps):
             size = self.rows * (step + 1) // steps - self.rows * step // steps
             while len(waiting) < size:

@@ -42,11 +42,15 @@ class BestCheckpoints:
         score, mean_gain, mean_square = sums[1:] / rows
         stderr = ((mean_square - mean_gain.square()).clamp(min=0) / rows).sqrt()
         kept = (competes & (mean_gain >= -TOLERANCE * stderr)) | always_keep
-        for name, value in weights.items():
-            self.weights[name][kept] = value[kept]
-        self.steps[kept], self.scores[kept] = step, score[kept]
+        self.keep(weights, kept, step)
+        self.scores[kept] = score[kept]
         self.checks_past_best = (self.checks_past_best + 1) * (mean_gain < -OVERFIT_STDERRS * stderr)
         self._peak = torch.where((competes & (mean_gain > 0))[:, None], row_scores, peak)
+
+    def keep(self, weights: Weights, members: Tensor, step: int) -> None:
+        for name, value in weights.items():
+            self.weights[name][members] = value[members]
+        self.steps[members] = step
 
     def _figures(self) -> State:
         figures = {"steps": self.steps, "scores": self.scores, "checks_past_best": self.checks_past_best}

@@ -2,66 +2,41 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from crm_spark.objectives import REWARD_MODEL
 from crm_spark.policy.distributions import build_distribution
-from crm_spark.policy.network import Network, Weights, build_network
+from crm_spark.policy.forms import build_network
+from crm_spark.policy.network import Network, Weights
 from crm_spark.policy.spec import Spec
 
-from .checkpoints import Checkpoints, pack, part_of, under, unpack
+from . import ranks
+from .advantages import Advantages
+from .blending import blend_of_models, blend_with_policies, stacked
+from .checkpoints import Checkpoints
+from .direct import as_trained
 from .hardware import CPU, computing_on
-from .loop import Loop, Trained
+from .loop import Loop
 from .losses import Counterfactual, Supervised
 from .normaliser import NormaliserCheck
-from .recipe import Member, Recipe
+from .outcome import Shape, SweepOutcome, Trained, best_of
+from .recipe import Member, Recipe, Schedule
 from .shard import LoggedBatch, Shard
+from .table import Table
 
 SHORTENED_SHARE = 1 / 3
 # At the full rate, the first steps would undo the warm start.
 WARM_RATE_FACTOR = 0.4
 # Of the progress bar: the linear models' part, and the network's reward models' and warm start's.
 LINEAR_SHARE, SUPERVISED_SHARE = 0.1, 0.5
-# Feedback is mostly noise where a linear model explains less than this share of its variance.
-NOISY_BELOW = 0.2
-
-
-@dataclass(frozen=True)
-class SweepOutcome:
-    policies: list[Trained]
-    reward_models: list[Trained]
-    is_linear: bool = False  # the recipe's linear rival predicted better, so every member has no hidden layer
-    resumed_epochs: int = 0
-    was_stored: bool = False  # an earlier attempt had finished training
-    hidden: tuple[int, ...] | None = None  # every member's layers, where they are narrower than the template's
-
-    def to_bytes(self) -> bytes:
-        members = [*self.policies, *self.reward_models]
-        weights = {k: v for index, one in enumerate(members) for k, v in under(str(index), one.weights).items()}
-        details = {"is_linear": self.is_linear, "resumed_epochs": self.resumed_epochs, "policies": len(self.policies)}
-        stripped = [asdict(replace(one, weights={})) for one in members]
-        return pack(weights, details | {"hidden": self.hidden, "members": stripped})
-
-    def spec(self, template: Spec) -> Spec:
-        """That of the members."""
-        return template.model_copy(update={"hidden": () if self.is_linear else self.hidden or template.hidden})
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> "SweepOutcome":
-        weights, details = unpack(content)
-        members = []
-        for index, one in enumerate(details.pop("members")):
-            one |= {"member": Member(**one["member"]), "curve": [tuple(point) for point in one["curve"]]}
-            members.append(Trained(**one | {"weights": part_of(str(index), weights)}))
-        count, hidden = details.pop("policies"), details.pop("hidden", None)
-        return cls(members[:count], members[count:], **details, hidden=tuple(hidden) if hidden else None)
-
-
-def best_of(trained: Sequence[Trained]) -> Trained | None:
-    sound = [one for one in trained if not one.diverged]
-    return max(sound, key=lambda one: one.held_out_score or 0.0, default=None)
+# Where feedback is mostly noise, a policy starts as the reward model with its outputs scaled by this much.
+START_SCALE = 30.0
+# And then moves slowly, since it can fit that noise far sooner than it can improve on the start.
+NOISY_RATE_FACTOR, EFFECTS_RATE_FACTOR, NOISY_EPOCHS = 0.02, 0.001, 2
+ADDITIVE, SINGLE_ACTION = (Member(REWARD_MODEL, model=name) for name in ("additive", "single action"))
 
 
 def without_hidden_layers(spec: Spec) -> Spec:
@@ -79,76 +54,158 @@ def train_sweep(
 ) -> SweepOutcome:
     """`start` replaces the first weights: of the warm start if the recipe has one, and else of the policies."""
     with computing_on(train.device):
-        return _train_stages(spec, recipe, train, held_out, start, on_progress, checkpoints)
+        return Sweep(train, held_out, start, on_progress, checkpoints).run(spec, recipe)
 
 
-def _first_weights(network: Network, seed: int) -> Weights:
+def first_weights(network: Network, seed: int) -> Weights:
     with CPU:  # so that a seed means the same on every device
         return network.initial_weights(seed)
 
 
-def _train_stages(
-    spec: Spec,
-    recipe: Recipe,
-    train: Shard,
-    held_out: Shard,
-    start: Weights | None,
-    on_progress: Callable[[float], None],
-    checkpoints: Checkpoints | None,
-) -> SweepOutcome:
-    loop, distribution, mean_loss = Loop(train, held_out, checkpoints), build_distribution(spec), 1 - spec.reward_mean
+class Sweep:
+    def __init__(
+        self,
+        train: Shard,
+        held_out: Shard,
+        start: Weights | None,
+        on_progress: Callable[[float], None],
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        self._train, self._held_out, self._start, self._on_progress = train, held_out, start, on_progress
+        self.loop = Loop(train, held_out, checkpoints)
 
-    def progress(first: float, last: float) -> Callable[[float], None]:
-        return lambda done: on_progress(first + done * (last - first))
+    def _progress(self, first: float, last: float) -> Callable[[float], None]:
+        return lambda done: self._on_progress(first + done * (last - first))
 
-    def supervised(stage: str, spec: Spec, recipe: Recipe, *shares: float) -> tuple[list[Trained], Trained | None]:
+    def run(self, spec: Spec, recipe: Recipe) -> SweepOutcome:
+        rival, share = recipe.linear_rival, (SUPERVISED_SHARE if recipe.policies else 1.0) * bool(recipe.reward_models)
+        linear = (
+            self.supervised("linear", without_hidden_layers(spec), rival, (0, LINEAR_SHARE)) if rival else ([], None)
+        )
+        is_noisy = (best := best_of(linear[0])) is not None and best.finds_only_noise(spec)
+        hidden, shares = recipe.hidden_if_noisy if is_noisy else None, (LINEAR_SHARE if rival else 0, share)
+        spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
+        if is_noisy and recipe.is_table and not recipe.is_plain:
+            outcome = self._on_a_noisy_table(spec, recipe, shares)
+            return replace(outcome, resumed_epochs=self.loop.resumed_epochs, hidden=hidden)
+
+        models, warm = self.supervised("supervised", spec, recipe, shares)
+        best = best_of([*models, *linear[0]])
+        is_linear = any(one is best for one in linear[0])
+        if rival and is_linear:
+            spec, recipe, (models, warm) = without_hidden_layers(spec), rival, linear
+        blend = blend_of_models(spec, models, self._held_out) if recipe.may_blend else None
+        policies, others = self._policies(spec, recipe, best, warm, share), []
+        if recipe.may_blend and best and policies and not best.finds_only_noise(spec):
+            risk, rows = (
+                self.risk(spec, [policies[0].member], best),
+                int(ranks.add_up(torch.tensor(self._held_out.rows))),
+            )
+            others = [blend_with_policies(spec, blend or best, models, policies, risk, self._held_out, rows)]
+        models, kept = [*models, *filter(None, [blend])], list(filter(None, others))
+        return SweepOutcome(policies, models, is_linear, self.loop.resumed_epochs, hidden=hidden, others=kept)
+
+    def _on_a_noisy_table(self, spec: Spec, recipe: Recipe, shares: tuple[float, float]) -> SweepOutcome:
+        """One network still competes, in case the signal is strong and only too tangled for a linear model."""
+        middle = recipe.reward_models[len(recipe.reward_models) // 2]
+        (network,), _ = self.supervised(
+            "supervised", spec, replace(recipe, reward_models=(middle,), warm_starts=()), shares
+        )
+        additive, single = self.on_table(spec)
+        is_clear = not (network.diverged or network.finds_only_noise(spec)) and best_of([additive, network]) is network
+        best, other = (network, additive) if is_clear else (additive, network)
+        policies = self._policies(spec, recipe, best, None, shares[1])
+        return SweepOutcome(policies, [replace(best, precedence=1)], others=[other, single])
+
+    def on_table(self, spec: Spec) -> list[Trained]:
+        with CPU:
+            advantages = Advantages.of(spec, Table.of(spec, self._train))
+            fitted = {ADDITIVE: advantages.weights(advantages.additive()), SINGLE_ACTION: advantages.weights(None)}
+            return [as_trained(spec, member, weights, self._held_out) for member, weights in fitted.items()]
+
+    def supervised(
+        self, stage: str, spec: Spec, recipe: Recipe, shares: tuple[float, float], stop_at: Sequence[float] = ()
+    ) -> tuple[list[Trained], Trained | None]:
+        """The reward models, and the warm start."""
         members, network = (*recipe.reward_models, *recipe.warm_starts), build_network(spec)
         if not members:
             return [], None
-        first = start if start and recipe.warm_starts else _first_weights(network, recipe.schedule.seed)
-        objective = Supervised(members, distribution, threshold=mean_loss)
-        fitted = loop.fit(stage, network, recipe.schedule, members, objective, first, progress(*shares))
+        first = (
+            self._start
+            if self._start and (recipe.warm_starts or stop_at)
+            else first_weights(network, recipe.schedule.seed)
+        )
+        objective = Supervised(members, build_distribution(spec), threshold=1 - spec.reward_mean)
+        fitted = self.loop.fit(
+            stage, network, recipe.schedule, members, objective, first, self._progress(*shares), stop_at=stop_at
+        )
         return fitted[: len(recipe.reward_models)], best_of(fitted[len(recipe.reward_models) :])
 
-    rival = recipe.linear_rival
-    linear = supervised("linear", without_hidden_layers(spec), rival, 0, LINEAR_SHARE) if rival else ([], None)
-    hidden = recipe.hidden_if_noisy if _is_mostly_noise(best_of(linear[0]), spec) else None
-    spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
-    fitted_share = (SUPERVISED_SHARE if recipe.policies else 1.0) if recipe.reward_models else 0.0
-    reward_models, warm = supervised("supervised", spec, recipe, LINEAR_SHARE if rival else 0, fitted_share)
-    reward_model = best_of([*reward_models, *linear[0]])
-    is_linear = any(one is reward_model for one in linear[0])
-    if rival and is_linear:
-        spec, recipe, (reward_models, warm) = without_hidden_layers(spec), rival, linear
-    if not recipe.policies:
-        return SweepOutcome([], reward_models, is_linear, loop.resumed_epochs, hidden=hidden)
+    def risk(self, spec: Spec, members: Sequence[Member], model: Trained | None) -> Counterfactual:
+        network = build_network(model.spec(spec) if model else spec)
+        weights = {name: one.to(self._train.device) for name, one in model.weights.items()} if model else {}
 
-    network, schedule = build_network(spec), recipe.schedule
+        @torch.no_grad()
+        def baseline(batch: LoggedBatch) -> Tensor:
+            return network(weights, batch.inputs)
 
-    @torch.no_grad()
-    def baseline(batch: LoggedBatch) -> Tensor:
-        assert reward_model is not None
-        return network(reward_model.weights, batch.inputs)
+        distribution, mean_loss = build_distribution(spec), 1 - spec.reward_mean
+        return Counterfactual(
+            members, distribution, self.loop.rows, mean_loss, spec.exploration, baseline if model else None
+        )
 
-    members = [_regularised_like(reward_model, member, recipe.max_embedding_rate) for member in recipe.policies]
-    risk = Counterfactual(
-        members, distribution, loop.rows, mean_loss, spec.exploration, baseline if reward_model else None
-    )
-    if schedule.shorten and reward_model is not None:
-        epochs = math.ceil(min(max(2.0, reward_model.kept_epoch), SHORTENED_SHARE * schedule.epochs))
-        schedule = replace(schedule, epochs=epochs)
-    if start or warm:
-        schedule = replace(schedule, learning_rate=schedule.learning_rate * WARM_RATE_FACTOR)
-    first = _warm_weights(members, warm, reward_model) if warm else start or _first_weights(network, schedule.seed)
-    check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band)
-    policies = loop.fit("policies", network, schedule, members, risk, first, progress(fitted_share, 1), check)
-    return SweepOutcome(policies, reward_models, is_linear, loop.resumed_epochs, hidden=hidden)
+    def _policies(
+        self, spec: Spec, recipe: Recipe, model: Trained | None, warm: Trained | None, done: float
+    ) -> list[Trained]:
+        if not recipe.policies:
+            return []
+        members = [_regularised_like(model, member, recipe.max_embedding_rate) for member in recipe.policies]
+        shape: Shape = {}
+        start = self._start
+        if model and not recipe.is_plain and (model.finds_only_noise(spec) or model.shape or not (warm or start)):
+            members = [_on_the_reward_model(member, model) for member in members if not member.stiffness]
+            shape, start = {**model.shape, "scale": START_SCALE}, model.weights
+        elif warm:
+            starts = [(model or warm) if member.traits.starts_from_reward_model else warm for member in members]
+            start = stacked(starts)
+        schedule = policy_schedule(recipe.schedule, spec, model, shape, is_warm=bool(start))
+        return self.counterfactual("policies", spec, recipe, schedule, members, model, shape, start, done)
+
+    def counterfactual(
+        self,
+        stage: str,
+        spec: Spec,
+        recipe: Recipe,
+        schedule: Schedule,
+        members: Sequence[Member],
+        model: Trained | None,
+        shape: Shape,
+        start: Weights | None,
+        done: float,
+    ) -> list[Trained]:
+        network = build_network(Spec.model_validate(dict(spec) | dict(shape)))
+        check = NormaliserCheck(spec, network, members, self._train, recipe.normaliser_band, recipe.min_ess)
+        first, risk = start or first_weights(network, schedule.seed), self.risk(spec, members, model)
+        fitted = self.loop.fit(stage, network, schedule, members, risk, first, self._progress(done, 1), check)
+        return [replace(one, shape=shape) for one in fitted]
 
 
-def _is_mostly_noise(linear: Trained | None, spec: Spec) -> bool:
-    if linear is None or linear.held_out_score is None:
-        return False
-    return -linear.held_out_score > (1 - NOISY_BELOW) * spec.reward_spread**2
+def policy_schedule(schedule: Schedule, spec: Spec, model: Trained | None, shape: Shape, is_warm: bool) -> Schedule:
+    if "scale" in shape:
+        factor = EFFECTS_RATE_FACTOR * spec.reward_spread if "form" in shape else NOISY_RATE_FACTOR
+        epochs = NOISY_EPOCHS if schedule.shorten else schedule.epochs
+        return replace(schedule, epochs=epochs, learning_rate=schedule.learning_rate * factor)
+    if schedule.shorten and model is not None:
+        schedule = replace(
+            schedule, epochs=math.ceil(min(max(2.0, model.kept_epoch), SHORTENED_SHARE * schedule.epochs))
+        )
+    return replace(schedule, learning_rate=schedule.learning_rate * WARM_RATE_FACTOR) if is_warm else schedule
+
+
+def _on_the_reward_model(member: Member, model: Trained) -> Member:
+    """It starts out knowing every action, so none needs reviving. Tables have no use for noise or decay."""
+    member = replace(member, follows_baseline=member.traits.takes_baseline, revival=None)
+    return replace(member, weight_decay=None, input_noise=None) if model.shape else member
 
 
 def _regularised_like(reward_model: Trained | None, member: Member, max_embedding_rate: float) -> Member:
@@ -159,10 +216,3 @@ def _regularised_like(reward_model: Trained | None, member: Member, max_embeddin
     if member.traits.starts_from_reward_model and member.embedding_rate:
         return replace(member, embedding_rate=min(member.embedding_rate, max_embedding_rate))
     return member
-
-
-def _warm_weights(members: Sequence[Member], warm: Trained, reward_model: Trained | None) -> Weights:
-    starts = [(reward_model or warm) if member.traits.starts_from_reward_model else warm for member in members]
-    if all(start is warm for start in starts):
-        return warm.weights
-    return {name: torch.cat([start.weights[name] for start in starts]) for name in warm.weights}

@@ -23,6 +23,9 @@ VOCABULARY_LIMIT = 50_000
 DENSE_VECTOR_WIDTH = 1024
 SPARSE_DENSITY = 0.1
 STANDARD_LIMIT = 30.0
+QUANTILE_CELLS = 200_000
+# A normal column's first and last deciles lie this many standard deviations apart. A skewed one's lie far fewer.
+DECILE_SPREAD, SKEW_FACTOR = 2.56, 1.3
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,14 @@ def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
         raw_feature(train, table.spelling(name), table.column(name), table.type_of(name))
         for name in train.settings.features
     ]
-    return checked_inputs(fit_features(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings))
+    features = {one.name: one for one in fit_features(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings)}
+    if settings.standardise and (
+        numbers := {one.name: one.column for one in raws if features[one.name].kind == "number"}
+    ):
+        features |= _with_skew_tamed(
+            sample_of(train, rows, max(1000, QUANTILE_CELLS // len(numbers))), numbers, features
+        )
+    return checked_inputs(list(features.values()))
 
 
 def checked_inputs(features: list[Feature]) -> Inputs:
@@ -91,6 +101,20 @@ def fit_features(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings:
     )
     features |= _fit_dense(sample, [raw for raw in numeric if raw.name in dense], dense, settings.standardise)
     return [features[raw.name] for raw in raws]
+
+
+def _with_skew_tamed(sample: DataFrame, columns: dict[str, Column], features: dict[str, Feature]) -> dict[str, Feature]:
+    """Where a few large values set a column's spread, its usual values would all look alike."""
+    values = [F.nanvl(column.cast("double"), F.lit(None).cast("double")) for column in columns.values()]
+    entries = sample.select(F.posexplode(F.array(*values)).alias("feature", "value"))
+    found = entries.groupBy("feature").agg(F.percentile("value", [0.1, 0.5, 0.9, 0.99])).collect()
+    names, tamed = list(columns), {}
+    for number, (low, middle, high, top) in ((row[0], row[1]) for row in found if row[1]):
+        feature, usual = features[names[number]], ((high - low) or (top - low)) / DECILE_SPREAD
+        if 0 < SKEW_FACTOR * usual < feature.scales[0] and top - low != 1:
+            update = {"centres": (middle,), "scales": (_rounded(usual),), "is_skewed": True}
+            tamed[feature.name] = feature.model_copy(update=update)
+    return tamed
 
 
 def _fit_categories(frame: DataFrame, raws: list[Raw], settings: PolicySettings) -> dict[str, Feature]:

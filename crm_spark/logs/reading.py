@@ -47,6 +47,7 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     ids = [
         logs.id,
         logs.unit,
+        logs.logger,
         action.offered,
         logs.propensity.stratum,
         *logs.categorical,
@@ -97,7 +98,7 @@ def _named_columns(settings: Reading) -> dict[str, str]:
         "gate.guardrails": [guardrail.column for guardrail in settings.guardrails],
         "evaluate.segments or gate.protected": [name for names in settings.segments for name in names],
     }
-    named |= {f"logs.{role}": [getattr(logs, role)] for role in ("id", "unit", "time", "weight")}
+    named |= {f"logs.{role}": [getattr(logs, role)] for role in ("id", "unit", "time", "weight", "logger")}
     return {name: key for key, names in named.items() for name in names if name}
 
 
@@ -112,6 +113,7 @@ def _type_problems(log: Log, settings: Reading) -> Iterator[Finding]:
             yield wrong_type(name, table.type_of(name), "a list of ids")
     segments = [name for names in settings.segments for name in names]
     yield from table.expect(segments, ("time", "number", "text"), "one value a row, to be a segment")
+    yield from table.expect([logs.logger], ("number", "text"), "one name a row")
     yield from log.actions.type_problems()
     yield from table.expect(logs.features, FEATURE_SHAPES, FEATURE_WANTED)
 

@@ -4,12 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from pyspark.sql import Column, Window
 from pyspark.sql import functions as F
 
 from crm_spark.config.schema import Split
 from crm_spark.errors import ConfigError
+from crm_spark.estimation.betting import bucket_of
 from crm_spark.results import FOLDS, SplitRule
 
 from .checks.propensities import unit_weights
@@ -70,6 +72,15 @@ def key_share(log: Log, salt: str, by_file_name: bool = False) -> Column:
     key = list(map(F.col, log.roles_among("unit", "id")))[:1] or [F.col("place")]
     key = [F.substring_index(FILE, "/", -1), F.col(POSITION)] if by_file_name else key
     return F.pmod(F.xxhash64(F.lit(salt), *key), F.lit(BUCKETS)) / BUCKETS
+
+
+def has_key(log: Log) -> bool:
+    return bool(log.roles_among("unit", "id")) or "place" in log.frame.columns
+
+
+def bucket(log: Log) -> Column:
+    """The order in which units are bet on."""
+    return cast(Column, bucket_of(F, key_share(log, "bucket")))
 
 
 def split_rule(log: Log, settings: Split) -> SplitRule:

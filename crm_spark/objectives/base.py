@@ -64,4 +64,5 @@ class Objective:
     risk: Callable[[Moments], tuple[Tensor, Tensor]] = translated_risk
     held_to_band: bool = False  # the S_j check discards its runs, and does not merely warn
     starts_from_reward_model: bool = False  # and not from the warm start
+    takes_baseline: bool = False  # where feedback is mostly noise, each row's predicted loss is taken off its own
     is_reward_model: bool = False

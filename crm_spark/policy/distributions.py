@@ -17,9 +17,13 @@ from .spec import PolicyError, Spec
 
 # Finite, so that a row with nothing on offer gives zeros and not NaN.
 IMPOSSIBLE = -1e30
+# However sure a policy is, it cannot veto an action in a blend.
+LEAST_VOTE = 0.02
 
 
 class Distribution(ABC):
+    can_vote = False
+
     def __init__(self, spec: Spec) -> None:
         self._mean = min(max(spec.reward_mean, 1e-6), 1 - 1e-6)
         self._spread = max(spec.reward_spread, 1e-9)
@@ -56,6 +60,10 @@ class Distribution(ABC):
     def expected_reward(self, outputs: Tensor, probabilities: Tensor) -> Tensor:
         return self.reward_under(outputs)(probabilities)
 
+    def votes(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """A policy's outputs, as what a blend adds to its reward models'."""
+        raise PolicyError("Policies of this kind of action cannot be blended.")
+
     def rewards(self, outputs: Tensor) -> Tensor:
         """A reward model's prediction for each action."""
         raise PolicyError("This kind of action has no reward, and no rank, for each action by itself.")
@@ -66,6 +74,17 @@ class Distribution(ABC):
 
 class OneOfMany(Distribution):
     """A softmax over the actions on offer, mixed with the uniform distribution."""
+
+    can_vote = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        # Zero predicts the mean, and rewards that fill little of their range still need outputs of order one.
+        self._gain = min(1.0, self._spread / (self._mean * (1 - self._mean)))
+        self._usual_logit = math.log(self._mean / (1 - self._mean))
+
+    def votes(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return functional.pad((self._scores(outputs, batch).softmax(2) + LEAST_VOTE).log(), (0, 1))
 
     def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
         scores = self._scores(outputs, batch)
@@ -110,9 +129,11 @@ class OneOfMany(Distribution):
         return self._logit(self._at_logged(outputs, batch) * (batch.logged >= 0) + outputs[..., -1])
 
     def _logit(self, scores: Tensor) -> Tensor:
-        # Zero predicts the mean, and rewards that fill little of their range still need outputs of order one.
-        gain = min(1.0, self._spread / (self._mean * (1 - self._mean)))
-        return scores * gain + math.log(self._mean / (1 - self._mean))
+        return scores * self._gain + self._usual_logit
+
+    def outputs_for(self, logits: Tensor, level: Tensor) -> Tensor:
+        """Those of a reward model that gives the actions these logits, and any other action the `level`."""
+        return torch.cat([logits - level, level - self._usual_logit], dim=2) / self._gain
 
     @staticmethod
     def _scores(outputs: Tensor, batch: Batch) -> Tensor:

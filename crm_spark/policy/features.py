@@ -132,6 +132,8 @@ def _standardise(feature: Feature, values: NDArray[np.float64], out: NDArray[np.
         standard[missing] = 0
         if feature.flags_missing:
             out[:, -1] = missing.any(axis=1)
+    if feature.is_skewed:
+        standard = np.arcsinh(standard)
     if feature.limit is not None:
         standard.clip(-feature.limit, feature.limit, out=standard)
     out[:, : feature.width] = standard

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from .batch import Batch, TowerInput
-from .kinds import space_of
 from .spec import Inputs, PolicyError, Spec, UserModule
 
 Weights = dict[str, Tensor]
@@ -36,12 +35,6 @@ class Network(Protocol):
     def initial_weights(self, seed: int) -> Weights: ...
 
     def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor: ...
-
-
-def build_network(spec: Spec) -> Network:
-    if spec.chooser is not None:
-        return AsChosen()
-    return space_of(spec.actions).network(spec) if spec.module is None else ModuleNetwork(spec, spec.module)
 
 
 class AsChosen:

@@ -14,7 +14,8 @@ from .batch import Batch
 from .distributions import Distribution, build_distribution
 from .encoder import Encoder
 from .features import as_lists, list_lengths
-from .network import Network, Weights, build_network
+from .forms import build_network
+from .network import Network, Weights
 from .spec import PolicyError, Spec
 
 # A reward model acts by a softmax this sharp: greedy, except that equal predictions share the probability.

@@ -31,6 +31,7 @@ class Feature(Frozen):
     scales: tuple[float, ...] = ()
     limit: float | None = None  # in scales from the centre: one wild value must not saturate the network
     flags_missing: bool = False
+    is_skewed: bool = False  # its standardised value goes through asinh, which keeps the order and tames the tail
     vocabulary: tuple[str, ...] = ()
     hash_buckets: int = 0
     by_meaning: bool = True  # a model of format version 1 matches values by their spelling alone
@@ -88,6 +89,13 @@ class Chooser(Frozen):
     columns: dict[str, Literal["number", "float32", "text", "date", "timestamp", "other"]] = {}
 
 
+class Part(Frozen):
+    """One of the members that a blend averages."""
+
+    share: float
+    votes: bool = False  # it is a policy, so its log-probabilities are added to the reward models' mean
+
+
 class Spec(Frozen):
     inputs: Inputs
     actions: Actions
@@ -95,6 +103,9 @@ class Spec(Frozen):
     embedding_size: int = 32
     module: UserModule | None = None
     chooser: Chooser | None = None
+    form: Literal["layers", "effects"] = "layers"  # `effects` has a table for each column, and maybe trees
+    blend: tuple[Part, ...] = ()
+    scale: float = 1.0  # of the outputs, for a policy that began as a reward model
     exploration: float = 0.0
     # The logged rewards' mean and spread, on [0, 1]: a reward model starts from them.
     reward_mean: float = 0.5

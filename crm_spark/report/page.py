@@ -5,6 +5,7 @@ import base64
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from crm_spark.estimation.decision import Decision
+from crm_spark.estimation.statistics import DAY
 from crm_spark.results import Training
 
 from . import plots, text
@@ -22,6 +23,8 @@ def review_page(decision: Decision, training: Training) -> str:
             "lift": plots.lift_plot(decision),
             "weights": plots.weights_plot(policy),
         }
+    if len(decision.evidence.statistics.tables.get(DAY, ())) > (not decision.evidence.trial):
+        images["days"] = plots.days_plot(decision.evidence)
     if len(curve := decision.judgement.budget_curve) > 1 and (costs := decision.evidence.plan.costs):
         images["budget"] = plots.budget_plot(curve, costs.budget)
     return environment.get_template("page.html.j2").render(

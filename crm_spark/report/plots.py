@@ -4,11 +4,16 @@ import io
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
+from matplotlib.dates import DateFormatter, date2num
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
+from crm_spark.estimation.days import Days, date_of
 from crm_spark.estimation.decision import BudgetPoint, Decision
 from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.summary import PolicySummary
+from crm_spark.estimation.trials import day_of
 from crm_spark.results import SweepRun, Training
 
 from .text import steadiest
@@ -100,6 +105,29 @@ def lift_plot(decision: Decision) -> bytes:
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     figure.legend(frameon=False, fontsize=8, loc="outside upper right", ncols=3)
+    return _png(figure)
+
+
+def days_plot(evidence: Evidence) -> bytes:
+    """The lift on each day's own rows; and for a trial, what all the rows up to each look had proven."""
+    plan, looks = evidence.plan, [one for one in evidence.trial.looks if one.rows] if evidence.trial else []
+    days, figure = (
+        Days(plan, evidence.statistics, plan.comparison("champion") or plan.comparisons[0]),
+        Figure(figsize=(6 + 4 * bool(looks), 3), layout="constrained"),
+    )
+    panels, periods = figure.subplots(1, 1 + bool(looks), squeeze=False)[0], days.periods()
+    _points(panels[0], [date2num(date_of(day)) for day in periods], days.lifts(list(periods.values())), BLUE, "")
+    panels[0].set_title("Gain in one decision, by day (± 2 s.e.)", loc="left")
+    if looks:
+        dates = [date2num(date_of(day_of(one.until))) for one in looks]
+        panels[1].plot(dates, [one.lift for one in looks], "o-", color=BLUE, label="estimate")
+        panels[1].plot(dates, [one.lower for one in looks], "^-", color=ORANGE, label="proven to be at least")
+        panels[1].set_title("On all the rows so far", loc="left")
+        panels[1].legend(frameon=False, fontsize=8)
+    for axes in panels:
+        axes.axhline(evidence.settings.min_lift, color=GREY, ls="--")
+        axes.set_xlim(min(axes.dataLim.intervalx) - 1, max(axes.dataLim.intervalx) + 1)
+        axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter=DateFormatter("%d %b"))
     return _png(figure)
 
 

@@ -2,6 +2,7 @@
 
 from crm_spark.estimation.decision import SHIPPING, Decision, Explanation, in_words
 from crm_spark.estimation.summary import Lift
+from crm_spark.estimation.trials import days_left
 
 from .text import number, steadiest
 
@@ -44,7 +45,10 @@ def _gains(decision: Decision) -> str:
     def change(lift: Lift, reference: str) -> str:
         value, lower = 1000 * (steadiest(lift).value or 0.0), 1000 * (lift.lower or 0.0)
         direction = "less" if (value > 0) == outcome.is_loss else "more"
-        proof = f"at least {number(lower, 3)}, with {confidence} confidence" if lower > 0 else "no gain is proven"
+        caveat = " by an asymptotic bound" * (lift.lower_kind == "asymptotic")
+        proof = (
+            f"at least {number(lower, 3)}, with {confidence} confidence{caveat}" if lower > 0 else "no gain is proven"
+        )
         return f"{number(abs(value), 3)} {direction} than with {reference} ({proof})"
 
     in_use = lineage.champion_uri or lineage.incumbent or "the policy that made the log"
@@ -59,6 +63,12 @@ def _next(decision: Decision, is_as_good: bool) -> str:
     failed = {rule.check for rule in judgement.findings if not rule.passed and rule.on_failure != "warning"}
     if failed - {rule.check for rule in judgement.findings if rule.limit is not None} or "normaliser_high" in failed:
         return "Trust none of these figures until the problems listed below are mended."
+    if (
+        (trial := decision.evidence.trial)
+        and judgement.verdict == "inconclusive"
+        and days_left(trial, trial.looks[-1].until)
+    ):
+        return "Keep what is in use for now: `advance` is still adding to the evidence."
     if is_as_good and judgement.baseline and in_words(judgement.baseline.shares) == decision.lineage.incumbent:
         return "Keep what is in use: nothing here is shown to be better."
     if is_as_good:

@@ -7,11 +7,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from crm_spark.estimation.days import date_of
 from crm_spark.estimation.decision import Judgement
 from crm_spark.estimation.estimators import ESTIMATORS
 from crm_spark.estimation.summary import PolicySummary
+from crm_spark.estimation.trials import day_of
 from crm_spark.findings import Finding, Record
 from crm_spark.results import (
+    AdvanceResult,
     EvaluateResult,
     GateResult,
     MoveResult,
@@ -61,12 +64,30 @@ def show(console: Console, result: Record) -> None:
         show_judgement(console, result)
     if isinstance(result, ReadoutResult):
         show_readout(console, result)
+    if isinstance(result, AdvanceResult):
+        show_step(console, result)
     if isinstance(result, MoveResult):
         say(console, result.message)
     if isinstance(result, RegisterResult):
         say(console, f"{result.model_uri} is {result.policy}. Judge it with `crm-spark gate`.")
     if isinstance(result, ScoreResult):
         say(console, f"{' and '.join(result.model_uris)} decided on {result.rows:,} rows: {result.path}")
+
+
+def show_step(console: Console, result: AdvanceResult) -> None:
+    if result.readout:
+        show_readout(console, result.readout)
+    if rows := [
+        [str(date_of(day_of(one.until))), f"{one.rows:,}", number(one.lift), number(one.lower)]
+        for one in result.looks
+        if one.rows
+    ]:
+        print_table(console, f"The evidence for {result.model_uri}", ["Up to", "Rows", "Lift", "At least"], rows)
+    for rule in (rule for rule in result.findings if not rule.passed and result.rows):
+        say(console, f"{rule.check}: {rule}", COLOURS[rule.on_failure])
+    say(console, f"{result.action.capitalize()}: {result.message}", "bold")
+    if result.report:
+        say(console, f"Review page: {result.report}")
 
 
 def show_readout(console: Console, result: ReadoutResult) -> None:
@@ -116,14 +137,17 @@ def _policy_rows(policies: Sequence[PolicySummary], confidence: str, rival: str 
         for name, one in ESTIMATORS.items()
         if one.title
     }
+    confidence += ", asymptotic" * any(p.lift.lower_kind == "asymptotic" for p in policies)
     rows |= {
         "Cost of a decision": [with_error(p.cost) for p in policies],
         "Normaliser S": [with_error(p.normaliser) for p in policies],
         "ESS": [number(p.ess) for p in policies],
         "Largest weight": [number(p.max_weight) for p in policies],
         "Lift over the logger": [with_error(p.lift) for p in policies],
+        "  with a control variate": [with_error(p.lift.controlled) for p in policies],
         f"  at least ({confidence})": [number(p.lift.lower) for p in policies],
         f"Lift over {rival}": [with_error(p.champion_lift) for p in policies],
+        "  with a control variate ": [with_error(p.champion_lift and p.champion_lift.controlled) for p in policies],
         f"  at least ({confidence}) ": [number(p.champion_lift.lower if p.champion_lift else None) for p in policies],
     }
     return [[title, *cells] for title, cells in rows.items() if set(cells) != {"–"}]
@@ -132,7 +156,7 @@ def _policy_rows(policies: Sequence[PolicySummary], confidence: str, rival: str 
 def _show_segments(console: Console, segments: Sequence[tuple[str, Mapping[str, PolicySummary]]]) -> None:
     largest = sorted(segments, key=lambda segment: -max(p.rows for p in segment[1].values()))[:SEGMENTS_SHOWN]
     rows = [
-        [label, name, f"{p.rows:,}", number(p.ess), with_error(p.lift), number(p.lift.lower)]
+        [label, name, f"{p.rows:,}", number(p.ess), with_error(p.lift.controlled or p.lift), number(p.lift.lower)]
         for label, policies in largest
         for name, p in policies.items()
     ]

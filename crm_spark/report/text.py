@@ -55,8 +55,9 @@ def version_summary(decision: Decision) -> str:
         ):
             if lift is not None:
                 lines.append(
-                    f"Lift over the {name}: {number(lift.value)}, at least {number(lift.lower)} with "
-                    f"{confidence * 100:g}% confidence."
+                    f"Lift over the {name}: {number((lift.controlled or lift).value)}, at least "
+                    f"{number(lift.lower)} with {confidence * 100:g}% confidence"
+                    f"{' (asymptotic)' * (lift.lower_kind == 'asymptotic')}."
                 )
         lines.append(f"{policy.rows:,} gate rows, ESS {number(policy.ess)}.")
     if failed := dict.fromkeys(f"`{rule.check}`" for rule in judgement.findings if not rule.passed):
@@ -66,4 +67,4 @@ def version_summary(decision: Decision) -> str:
 
 def steadiest(lift: Lift) -> Estimate | Lift:
     """For a headline. The plain lift is mostly noise where the feedback is nearly always good, as with churn."""
-    return lift if lift.beta_ips.value is None else lift.beta_ips
+    return lift.controlled or (lift if lift.beta_ips.value is None else lift.beta_ips)

@@ -1,7 +1,7 @@
 """From a log with folds to trained networks. `train` and `evaluate`'s reward model both go this way."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,14 +13,14 @@ from crm_spark.cluster.training import LostWorkerError, train_on_spark
 from crm_spark.config.schema import Learning
 from crm_spark.config.stages import Fitting
 from crm_spark.errors import ConfigError
+from crm_spark.learning.base import Learner
 from crm_spark.learning.checkpoints import Checkpoints
-from crm_spark.learning.learners import Learner
-from crm_spark.learning.sweep import SweepOutcome
+from crm_spark.learning.outcome import SweepOutcome
 from crm_spark.logs.encoding import fit_context, row_order, sample_of
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import FoldSize, in_fold
 from crm_spark.objectives.base import TrainFold
-from crm_spark.policy.network import build_network
+from crm_spark.policy.forms import build_network
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError, Spec, UserModule
 
@@ -34,6 +34,7 @@ MAX_DEFAULT_WORKERS = 8
 # Early stopping reads at most about this many rows of the select fold at each check.
 HELD_OUT_ROWS = 200_000
 PERCENTILE_ROWS = 20_000
+LOTS = 1 << 24  # as many as single precision tells apart
 
 
 def worker_count(job: Job, settings: Learning, rows: int) -> int:
@@ -92,18 +93,19 @@ def fit(
     log: Log,
     sizes: dict[str, FoldSize],
     template: Policy,
-    learners: Sequence[Learner],
+    learners: Mapping[str, Learner],
     workers: int,
     stage: str,
     key: str | None = None,
 ) -> list[SweepOutcome]:
     """Train on the train fold, stopping early by the select fold. With the stage's `key`, work is never redone."""
     columns = {"loss": 1 - log.rewards[0], "weight": log.row_weight, "held_out": F.col("fold") == "select"}
-    frame = in_fold(log, "train", "select").frame.withColumns(columns | {"order": row_order(log)})
+    lot = F.pmod(F.xxhash64(F.lit("lot"), F.col("unit") if log.settings.unit else row_order(log)), F.lit(LOTS)) / LOTS
+    frame = in_fold(log, "train", "select").frame.withColumns(columns | {"order": row_order(log), "lot": lot})
     if (select_rows := sizes["select"].rows) > HELD_OUT_ROWS:
         frame = frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
     job.stage(stage)
-    names = [f"{CHECKPOINTS}/{key}/{name}.safetensors" for name in settings.learners]
+    names = [f"{CHECKPOINTS}/{key}/{name}.safetensors" for name in learners]
     with suppress(SafetensorError):  # one that was cut short costs only the time to train again
         if key and all(finished := [job.output.read(name) or b"" for name in names]):
             return [replace(SweepOutcome.from_bytes(content), was_stored=True) for content in finished]
@@ -112,7 +114,14 @@ def fit(
     while True:
         try:
             outcomes = train_on_spark(
-                frame, template, learners, inputs, workers, lambda done: job.stage(stage, done), checkpoints, on_gpus
+                frame,
+                template,
+                list(learners.values()),
+                inputs,
+                workers,
+                lambda done: job.stage(stage, done),
+                checkpoints,
+                on_gpus,
             )
             break
         except LostWorkerError:

@@ -1,10 +1,9 @@
 """From a log and some policies to their statistics: score, then aggregate."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -13,39 +12,17 @@ from crm_spark.cluster.aggregation import Subject, aggregate
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows
-from crm_spark.estimation.statistics import Cell
-from crm_spark.estimation.terms import MAX_WEIGHT
+from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, Cell
 from crm_spark.logs.roles import Log
+from crm_spark.logs.split import bucket
 from crm_spark.logs.table import with_columns
 from crm_spark.logs.values import shape_of
 
+from .coverage import Lists, Logger
+from .weights import Given, Weighted, ratio_from_log
+
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
-
-
-@dataclass(frozen=True)
-class Given:
-    """A policy that is known only through columns of the log."""
-
-    ratio: Column
-    # A fitted reward model needs the whole distribution: one probability for all actions, or a list of them.
-    uniform: Column | None = None
-    distribution: Column | None = None
-    ids: tuple[str, ...] | None = None
-    shares: Mapping[str, float] | None = None  # where they are the same in every row
-
-
-Weighted = Union["Policy", Given]
-
-
-def ratio_from_log(log_probability: Column) -> Column:
-    return F.exp(F.least(log_probability - F.col("log_propensity"), F.lit(math.log(MAX_WEIGHT))))
-
-
-def ratio_of(log: Log, probability: Column) -> Column:
-    if log.settings.propensity.scale == "log":
-        return F.when(probability > 0, ratio_from_log(F.log(probability))).otherwise(0.0)
-    return F.least(probability / F.col("propensity"), F.lit(MAX_WEIGHT))
 
 
 def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
@@ -73,12 +50,15 @@ def measure(
     expected_rewards: Mapping[str, Column] = {},
     group: Column | None = None,
     segments: Sequence[Sequence[str]] = (),
+    logger: Logger | None = None,
     double_precision: bool = True,
 ) -> list[Cell]:
     """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here.
 
     `champion` and `greedy` name the targets that the plans compare with. A mapping gives each plan its own champion.
+    Plans with controls need the `logger`.
     """
+    logger = logger or Logger()
     numbers = {name: index for index, name in enumerate(targets)}
     given = {name: target for name, target in targets.items() if isinstance(target, Given)}
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
@@ -86,14 +66,16 @@ def measure(
     carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
     carried |= {f"cost{numbers[name]}": _cost(log, target) for name, target in given.items() if log.costs}
     champions = dict.fromkeys(plans, champion) if isinstance(champion, str) else champion or {}
+    lists, keys = Lists(log, logger, targets, plans, champions), _table_keys(log, logger, plans)
+    carried |= lists.from_columns | {f"key_{name}": column for name, column in keys.items()}
     frame = with_columns(log.frame, carried)
-    if len(given) < len(targets) or reward_models:
+    if len(given) < len(targets) or reward_models or lists.loggers:
         roles = log.roles_among("unit", "weight")
         outcomes = [f"outcome{index}" for index in range(len(log.outcomes))]
-        keys = [log.table.alias(name) for names in segments for name in names]
-        keep = list(dict.fromkeys([*carried, *roles, *outcomes, *keys, "log_propensity"]))
-        frame = _scored(frame, log, targets, plans, champions, reward_models, keep, double_precision)
-    scores = {name: F.col(name) for name in frame.columns}
+        divided_by = [log.table.alias(name) for names in segments for name in names]
+        keep = list(dict.fromkeys([*carried, *roles, *outcomes, *divided_by, "log_propensity"]))
+        frame = _scored(frame, log, targets, plans, champions, reward_models, keep, lists, double_precision)
+    scores, propensity = {name: F.col(name) for name in frame.columns}, F.exp("log_propensity")
 
     @cache
     def ratio(name: str) -> Column:
@@ -115,8 +97,9 @@ def measure(
             logged_reward=scores.get("logged_reward"),
             greedy_ratio=greedy and ratio(greedy),
             greedy_expected_reward=greedy and scores.get(f"expected{numbers[greedy]}"),
+            propensity=propensity if plan.by_day else None,
         )
-        return Subject(plan, rows)
+        return Subject(plan, replace(rows, **lists.fields_for(name, plan)))
 
     return aggregate(
         frame,
@@ -124,7 +107,15 @@ def measure(
         unit=F.col("unit") if log.settings.unit else None,
         group=None if group is None else F.col("group"),
         segments=[{name: _segment_key(log, name) for name in names} for names in segments],
+        tables={name: F.col(f"key_{name}") for name in keys},
     )
+
+
+def _table_keys(log: Log, logger: Logger, plans: Mapping[str, Plan]) -> dict[str, Column]:
+    keys = {BUCKET: bucket(log)} if any(plan.betting == "aimed" for plan in plans.values()) else {}
+    if any(plan.by_day for plan in plans.values()):
+        keys |= {DAY: F.floor(F.col("time") / 86400)} | ({} if logger.is_latest is None else {LATEST: logger.is_latest})
+    return keys
 
 
 def has_exact_cost(target: Weighted) -> bool:
@@ -156,6 +147,7 @@ def _scored(
     champions: Mapping[str, str],
     reward_models: Sequence["Policy"],
     keep: list[str],
+    lists: Lists,
     double_precision: bool,
 ) -> DataFrame:
     # Imported here, so that evaluating columns never loads torch.
@@ -163,7 +155,9 @@ def _scored(
     from crm_spark.policy.storage import PolicyFiles, to_files
 
     scored: dict[int, PolicyFiles | Uniform | Listed] = {}
-    apart = [name for name, plan in plans.items() if any("distance" in one.forms for one in plan.comparisons)]
+    against = {name: [one for one in plan.comparisons if "distance" in one.forms] for name, plan in plans.items()}
+    # With a control, the distance comes from the same lists as its means.
+    apart = [name for name, some in against.items() if some and not any(one.control for one in some)]
     for index, target in enumerate(targets.values()):
         column = f"spread{index}"
         if not isinstance(target, Given):
@@ -173,12 +167,17 @@ def _scored(
         elif (reward_models or apart) and target.distribution is not None:
             frame, scored[index] = frame.withColumn(column, target.distribution), Listed(column, target.ids)
     names = list(targets)
+    scored |= {len(names) + index: to_files(model) for index, model in enumerate(lists.loggers)}
     scoring = Scoring(
         scored,
-        model_inputs(log, [*(target for target in targets.values() if not isinstance(target, Given)), *reward_models]),
+        model_inputs(
+            log,
+            [*(target for target in targets.values() if not isinstance(target, Given)), *reward_models, *lists.loggers],
+        ),
         [to_files(model) for model in reward_models],
         distances={names.index(name): names.index(champions[name]) for name in apart},
         costs=log.costs.by_action if log.costs else None,
+        lists=lists.from_models,
         double_precision=double_precision,
     )
     return score(frame, scoring, keep)

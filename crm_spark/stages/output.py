@@ -15,12 +15,13 @@ from crm_spark.estimation.statistics import Cell, Statistics
 from crm_spark.findings import Record
 from crm_spark.folder import Folder
 
-STATISTICS_FORMAT_VERSION = 1
+STATISTICS_FORMAT_VERSION = 2
 FIGURES = ("means", "comoments", "sums", "maxima")
 STATISTICS_SCHEMA = pa.schema(
     {"policy": pa.string(), "group": pa.string(), "partition": pa.int32(), "segment": pa.string()}
     | {"rows": pa.int64(), "units": pa.int64()}
     | dict.fromkeys(FIGURES, pa.map_(pa.string(), pa.float64()))
+    | {"tables": pa.string()}
 )
 
 
@@ -54,7 +55,7 @@ def statistics_to_parquet(cells: Iterable[Cell], plans: Mapping[str, Plan], extr
     rows = [
         {"policy": cell.policy, "group": cell.group, "partition": cell.partition}
         | {"segment": None if cell.segment is None else json.dumps(cell.segment)}
-        | dict(cell.statistics)
+        | dict(cell.statistics, tables=json.dumps(cell.statistics.tables))
         for cell in cells
     ]
     header = {
@@ -79,8 +80,14 @@ def statistics_from_parquet(content: bytes) -> tuple[list[Cell], dict[str, Plan]
             row["group"],
             row["partition"],
             row["segment"] and json.loads(row["segment"]),
-            Statistics(rows=row["rows"], units=row["units"], **{name: dict(row[name]) for name in FIGURES}),
+            Statistics(
+                rows=row["rows"],
+                units=row["units"],
+                tables=json.loads(row.get("tables", "{}")),
+                **{name: dict(row[name]) for name in FIGURES},
+            ),
         )
         for row in table.to_pylist()
     ]
-    return cells, {name: Plan.model_validate(plan) for name, plan in header.pop("plans").items()}, header
+    earlier = {"betting": "fixed"} if header["format_version"] == 1 else {}
+    return cells, {name: Plan.model_validate(earlier | plan) for name, plan in header.pop("plans").items()}, header

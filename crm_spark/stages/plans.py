@@ -2,15 +2,20 @@
 
 import math
 
+from crm_spark.config.logs import Roles
 from crm_spark.config.schema import Diagnostics
+from crm_spark.config.serving import OnlineDesign
 from crm_spark.estimation.plan import CostPlan, Outcome, Plan, champion_forms, comparisons_for
+from crm_spark.estimation.rules.base import OnlinePlan
 from crm_spark.findings import Finding, info
-from crm_spark.logs.design import floor_of
 from crm_spark.logs.roles import Log
+from crm_spark.logs.split import has_key
 
-from .measure import Given, Weighted, has_exact_cost
+from .measure import has_exact_cost
+from .weights import Given, Weighted
 
 PIVOT_ROWS = 1001
+MOST_AIMED_SEGMENTS = 200
 
 
 def unit_cap(log: Log, largest_unit: float, declared: float | None = None) -> float | None:
@@ -31,10 +36,10 @@ def cap_assumption(cap: float | None, declared: float | None) -> list[Finding]:
 def plan_for(log: Log, cap: float | None) -> Plan:
     """Each outcome, against the logger."""
     first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
-    pivot, floor = float(first[len(first) // 2]) if first else 0.0, floor_of(log)
+    pivot, is_designed = float(first[len(first) // 2]) if first else 0.0, not log.settings.propensity.column
     costs = log.costs and CostPlan(highest=max(log.costs.by_action.values()), budget=log.costs.budget)
     return plan_without_rows(log.outcomes).model_copy(
-        update={"pivot": pivot, "unit_cap": cap, "propensity_floor": floor, "costs": costs}
+        update={"pivot": pivot, "unit_cap": cap, "has_exact_propensities": is_designed, "costs": costs}
     )
 
 
@@ -54,7 +59,7 @@ def for_target(plan: Plan, target: Weighted, champion: Weighted | None = None) -
         has_distance = champion.ids is not None and target.encoder.space.has_distance(target.spec.actions)
     else:
         has_distance = target.encoder.space.has_distance(champion.spec.actions)
-    forms = champion_forms(plan.propensity_floor is not None, has_distance)
+    forms = champion_forms(has_distance)
     return plan.model_copy(update={"comparisons": comparisons_for(len(plan.outcomes), forms)})
 
 
@@ -78,10 +83,22 @@ def with_known_cost(plan: Plan, log: Log, target: Weighted) -> Plan:
     return plan.model_copy(update={"costs": plan.costs.model_copy(update={"highest": cost})})
 
 
+def for_a_verdict(plan: Plan, log: Log, segments: int = 0) -> Plan:
+    """With the buckets and days that the rules read, where the log has them."""
+    aims = {"betting": "aimed" if has_key(log) else "averaged", "aims_in_segments": segments <= MOST_AIMED_SEGMENTS}
+    return plan.model_copy(update=aims | {"by_day": bool(log.settings.time)})
+
+
+def as_pilot(plan: Plan, has_controls: bool) -> Plan:
+    return plan.model_copy(update={"is_pilot": has_controls, "betting": "averaged", "by_day": False})
+
+
 def of_feedback_alone(plan: Plan) -> Plan:
     """For a policy that is only shown beside the candidate."""
     alone = {"outcomes": plan.outcomes[:1], "comparisons": tuple(one for one in plan.comparisons if not one.outcome)}
-    return plan.model_copy(update=alone | {"costs": plan.costs and CostPlan(highest=plan.costs.highest)})
+    return plan.model_copy(
+        update=alone | {"by_day": False, "costs": plan.costs and CostPlan(highest=plan.costs.highest)}
+    )
 
 
 def against_reward_model(plan: Plan) -> Plan:
@@ -89,8 +106,13 @@ def against_reward_model(plan: Plan) -> Plan:
     return plan.model_copy(update={"switch": Diagnostics().clip, "against_reward_model": True})
 
 
-def with_diagnostics(plan: Plan, settings: Diagnostics, rows: int, has_model: bool, has_segments: bool = False) -> Plan:
+def with_diagnostics(plan: Plan, settings: Diagnostics, rows: int, has_model: bool) -> Plan:
     """Every estimator, and the weights' histogram."""
     update = {"clip": settings.clip, "smoothing": settings.smoothing or max(1, rows) ** -0.5, "histogram": True}
     switch = (settings.switch or settings.clip) if has_model else None
-    return plan.model_copy(update=update | {"switch": switch, "always_grid": has_segments})
+    return plan.model_copy(update=update | {"switch": switch})
+
+
+def online_plan(settings: OnlineDesign | None, roles: Roles) -> OnlinePlan:
+    design = (settings or OnlineDesign()).narrowed(OnlineDesign)
+    return OnlinePlan.model_validate(dict(design) | {"looks": design.looks if roles.unit else None})

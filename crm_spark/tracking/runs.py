@@ -11,7 +11,7 @@ from .registry import TRAINING_KEY_TAG, version_uri, versions_with
 from .store import STEP_TAG, Store
 
 SWEEP_PARAMS = {"learner", "objective", "translation", "variance_penalty", "clip", "smoothing"}
-SWEEP_PARAMS |= {"weight_decay", "input_noise", "embedding_rate"}
+SWEEP_PARAMS |= {"weight_decay", "input_noise", "embedding_rate", "model", "follows_baseline", "stiffness", "revival"}
 
 
 def metrics_of(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:

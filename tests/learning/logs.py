@@ -21,6 +21,7 @@ def encoded(rows, seed=0, spec=SPEC):
     columns = {"taste": pa.array(list(log["taste"])), "country": pa.array(log["country"])}
     batch = Encoder(spec).encode(columns, rows, pa.array(log["item"]))
     figures = {"log_propensity": np.log(log["p"]), "loss": 1 - log["click"], "weight": 1 + log["id"] % 2}
+    figures["lot"] = np.random.default_rng(seed + 1000).random(rows)
     for name, values in figures.items():
         batch = batch.append_column(name, pa.array(values.astype(np.float32)))
     return batch

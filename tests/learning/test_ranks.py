@@ -12,7 +12,7 @@ from crm_spark.learning.recipe import Member
 from crm_spark.learning.shard import LoggedBatch
 from crm_spark.learning.stack import Stack
 from crm_spark.policy.distributions import build_distribution
-from crm_spark.policy.network import build_network
+from crm_spark.policy.forms import build_network
 from tests.learning.logs import SPEC, encoded
 
 MEMBERS = [

@@ -3,7 +3,7 @@
 import pandas as pd
 import torch
 
-from crm_spark.policy.network import build_network
+from crm_spark.policy.forms import build_network
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving import predict
 from crm_spark.policy.spec import Actions, Feature, Inputs, Spec

@@ -13,8 +13,8 @@ from crm_spark import evaluate, load_config, score, validate
 from crm_spark.config.stages import Fitting
 from crm_spark.estimation.plan import Outcome
 from crm_spark.policy.batch import Batch
+from crm_spark.policy.forms import build_network
 from crm_spark.policy.kinds import KINDS
-from crm_spark.policy.network import build_network
 from crm_spark.policy.policy import Policy
 from crm_spark.results import SplitRule, Training
 from crm_spark.stages.fitting import describe_fold, untrained_policy

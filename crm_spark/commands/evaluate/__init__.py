@@ -10,6 +10,7 @@ from crm_spark.config.stages import Scanning
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
+from crm_spark.estimation.rules.base import OnlinePlan
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.roles import Log
@@ -17,6 +18,7 @@ from crm_spark.logs.split import split_rule, with_folds, with_places
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
 from crm_spark.stages.output import statistics_to_parquet
+from crm_spark.stages.plans import online_plan
 
 from .partitions import scan_changes
 from .scanning import Scanned, Scanner
@@ -41,7 +43,12 @@ def evaluate(
         # Only a comparison with the incumbent itself stands in for the one with the logger.
         rival = settings.evaluate.policies.get(settings.evaluate.champion or "")
         rules = config.gate if rival == config.gate.incumbent else config.gate.model_copy(update={"incumbent": None})
-        result = _result(scanner, replace(scanned, findings=(*scanned.findings, *notes)), rules)
+        result = _result(
+            scanner,
+            replace(scanned, findings=(*scanned.findings, *notes)),
+            rules,
+            online_plan(config.online, config.logs),
+        )
         job.output.write_result("evaluate", result)
         return result
 
@@ -57,14 +64,21 @@ def _with_folds(scanner: Scanner) -> Log:
     return with_folds(log, rules.pop() if rules else split_rule(log, split))
 
 
-def _result(scanner: Scanner, scanned: Scanned, gate: Gate) -> EvaluateResult:
+def _result(scanner: Scanner, scanned: Scanned, gate: Gate, online: OnlinePlan) -> EvaluateResult:
     job, policies = scanner.job, {}
     segments: dict[object, EvaluatedSegment] = {}
     for name, plan in scanned.plans.items():
         total, by_segment = merge_cells(cell for cell in scanned.cells if cell.policy == name)
         settings, findings = settle_guardrail_bounds(gate, plan, total), scanner.concerning(scanned.findings, name)
         judgement = judge(
-            Evidence(plan=plan, settings=settings, statistics=total, segments=by_segment, data_findings=findings)
+            Evidence(
+                plan=plan,
+                settings=settings,
+                statistics=total,
+                segments=by_segment,
+                data_findings=findings,
+                online=online,
+            )
         )
         assert judgement.policy is not None
         policies[name] = EvaluatedPolicy(

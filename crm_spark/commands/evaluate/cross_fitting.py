@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 from crm_spark.config.stages import Fitting
 from crm_spark.errors import InvalidDataError
 from crm_spark.learning.learners import NetworkLearner
-from crm_spark.learning.sweep import best_of
+from crm_spark.learning.outcome import best_of
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import fold_sizes, in_fold, key_share, with_places
 from crm_spark.objectives import REWARD_MODEL
@@ -40,7 +40,7 @@ def cross_fit(job: Job, settings: Fitting, log: Log) -> list[Policy]:
             template, stage = untrained_policy(settings, train, described), f"Fitting reward model {half + 1} of 2"
             learner = NetworkLearner(settings, template, described)
             best = best_of(
-                fit(job, settings.train, others, sizes, template, [learner], workers, stage)[0].reward_models
+                fit(job, settings.train, others, sizes, template, {"network": learner}, workers, stage)[0].reward_models
             )
         if best is None:
             raise InvalidDataError.of(

@@ -106,6 +106,8 @@ def _obstacle(scanner: Scanner, log: Log) -> str | None:
         return "a unit's rows may span partitions, and merging them as if independent would understate the variance"
     if log.settings.propensity.stratum:
         return "a design is audited in each stratum, over all of the window's rows"
+    if log.settings.logger:
+        return "the latest logger changes as the table grows"
     if settings.fitting:
         return "a fitted reward model changes with the rows; give its predictions as columns instead"
     if FILE not in log.frame.columns or log.table.is_text:

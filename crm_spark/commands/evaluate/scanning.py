@@ -18,8 +18,11 @@ from crm_spark.logs.table import Table
 from crm_spark.logs.values import outside
 from crm_spark.stages import plans
 from crm_spark.stages.job import Job
-from crm_spark.stages.measure import Given, measure
+from crm_spark.stages.loggers import logger_of
+from crm_spark.stages.measure import measure
+from crm_spark.stages.piloting import Pilot
 from crm_spark.stages.targets import source_for
+from crm_spark.stages.weights import Given
 
 # Stored statistics outlive any one row count, so their smoothing is that of this many.
 STORED_ROWS = 1_000_000
@@ -89,9 +92,17 @@ class Scanner:
             has_model = name in self._expected or (bool(reward_models) and is_whole)
             rows = STORED_ROWS if evaluate.partitions else profile.rows
             own = plans.for_target(plans.with_known_cost(shared, log, target), target, champion)
-            return plans.with_diagnostics(own, evaluate, rows, has_model)
+            return plans.with_diagnostics(plans.for_a_verdict(own, log, profile.segments), evaluate, rows, has_model)
 
-        planned = {name: plan or plan_for(name) for name, plan in (frozen or dict.fromkeys(targets)).items()}
+        stored, (logger, notes) = frozen or dict.fromkeys(targets), logger_of(job, log, profile.shown)
+        champions = {name: evaluate.champion for name in targets if evaluate.champion and name != evaluate.champion}
+        assert profile.sizes is not None
+        fresh = Pilot(log, logger, targets, champions).within(
+            {name: plan_for(name) for name, plan in stored.items() if plan is None},
+            profile.rows,
+            profile.sizes.total**2 / profile.sizes.total_squares,
+        )
+        planned = {name: plan or fresh[name] for name, plan in stored.items()}
         cells = measure(
             log,
             {name: target for name, target in targets.items() if name in planned or name == evaluate.champion},
@@ -102,8 +113,9 @@ class Scanner:
             expected_rewards={name: outcome.to_reward(log.number(column)) for name, column in self._expected.items()},
             group=group,
             segments=job.reading.segments,
+            logger=logger,
         )
         first = next(iter(planned))
         job.require_rows(profile.rows, sum(c.statistics.rows for c in cells if c.policy == first and c.segment is None))
         assumed = plans.cap_assumption(shared.unit_cap, self.settings.max_unit_weight)
-        return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed), log.table)
+        return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed, *notes), log.table)

@@ -1,41 +1,34 @@
 """`gate`: judge a registered version on the gate fold, and move `challenger` if it passes."""
 
 import json
-from datetime import datetime, timezone
-from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
 
-from crm_spark import __version__
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.stages import Gating, digest
-from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.advice import Advice
-from crm_spark.estimation.decision import Decision, Lineage, judge
+from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.statistics import Statistics
-from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import gate_sketch
 from crm_spark.logs.reading import outcomes_of
-from crm_spark.logs.roles import Log
-from crm_spark.logs.split import fold_sizes, with_folds
+from crm_spark.logs.split import fold_sizes, in_fold
 from crm_spark.report.page import review_page
 from crm_spark.report.summary import plain_summary
 from crm_spark.report.text import version_summary
 from crm_spark.results import GateResult
 from crm_spark.stages import plans
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job, refusal
-from crm_spark.stages.measure import Weighted, require_inputs
 from crm_spark.stages.studying import explanation_of
-from crm_spark.stages.targets import source_for
-from crm_spark.stages.targets.base import WeightSource
 from crm_spark.tracking.decisions import KEY_TAG, earlier_attempts, latest_decision, record_decision
 from crm_spark.tracking.moves import follow_verdict
 from crm_spark.tracking.readouts import interruption
-from crm_spark.tracking.registry import Pinned, load_as_a_user, pin, pin_champion
+from crm_spark.tracking.registry import Pinned, load_as_a_user
 
-from .evidence import gather, leak_findings, reuse_findings
+from .contest import Contest, lineage_of, pin_candidate
+from .evidence import budget_curve, leak_findings, measured_evidence, planned_evidence, reuse_findings
 from .parity import serving_findings
 
 
@@ -70,56 +63,20 @@ def _without_model() -> GateResult:
     return GateResult(verdict="inconclusive", findings=(rule,), next_step=advice)
 
 
-def _candidate(job: Job, model_uri: str) -> tuple[Pinned, ModelVersion]:
-    job.stage("Loading the models")
-    candidate, name = pin(job.store, model_uri), job.store.name
-    if candidate.version is None or candidate.version.name != name:
-        raise ConfigError(f"gate.model must be a version of {name!r}, such as models:/{name}/1.")
-    return candidate, candidate.version
-
-
-def _lineage(job: Job, candidate: Pinned, **more: Any) -> Lineage:
-    now, run_id = (
-        datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        candidate.version and candidate.version.run_id,
-    )
-    known: dict[str, Any] = {"name": job.store.name, "model_uri": candidate.uri, "run_id": run_id, "source": job.source}
-    return Lineage(**known | more, decided_at=now, software_version=__version__)
-
-
 def _rejected(job: Job, settings: Gating, model_uri: str, error: InvalidDataError) -> GateResult:
     """Recorded like any decision, so that an earlier pass cannot stand beside it."""
-    candidate, version = _candidate(job, model_uri)
+    candidate, version = pin_candidate(job, model_uri)
     plan = plans.plan_without_rows(outcomes_of(job.reading))
     evidence = Evidence(plan=plan, settings=settings.gate, statistics=Statistics(), data_findings=tuple(error.findings))
-    decision = Decision(lineage=_lineage(job, candidate, folds={}), evidence=evidence, judgement=judge(evidence))
+    decision = Decision(lineage=lineage_of(job, candidate, folds={}), evidence=evidence, judgement=judge(evidence))
     attempt = digest([str(finding) for finding in error.findings])
-    return _recorded(job, candidate, version, decision, (attempt, "invalid data"), [])
+    return recorded(job, candidate, version, decision, (attempt, "invalid data"), [])
 
 
 def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None) -> GateResult:
-    (candidate, version), champion = _candidate(job, model_uri), pin_champion(job.store)
-    is_champion = champion is not None and champion.uri == candidate.uri
-    champion = None if is_champion else champion
-    champion_uri, training = champion.uri if champion else None, candidate.model.training
-    pinned = [one for one in (candidate, champion) if one]
-    features = [name for one in pinned for name in require_inputs(job.log, one.model.policy, one.uri)]
-    others, log = (
-        [name for one in pinned if one.model.policy.spec.chooser for name in one.model.policy.spec.columns],
-        job.placed_log,
-    )
-    # A champion has replaced the incumbent.
-    incumbent = (
-        source_for(job, "gate.incumbent", settings.gate.incumbent) if settings.gate.incumbent and not champion else None
-    )
-    if incumbent:
-        log = incumbent.prepared(log)
-        features, others = [*features, *incumbent.features], [*others, *incumbent.reads(log.table)]
-    if profile is None or not {*features, *others} <= set(settings.roles.features):
-        profile = job.checked(features, also_read=others)
-
-    job.stage("Judging")
-    log = with_folds(log, training.split)
+    contest = Contest.open(job, settings, model_uri, profile)
+    candidate, version, log, profile = contest.candidate, contest.version, contest.log, contest.profile
+    champion_uri, incumbent, training = contest.champion_uri, contest.incumbent, candidate.model.training
     sizes = fold_sizes(log)
     job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
     sketch, flaws = gate_sketch(log), [(one.check, one.count) for one in profile.findings if one.severity != "info"]
@@ -128,58 +85,43 @@ def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None)
         profile.fingerprint, profile.gate_fingerprint, flaws, candidate.uri, sketch, incumbent and incumbent.identity()
     )
     earlier = latest_decision(job.store, version) if version.tags.get(KEY_TAG) == key else None
-    if earlier is not None and (is_champion or earlier.lineage.champion_uri == champion_uri):
+    if earlier is not None and (contest.is_champion or earlier.lineage.champion_uri == champion_uri):
         follow_verdict(job.store, version, earlier.judgement.verdict == "promote", version.tags["decision"])
-        result = _stored(job, earlier, digest(key, earlier.lineage.champion_uri), review_page(earlier, training))
+        result = stored(job, earlier, digest(key, earlier.lineage.champion_uri), review_page(earlier, training))
         return result.model_copy(update={"row_counts": profile.counts})
 
-    job.require_package_on_executors()
     attempt = digest(key, champion_uri)
-    attempts = earlier_attempts(job.store, sketch, attempt)
-    served = serving_findings(log, candidate.model.policy, load_as_a_user(job.store, version).predict)
-    in_use = champion.model.policy if champion else _weights(incumbent, log, profile) if incumbent else None
+    attempts, (rivals, notes) = earlier_attempts(job.store, sketch, attempt), contest.rivals()
     findings = (
         *profile.findings,
         *reuse_findings(attempts),
         *leak_findings(log, candidate),
-        *served,
+        *serving_findings(log, candidate.model.policy, load_as_a_user(job.store, version).predict),
         *interruption(job.store, candidate.uri),
+        *notes,
     )
-    evidence, statistics = gather(settings, log, sizes, candidate, in_use, findings)
-    folds = {name: size.rows for name, size in sizes.items()}
-    lineage = _lineage(
-        job,
-        candidate,
-        champion_uri=champion_uri,
-        data_fingerprint=profile.fingerprint,
-        folds=folds,
-        earlier_attempts=attempts,
-        incumbent=incumbent and incumbent.described(),
-    )
+    planned = planned_evidence(settings, log, sizes, rivals, profile.segments, sizes["gate"].units)
+    evidence, statistics = measured_evidence(planned, settings, in_fold(log, "gate"), rivals)
+    curve = budget_curve(log, planned.plan, rivals)
+    evidence = evidence.model_copy(update={"data_findings": (*findings, *planned.data_findings), "curve": curve})
     decision = Decision(
-        lineage=lineage,
+        lineage=contest.lineage({name: size.rows for name, size in sizes.items()}, attempts),
         evidence=evidence,
         judgement=judge(evidence, profile.rows),
         explanation=explanation_of(log, candidate.model.policy),
     )
     job.output.write(f"statistics/gate-{_stem(decision, attempt)}.parquet", statistics)
-    return _recorded(job, candidate, version, decision, (attempt, key), sketch).model_copy(
+    return recorded(job, candidate, version, decision, (attempt, key), sketch).model_copy(
         update={"row_counts": profile.counts}
     )
 
 
-def _weights(incumbent: WeightSource, log: Log, profile: Profile) -> Weighted:
-    if (checks := incumbent.checks(log)) and (found := scan(log.frame, checks, [], {})).errors:
-        raise InvalidDataError(found.findings, found.rows, found.invalid_rows)
-    return incumbent.weights(log, profile.actions)
-
-
-def _recorded(
+def recorded(
     job: Job, candidate: Pinned, version: ModelVersion, decision: Decision, keys: tuple[str, str], sketch: list[str]
 ) -> GateResult:
     job.stage("Recording the decision")
     page = review_page(decision, candidate.model.training)
-    result = _stored(job, decision, keys[0], page)
+    result = stored(job, decision, keys[0], page)
     record_decision(job.store, version, decision, keys, sketch, page, version_summary(decision))
     return result
 
@@ -188,7 +130,7 @@ def _stem(decision: Decision, attempt: str) -> str:
     return f"v{decision.lineage.model_uri.rpartition('/')[2]}-{attempt}"
 
 
-def _stored(job: Job, decision: Decision, attempt: str, page: str) -> GateResult:
+def stored(job: Job, decision: Decision, attempt: str, page: str) -> GateResult:
     return GateResult(
         **dict(decision.judgement),
         summary=plain_summary(decision),

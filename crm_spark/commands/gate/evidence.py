@@ -1,11 +1,12 @@
 """What a verdict rests on: the gate fold's statistics, and whether its rows are fresh."""
 
+from dataclasses import dataclass
+
 from crm_spark.config.stages import Gating
-from crm_spark.estimation.betting import place_bets
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
 from crm_spark.estimation.rules.base import BaselineEvidence, Measured
-from crm_spark.estimation.statistics import Cell, merge_cells
+from crm_spark.estimation.statistics import Cell, Statistics, merge_cells
 from crm_spark.findings import Finding, info, warning
 from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.identity import in_sample_checks, in_sample_findings
@@ -13,63 +14,93 @@ from crm_spark.logs.roles import Log
 from crm_spark.logs.split import FoldSize, in_fold
 from crm_spark.policy.policy import Policy
 from crm_spark.stages import plans
-from crm_spark.stages.measure import Weighted, measure
+from crm_spark.stages.coverage import Logger
+from crm_spark.stages.measure import measure
 from crm_spark.stages.output import statistics_to_parquet
+from crm_spark.stages.piloting import Pilot
 from crm_spark.stages.studying import along_the_curve
 from crm_spark.stages.targets.written import constant_weights
+from crm_spark.stages.weights import Weighted
 from crm_spark.tracking.registry import Pinned
 
 from .baseline import best_constant
 
 
-def gather(
-    settings: Gating,
-    log: Log,
-    sizes: dict[str, FoldSize],
-    candidate: Pinned,
-    champion: Weighted | None,
-    findings: tuple[Finding, ...],
-) -> tuple[Evidence, bytes]:
-    """Freeze the cap, the baseline and the bets from the other folds, and only then score the gate fold."""
-    model, declared, segments = candidate.model, settings.gate.max_unit_weight, settings.segments
+@dataclass(frozen=True)
+class Rivals:
+    """A candidate, the policy in use if that is not the logger, and what is known of the logger."""
+
+    candidate: Pinned
+    in_use: Weighted | None
+    logger: Logger
+
+    def reward_models(self, log: Log) -> list[Policy]:
+        """The stored one predicts on the scale that it was trained on."""
+        model = self.candidate.model
+        return [model.reward_model] if model.reward_model and model.training.outcome == log.outcomes[0] else []
+
+    def targets(self, log: Log, shares: dict[str, float] | None) -> tuple[dict[str, Weighted], dict[str, str]]:
+        """And each one's champion. `shares` are those of the best single action."""
+        policy = self.candidate.model.policy
+        targets: dict[str, Weighted] = {"candidate": policy} | (
+            {} if self.in_use is None else {"champion": self.in_use}
+        )
+        champions = {} if self.in_use is None else {"candidate": "champion"}
+        if shares:
+            return targets | {"baseline": constant_weights(log, shares), "beside": policy}, champions | {
+                "beside": "baseline"
+            }
+        return targets, champions
+
+
+def planned_evidence(
+    settings: Gating, log: Log, sizes: dict[str, FoldSize], rivals: Rivals, segments: int, units: float
+) -> Evidence:
+    """With no rows yet: the cap, the baseline, the controls and the first bets, all from the other folds."""
+    policy, declared = rivals.candidate.model.policy, settings.gate.max_unit_weight
     largest = max(sizes["train"].largest_unit, sizes["select"].largest_unit) or sizes["gate"].largest_unit
     shared = plans.plan_for(log, plans.unit_cap(log, largest, declared))
-    targets: dict[str, Weighted] = {"candidate": model.policy} | ({} if champion is None else {"champion": champion})
-    planned, champions = (
-        {"candidate": plans.for_target(plans.with_known_cost(shared, log, model.policy), model.policy, champion)},
-        {"candidate": "champion"} if champion else {},
-    )
-    is_constant = model.policy.spec.chooser and model.policy.spec.chooser.shares
-    if shares := None if is_constant else best_constant(log):
-        targets |= {"baseline": constant_weights(log, shares), "beside": model.policy}
-        planned["beside"] = plans.of_feedback_alone(plans.for_target(shared, model.policy, targets["baseline"]))
-        champions["beside"] = "baseline"
-    pilots = _merged(measure(in_fold(log, "select"), targets, planned, champion=champions), planned)
-    rules = settle_guardrail_bounds(settings.gate, shared, pilots["candidate"].statistics)
-    planned = {
-        name: place_bets(one.plan, one.statistics, sizes["gate"].units, 1 - rules.confidence)
-        for name, one in pilots.items()
-    }
-
-    # The stored reward model predicts on the scale that it was trained on.
-    reward_models = [model.reward_model] if model.reward_model and model.training.outcome == log.outcomes[0] else []
-    rows, has_model = in_fold(log, "gate"), bool(reward_models)
-    planned["candidate"] = plans.with_diagnostics(
-        planned["candidate"], settings.diagnostics, sizes["gate"].rows, has_model, bool(segments)
-    )
+    shares = None if policy.spec.chooser and policy.spec.chooser.shares else best_constant(log)
+    (targets, champions), has_model = rivals.targets(log, shares), bool(rivals.reward_models(log))
+    judged = plans.for_a_verdict(shared, log, segments)
+    planned = {"candidate": plans.for_target(plans.with_known_cost(judged, log, policy), policy, rivals.in_use)}
     if shares:
-        planned["baseline"] = plans.of_feedback_alone(plans.for_target(shared, targets["baseline"]))
-    cells = measure(rows, targets, planned, champion=champions, reward_models=reward_models, segments=segments)
-    found, cells = _merged(cells, planned), [cell for cell in cells if cell.policy == "candidate"]
-    evidence = Evidence(
-        **dict(found["candidate"]),
-        settings=rules,
-        segments=merge_cells(cells)[1],
-        data_findings=(*findings, *plans.cap_assumption(shared.unit_cap, declared)),
-        baseline=BaselineEvidence(shares=shares, own=found["baseline"], beside=found["beside"]) if shares else None,
-        curve=_curve(log, shared, reward_models),
+        planned["beside"] = plans.of_feedback_alone(plans.for_target(judged, policy, targets["baseline"]))
+    pilots = Pilot(log, rivals.logger, targets, champions).on(in_fold(log, "select"), planned, units, has_model)
+    plan, baseline = pilots["candidate"].plan, None
+    if shares:
+        own, beside = plans.of_feedback_alone(plans.for_target(shared, targets["baseline"])), pilots["beside"].plan
+        baseline = BaselineEvidence(shares=shares, own=Measured(plan=own), beside=Measured(plan=beside))
+    return Evidence(
+        plan=plans.with_diagnostics(plan, settings.diagnostics, sizes["gate"].rows, has_model),
+        settings=settle_guardrail_bounds(settings.gate, plan, pilots["candidate"].statistics),
+        statistics=Statistics(),
+        data_findings=tuple(plans.cap_assumption(shared.unit_cap, declared)),
+        baseline=baseline,
+        online=plans.online_plan(settings.online, settings.roles),
     )
-    return evidence, statistics_to_parquet(cells, {"candidate": evidence.plan})
+
+
+def measured_evidence(planned: Evidence, settings: Gating, rows: Log, rivals: Rivals) -> tuple[Evidence, bytes]:
+    baseline, each = planned.baseline, {"candidate": planned.plan}
+    targets, champions = rivals.targets(rows, baseline.shares if baseline else None)
+    each |= {"baseline": baseline.own.plan, "beside": baseline.beside.plan} if baseline else {}
+    cells = measure(
+        rows,
+        targets,
+        each,
+        champion=champions,
+        reward_models=rivals.reward_models(rows),
+        segments=settings.segments,
+        logger=rivals.logger,
+    )
+    found, cells = _merged(cells, each), [cell for cell in cells if cell.policy == "candidate"]
+    update = {
+        "statistics": found["candidate"].statistics,
+        "segments": merge_cells(cells)[1],
+        "baseline": baseline and baseline.model_copy(update={"own": found["baseline"], "beside": found["beside"]}),
+    }
+    return planned.model_copy(update=update), statistics_to_parquet(cells, {"candidate": planned.plan})
 
 
 def _merged(cells: list[Cell], planned: dict[str, Plan]) -> dict[str, Measured]:
@@ -77,12 +108,13 @@ def _merged(cells: list[Cell], planned: dict[str, Plan]) -> dict[str, Measured]:
     return {name: Measured(plan=plan, statistics=totals[name]) for name, plan in planned.items()}
 
 
-def _curve(log: Log, shared: Plan, reward_models: list[Policy]) -> tuple[Measured, ...]:
-    if not (
-        points := {str(index): one for index, one in enumerate(along_the_curve(log, next(iter(reward_models), None)))}
-    ):
+def budget_curve(log: Log, plan: Plan, rivals: Rivals) -> tuple[Measured, ...]:
+    reward_models = rivals.reward_models(log)
+    if not (points := {str(n): one for n, one in enumerate(along_the_curve(log, next(iter(reward_models), None)))}):
         return ()
-    planned = dict.fromkeys(points, plans.against_reward_model(plans.of_feedback_alone(shared)))
+    planned = dict.fromkeys(
+        points, plans.against_reward_model(plans.of_feedback_alone(plans.plan_for(log, plan.unit_cap)))
+    )
     cells = measure(in_fold(log, "gate"), points, planned, greedy="0", reward_models=reward_models)
     return tuple(_merged(cells, planned).values())
 

@@ -11,13 +11,13 @@ from crm_spark.config.stages import Fitting, Sweeping
 from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
 from crm_spark.findings import Finding, info, invalid
 from crm_spark.learning.learners import LEARNERS
-from crm_spark.learning.sweep import SweepOutcome
+from crm_spark.learning.outcome import SweepOutcome
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import remember
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import BY_FILE_NAME, BY_PLACE, FoldSize, fold_sizes, in_fold, split_rule, with_folds
 from crm_spark.objectives.base import TrainFold
-from crm_spark.policy.policy import Policy
+from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.report.plots import sweep_plot
 from crm_spark.results import SplitRule, Training, TrainResult
 from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, untrained_policy, worker_count
@@ -30,6 +30,7 @@ from crm_spark.tracking.runs import earlier_training, log_sweep_run, log_trainin
 from crm_spark.tracking.store import STEP_TAG
 
 from .choosing import Choice, at_confidence, choose
+from .refitting import Refitted, refit
 
 # The other notes are about the log, which is checked afresh when a training is reused.
 OWN_NOTES = ("sweep_edge", "resumed")
@@ -54,7 +55,7 @@ class Trainer:
 
     @classmethod
     def of(cls, config: Config) -> "Trainer":
-        if unknown := set(config.train.learners) - set(LEARNERS):
+        if unknown := set(config.train.learners or ()) - set(LEARNERS):
             raise ConfigError(f"train.learners: choose among {', '.join(LEARNERS)}, not {min(unknown)!r}.")
         return cls(Sweeping.of(config), as_logged(config), config.gate.confidence)
 
@@ -107,11 +108,13 @@ class Trainer:
         fold = describe_fold(train, sizes["train"].rows)
         template = _continued(settings, start, train, rule, fold) if start else untrained_policy(settings, train, fold)
         require_room(log.costs, template)
-        learners = [LEARNERS[name](settings, template, fold) for name in settings.train.learners]
+        names = settings.train.learners or [name for name, one in LEARNERS.items() if one.suits(settings, template)]
+        learners = {name: LEARNERS[name](settings, template, fold) for name in names}
         outcomes = fit(job, settings.train, log, sizes, template, learners, workers, "Training", key)
 
         job.stage("Scoring the sweep")
         choice = choose(settings.train, log, sizes, template, learners, outcomes)
+        again = refit(job, settings.train, log, sizes, template, learners, choice, workers, key)
         memory, seen = remember(log, profile.rows, template.spec.columns)
         training = Training(
             source=job.source,
@@ -121,15 +124,16 @@ class Trainer:
             outcome=log.outcomes[0],
             logged=choice.logged,
             sweep=choice.runs,
+            is_refitted=again is not None,
             memory=memory,
             notes=(*profile.findings, *choice.notes, *_resumption(outcomes[0])),
         )
         parameters: dict[str, object] = {"workers": workers}
-        for learner, outcome in zip(learners, outcomes, strict=True):
+        for learner, outcome in zip(learners.values(), outcomes, strict=True):
             parameters |= learner.parameters(outcome)
         job.stage("Logging to MLflow")
         try:
-            return self._record(job, choice, training, parameters, seen, key)
+            return self._record(job, choice, again, training, parameters, seen, key)
         except (MlflowException, OSError) as error:
             raise CrmSparkError(
                 f"MLflow failed. The trained sweep is kept under `output`, so run again once it is back. {error}"
@@ -139,6 +143,7 @@ class Trainer:
         self,
         job: Job,
         choice: Choice,
+        again: Refitted | None,
         training: Training,
         parameters: dict[str, object],
         seen: tuple[int, ...],
@@ -157,7 +162,8 @@ class Trainer:
             for index, policy in choice.policies.items() if self.settings.fitting.train.keep_runs else ():
                 log_model(store, ids[index], Model(policy, None, training, seen))
             winner = next((choice.policies[index] for index, run in enumerate(runs) if run.selected), None)
-            uri = register(store, run_id, Model(winner, choice.reward_model, training, seen), key) if winner else None
+            winner, reward_model = again or (winner, choice.reward_model)
+            uri = register(store, run_id, Model(winner, reward_model, training, seen), key) if winner else None
             if winner and uri is None:
                 raise CrmSparkError("Another job has just registered this same training. Run again to reuse it.")
             return run_id, uri, training
@@ -192,6 +198,16 @@ def _continued(settings: Fitting, start: Pinned, train: Log, rule: SplitRule, fo
     if unknown := train.actions.unknown_to(policy.spec.actions):
         raise ConfigError(f"{start.uri} has no action {unknown!r}. Remove train.start_from to learn it.")
     rewards = {"reward_mean": 1 - fold.mean_loss, "reward_spread": fold.loss_spread}
-    return replace(
-        policy, charges=(), spec=policy.spec.model_copy(update=rewards | {"exploration": settings.policy.exploration})
+    spec, weights = (
+        policy.spec.model_copy(update=rewards | {"exploration": settings.policy.exploration}),
+        policy.weights,
     )
+    if spec.form != "layers":  # tables and trees are fitted afresh, so only the encoder goes on
+        spec, weights = spec.model_copy(update={"form": "layers", "hidden": settings.policy.hidden}), {}
+    # A blend goes on from its first reward model, and a scaled policy as the reward model that it began as.
+    sharpness = policy.sharpness if spec.scale == 1 else GREEDY_SHARPNESS
+    spec, weights = (
+        spec.model_copy(update={"blend": (), "scale": 1.0}),
+        {name: one[:1] for name, one in weights.items()},
+    )
+    return replace(policy, charges=(), spec=spec, weights=weights, sharpness=sharpness)

@@ -1,6 +1,6 @@
 """Scoring a trained sweep on the train and select folds, discarding by the S_j rule, and picking the winner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,9 +14,8 @@ from crm_spark.estimation.statistics import Cell, merge_cells
 from crm_spark.estimation.summary import PolicySummary, summarise
 from crm_spark.estimation.support import normaliser_band
 from crm_spark.findings import Finding, info
-from crm_spark.learning.learners import Learner
-from crm_spark.learning.loop import Trained
-from crm_spark.learning.sweep import SweepOutcome, best_of
+from crm_spark.learning.base import Learner
+from crm_spark.learning.outcome import SweepOutcome, Trained, best_of
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import FoldSize, in_fold
 from crm_spark.objectives import OBJECTIVES
@@ -29,6 +28,21 @@ from crm_spark.stages.studying import within_budget
 
 
 @dataclass(frozen=True)
+class Entry:
+    """A member that competes."""
+
+    learner: str
+    outcome: SweepOutcome
+    trained: Trained
+    policy: Policy
+
+    @property
+    def predicts(self) -> bool:
+        """Votes sharpen a blend's choice, and spoil its predictions."""
+        return self.trained.member.traits.is_reward_model and not any(part.votes for part in self.policy.spec.blend)
+
+
+@dataclass(frozen=True)
 class Choice:
     runs: tuple[SweepRun, ...]
     curves: list[list[tuple[int, float]]]
@@ -37,6 +51,7 @@ class Choice:
     logged: float | None
     notes: list[Finding]
     statistics: bytes
+    winner: Entry | None
 
 
 def choose(
@@ -44,31 +59,36 @@ def choose(
     log: Log,
     sizes: dict[str, FoldSize],
     template: Policy,
-    learners: Sequence[Learner],
+    learners: Mapping[str, Learner],
     outcomes: list[SweepOutcome],
 ) -> Choice:
-    members: list[tuple[str, Trained, Policy]] = []
-    reward_model = None
-    for name, learner, outcome in zip(settings.learners, learners, outcomes, strict=True):
-        baseline, acting = best_of(outcome.reward_models), [*outcome.policies]
-        if any(OBJECTIVES[objective].is_reward_model for objective in settings.objectives):
-            acting += [baseline] if baseline else outcome.reward_models[:1]
-        members += [(name, trained, learner.policy(template, outcome, trained)) for trained in acting]
-        if baseline and not reward_model:
-            reward_model = learner.policy(template, outcome, baseline)
-    policies = {index: policy for index, (_, trained, policy) in enumerate(members) if not trained.diverged}
+    entries = [
+        Entry(name, outcome, one, learner.policy(template, outcome, one))
+        for (name, learner), outcome in zip(learners.items(), outcomes, strict=True)
+        for one in (*outcome.policies, *_best_model(outcome), *outcome.others)
+    ]
+    models = [one for one in entries if one.trained.member.traits.is_reward_model and not one.trained.diverged]
+    has_policies = any(outcome.policies for outcome in outcomes)
+    if has_policies and not any(OBJECTIVES[objective].is_reward_model for objective in settings.objectives):
+        entries = [one for one in entries if not (one.outcome.policies and one.trained.member.traits.is_reward_model)]
+    favourite = _favourite([one for one in models if any(one is other for other in entries)] or models, template)
+    predictor = _favourite([one for one in models if one.predicts], template)
+    reward_model = predictor.policy if predictor else None
+    policies = {index: one.policy for index, one in enumerate(entries) if not one.trained.diverged}
     policies = dict(zip(policies, within_budget(log, list(policies.values()), sizes["gate"].units), strict=True))
     log = replace(log, outcomes=log.outcomes[:1], costs=None)
     plan = plans.plan_for(log, plans.unit_cap(log, max(sizes["train"].largest_unit, sizes["select"].largest_unit)))
     plan = plans.against_reward_model(plan) if reward_model else plan
     named = {str(index): policy for index, policy in policies.items()}
-    cells = _measure_sweep(log, named, reward_model, plan)
+    # Priced like the rest, so that under a budget it is still the one to beat.
+    greedy = next((policies[index] for index, one in enumerate(entries) if one is favourite), reward_model)
+    cells = _measure_sweep(log, named, greedy, reward_model, plan)
     summaries = [
-        {name: _summary(cells, str(index), name, plan) for name in ("train", "select")} for index in range(len(members))
+        {name: _summary(cells, str(index), name, plan) for name in ("train", "select")} for index in range(len(entries))
     ]
     runs = [
-        _sweep_run(name, one, found, log.outcomes[0], settings)
-        for (name, one, _), found in zip(members, summaries, strict=True)
+        _sweep_run(one.learner, one.trained, found, log.outcomes[0], settings)
+        for one, found in zip(entries, summaries, strict=True)
     ]
     kept = [index for index, run in enumerate(runs) if not run.discarded]
     winner = max(
@@ -77,21 +97,38 @@ def choose(
     runs = [run.model_copy(update={"selected": index == winner}) for index, run in enumerate(runs)]
     return Choice(
         runs=tuple(runs),
-        curves=[trained.curve for _, trained, _ in members],
+        curves=[one.trained.curve for one in entries],
         policies=policies,
         reward_model=reward_model,
         logged=next((found["select"].logged.value for found in summaries if found["select"].rows), None),
         notes=_grid_notes(runs),
         statistics=statistics_to_parquet(cells, dict.fromkeys(named, plan)),
+        winner=None if winner is None else entries[winner],
     )
 
 
-def _measure_sweep(log: Log, policies: dict[str, Policy], reward_model: Policy | None, plan: Plan) -> list[Cell]:
+def _best_model(outcome: SweepOutcome) -> list[Trained]:
+    return [best] if (best := best_of(outcome.reward_models)) else outcome.reward_models[:1]
+
+
+def _favourite(models: Sequence[Entry], template: Policy) -> Entry | None:
+    """The one to beat. Where feedback is mostly noise, a squared error says little of the decision."""
+
+    def rank(entry: Entry) -> tuple[bool, float, int]:
+        is_clear = not entry.trained.finds_only_noise(template.spec)
+        return is_clear, is_clear * (entry.trained.held_out_score or 0.0), entry.trained.precedence
+
+    return max(models, key=rank, default=None)
+
+
+def _measure_sweep(
+    log: Log, policies: dict[str, Policy], greedy: Policy | None, reward_model: Policy | None, plan: Plan
+) -> list[Cell]:
     if not policies:
         return []
     return measure(
         in_fold(log, "train", "select"),
-        policies | ({"greedy": reward_model} if reward_model else {}),
+        policies | ({"greedy": greedy} if greedy else {}),
         dict.fromkeys(policies, plan),
         greedy="greedy" if reward_model else None,
         reward_models=[reward_model] if reward_model else [],
@@ -144,7 +181,7 @@ def at_confidence(run: SweepRun, confidence: float, sizes: dict[str, FoldSize]) 
 
 
 def _grid_notes(runs: list[SweepRun]) -> list[Finding]:
-    grid = sorted({run.translation for run in runs if run.translation is not None})
+    grid = sorted({run.translation for run in runs if run.translation is not None and not run.stiffness})
     winner = next((run.translation for run in runs if run.selected), None)
     if winner is None or len(grid) < 2 or grid[0] < winner < grid[-1]:
         return []

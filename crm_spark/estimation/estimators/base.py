@@ -11,6 +11,7 @@ from crm_spark.findings import Record
 
 from ..plan import Comparison, Plan
 from ..rows import Term
+from ..stakes import stake_name
 from ..statistics import Mean, Statistics
 
 # Below this mean weight, w² has underflowed.
@@ -31,6 +32,12 @@ def lift_terms(comparison: Comparison) -> tuple[Term, Term]:
         ),
     )
     return gain, WEIGHT if is_logger else SHIFT
+
+
+def steady_terms(comparison: Comparison) -> tuple[str, Term]:
+    """The same, with the comparison's own control variate taken off the gain."""
+    gain, control = lift_terms(comparison)
+    return stake_name(comparison) if comparison.control else gain, control
 
 
 class Estimate(Record):
@@ -64,7 +71,18 @@ class Sample:
 
     def lift(self, comparison: Comparison, baseline: float = 0.0) -> Estimate:
         """mean((w − w_reference) (reward − baseline)): positive when better, for rewards and losses alike."""
-        gain, control = lift_terms(comparison)
+        return self._lift(comparison, *lift_terms(comparison), baseline)
+
+    def steady_lift(self, comparison: Comparison, baseline: float | None = None) -> Estimate:
+        """With the comparison's control variate, and by default the further baseline of least variance."""
+        terms = steady_terms(comparison)
+        return self._lift(comparison, *terms, self.steady_baseline(comparison) if baseline is None else baseline)
+
+    def steady_baseline(self, comparison: Comparison) -> float:
+        fallback = 0.0 if comparison.control else self.logged_reward(comparison.outcome)
+        return self.best_baseline(*steady_terms(comparison), fallback)
+
+    def _lift(self, comparison: Comparison, gain: str, control: Term, baseline: float) -> Estimate:
         mean = self.statistics.mean({gain: 1, control: -baseline})
         value = mean.value + (baseline if control is WEIGHT else 0.0)
         return self.estimate(Mean(value, mean.variance), self.plan.outcomes[comparison.outcome].span)

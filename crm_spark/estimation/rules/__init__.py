@@ -6,7 +6,10 @@ from typing import Literal
 from .base import Evidence, Rule
 from .budget import budget_rules
 from .data import data_rule, data_rules, usable_ess, weight_rules
-from .lifts import Requirement, lift_rules, lift_rules_by_label, requirements, segment_label, settle_guardrail_bounds
+from .days import day_rules
+from .first_set import first_lift_rules
+from .lifts import lift_rules, second_opinion_rules
+from .requirements import Requirement, requirements, segment_label, settle_guardrail_bounds
 
 __all__ = [
     "RULE_SETS", "Evidence", "Requirement", "Rule", "Verdict", "apply_rules", "data_rule", "requirements",
@@ -17,8 +20,8 @@ Verdict = Literal["promote", "reject", "inconclusive"]
 
 # A decision is recomputed by the set that made it, so a released set never changes: add the next one.
 RULE_SETS: dict[int, tuple[Callable[[Evidence], Iterable[Rule]], ...]] = {
-    1: (data_rules, weight_rules, lift_rules_by_label),
-    2: (data_rules, weight_rules, lift_rules, budget_rules),
+    1: (data_rules, weight_rules, first_lift_rules),
+    2: (data_rules, weight_rules, lift_rules, second_opinion_rules, day_rules, budget_rules),
 }
 
 

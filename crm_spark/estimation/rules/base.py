@@ -23,15 +23,47 @@ class Rule(Finding):
     bound: Bound | None = None
 
 
+class OnlinePlan(Record):
+    """What the size of an online test depends on, of the test's own settings."""
+
+    share: float = 0.5
+    min_lift: float = 0.0
+    looks: int | None = None  # where units gain rows
+    total_cap: float | None = None
+
+
 class Measured(Record):
     plan: Plan
-    statistics: Statistics
+    statistics: Statistics = Statistics()
 
 
 class BaselineEvidence(Record):
     shares: dict[str, float]  # of one action, or of two where the best one alone would break the budget
     own: Measured
     beside: Measured  # the candidate, with the baseline as its champion
+
+
+class Look(Record):
+    """A trial's evidence, as it stood when rows up to this time had been added."""
+
+    until: float  # in seconds since 1970
+    rows: int
+    lift: float | None = None
+    lower: float | None = None
+
+
+class Trial(Record):
+    """A candidate that `advance` has frozen, and judges again as new rows arrive."""
+
+    number: int
+    alpha: float  # its share of the year's error rate
+    days: int  # that it may run for, with one look on each and one at its start
+    frozen_at: float  # by the log's clock: it saw no row from this time on
+    rows_per_day: float
+    settings_key: str
+    restarts: bool = False  # units gain rows, so each look bets afresh on all of them
+    has_gate_fold: bool = False  # the gate fold of its own training log is evidence too
+    looks: tuple[Look, ...] = ()
 
 
 class Evidence(Record):
@@ -45,6 +77,17 @@ class Evidence(Record):
     baseline: BaselineEvidence | None = None
     curve: tuple[Measured, ...] = ()  # the reward model's policy at each level of spending, the least first
     rule_set: int = LATEST_RULE_SET
+    trial: Trial | None = None
+    online: OnlinePlan = OnlinePlan()
+
+    @property
+    def alpha(self) -> float:
+        """For a bound by betting, which may be looked at any number of times."""
+        return self.trial.alpha if self.trial and not self.trial.restarts else self.alpha_of_a_look
+
+    @property
+    def alpha_of_a_look(self) -> float:
+        return self.trial.alpha / (self.trial.days + 1) if self.trial else 1 - self.settings.confidence
 
 
 def rule(

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..betting import grid_wealths, mean_lower_bound, stake_to_reward
+from ..betting import averaged_bound
 from ..estimators import Estimators
 from ..terms import SAVED
+from ..wealth import Stakes
 from .base import Evidence, Rule, rule
 
 
@@ -19,10 +20,9 @@ def budget_rules(evidence: Evidence) -> Iterator[Rule]:
         return
     cost, upper = Estimators(plan, statistics, confidence).cost(), costs.highest
     if costs.is_exact and costs.budget < costs.highest:
-        saved = mean_lower_bound(grid_wealths(statistics, SAVED), statistics.units, 1 - confidence)
-        upper = min(
-            upper, costs.budget - saved * stake_to_reward(plan, statistics, "logger") * (costs.highest - costs.budget)
-        )
+        stakes = Stakes.of(statistics.sums, SAVED, statistics.units)
+        saved = averaged_bound(stakes, evidence.alpha, max(0.0, stakes.total / stakes.shares))
+        upper = min(upper, costs.budget - saved * (costs.highest - costs.budget))
         # Units beyond the cap count for less in the bound, and they may be the costly ones.
         upper = max(upper, cost.high or 0.0) if statistics.sums.get("over_cap") else upper
     message = f"A decision costs at most {upper:.4g} on average; the budget is {costs.budget:g}."

@@ -1,136 +1,81 @@
-"""Rules on the lift: in the feedback, in each guardrail and in each protected segment."""
+"""Rules on each required lift."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-
-from crm_spark.config.gate import Gate, Protected
 
 from ..betting import lift_lower_bound
 from ..estimators import Estimators, quantile
-from ..plan import Comparison, Plan
-from ..statistics import SegmentValue, Statistics
-from ..support import unseen_share
+from ..normal import normal_interval, unseen_events
 from .base import Bound, Evidence, Rule, rule
 from .data import usable_ess
-
-RARE_EVENT_SHARE = 0.05
-
-
-@dataclass(frozen=True)
-class Requirement:
-    """A lift that must be shown to exceed `limit`."""
-
-    check: str
-    subject: str
-    statistics: Statistics
-    comparison: Comparison
-    limit: float
-    asymptotic: bool = False
-    is_segment: bool = False
-
-
-def settle_guardrail_bounds(settings: Gate, plan: Plan, pilot: Statistics) -> Gate:
-    """Turn `bound: auto` into asymptotic for rare events, where a finite-sample bound almost never passes."""
-    guardrails = []
-    for index, guardrail in enumerate(settings.guardrails, start=1):
-        if guardrail.bound == "auto":
-            rare = pilot.rows > 0 and Estimators(plan, pilot).logged_reward(index) > 1 - RARE_EVENT_SHARE
-            guardrail = guardrail.model_copy(update={"bound": "asymptotic" if rare else "finite_sample"})
-        guardrails.append(guardrail)
-    return settings.model_copy(update={"guardrails": tuple(guardrails)})
-
-
-def _spelled(value: SegmentValue) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def segment_label(value: SegmentValue) -> str:
-    return repr(value) if value in ("null", "") else _spelled(value)
-
-
-def _protected(protected: Protected, evidence: Evidence) -> Iterator[tuple[str, Statistics]]:
-    found = [
-        (one.key[protected.column], one.statistics) for one in evidence.segments if list(one.key) == [protected.column]
-    ]
-    for wanted in [None] if protected.values is None else map(_spelled, protected.values):
-        # The config holds 1 as text, and a column of fractions spells it 1.0.
-        named = [pair for pair in found if wanted is None or _spelled(pair[0]) in (wanted, f"{wanted}.0")]
-        yield from (
-            (segment_label(value), rows) for value, rows in named or ([(wanted, Statistics())] if wanted else [])
-        )
-
-
-def requirements(evidence: Evidence) -> Iterator[Requirement]:
-    settings, total = evidence.settings, evidence.statistics
-    # With an incumbent, the logger was an experiment and is not the policy to beat.
-    in_use = settings.incumbent and evidence.plan.comparison("champion")
-    for comparison in (one for one in evidence.plan.comparisons if one.reference == "champion" or not in_use):
-        prefix = "champion_" if comparison.reference == "champion" else ""
-        against = "over the policy in use" if in_use else f"over the {comparison.reference}"
-        if comparison.outcome:
-            guardrail = settings.guardrails[comparison.outcome - 1]
-            subject = f"lift in {guardrail.column} {against}"
-            asymptotic = guardrail.bound == "asymptotic"
-            yield Requirement(f"{prefix}guardrail", subject, total, comparison, -guardrail.margin, asymptotic)
-            continue
-        yield Requirement(f"{prefix}lift", f"lift {against}", total, comparison, settings.min_lift)
-        for protected in settings.protected:
-            for label, rows in _protected(protected, evidence):
-                subject = f"lift {against} where {protected.column} is {label}"
-                yield Requirement(f"{prefix}segment", subject, rows, comparison, -protected.margin, is_segment=True)
+from .requirements import Requirement, requirements
 
 
 def lift_rules(evidence: Evidence) -> Iterator[Rule]:
     for required in requirements(evidence) if evidence.statistics.rows else ():
-        yield from _rules_for(required, evidence)
+        if required.statistics.units < 2:
+            message = f"There are {required.statistics.rows} rows for the {required.subject}: too few to judge."
+            yield rule(required.check, False, "inconclusive", message, None, required.limit)
+            continue
+        yield _bound_rule(required, evidence)
+        yield _harm_rule(required, evidence)
 
 
-def lift_rules_by_label(evidence: Evidence) -> Iterator[Rule]:
-    """Rule set 1 knew a segment by its label, so that the text "null" and a real null were one."""
-    last = {(*one.key, *map(_spelled, one.key.values())): one for one in evidence.segments}
-    return lift_rules(evidence.model_copy(update={"segments": tuple(last.values())}))
+def second_opinion_rules(evidence: Evidence) -> Iterator[Rule]:
+    for required in (one for one in requirements(evidence) if one.statistics.units > 1):
+        yield from _second_opinions(required, evidence)
 
 
-def _rules_for(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
-    plan, settings, statistics, limit = evidence.plan, evidence.settings, required.statistics, required.limit
-    if statistics.units < 2:
-        message = f"There are {statistics.rows} rows for the {required.subject}: too few to judge."
-        yield rule(required.check, False, "inconclusive", message, None, limit)
-        return
-    estimators, comparison = Estimators(plan, statistics), required.comparison
-    alpha, span, ess = 1 - settings.confidence, plan.outcomes[comparison.outcome].span, usable_ess(estimators)
-    baseline = estimators.logged_reward(comparison.outcome) if required.asymptotic else 0.0
-    lift = estimators.lift(comparison, baseline)
-    # The estimate credits unseen actions with the baseline, but they might earn anything.
-    unseen = unseen_share(statistics)
-    unseen_by_reference = unseen_share(statistics, of_champion=True) if comparison.reference == "champion" else 0.0
-    worse_by = span * (unseen * baseline + unseen_by_reference * (1 - baseline))
-    better_by = span * (unseen * (1 - baseline) + unseen_by_reference * baseline)
-    assert lift.value is not None and lift.stderr is not None
-    margin = quantile(settings.confidence, statistics.units) * lift.stderr
-
-    # A log with few events has little variance either way. This is the "rule of three" for those that it lacks.
-    unseen_events = span * math.log(1 / alpha) / max(ess, 1.0)
-
-    if required.asymptotic:
-        lower = max(-span, lift.value - margin - worse_by - unseen_events)
-    else:
-        lower = lift_lower_bound(plan, statistics, comparison, alpha, use_grid=required.is_segment)
-    message = f"The {required.subject} is at least {lower:.4g}; it must be above {limit + 0.0:g}."
-    bound: Bound = "asymptotic" if required.asymptotic else "finite_sample"
-    yield rule(required.check, lower > limit, "inconclusive", message, lower, limit, bound)
-
-    if statistics.sums.get("over_cap", 0.0) > 1e-8 * statistics.weight and not required.asymptotic:
-        uncapped = lift.value - margin - worse_by
-        message = f"Some units outweigh the cap; counted in full, the {required.subject} is at least {uncapped:.4g}."
-        yield rule(
-            f"{required.check}_uncapped", uncapped > limit, "inconclusive", message, uncapped, limit, "asymptotic"
-        )
-
-    upper = lift.value + quantile(1 - alpha / 2, statistics.units) * lift.stderr + better_by + unseen_events
-    harmful = upper < limit and ess >= settings.min_ess
-    message = f"The {required.subject} is at most {upper:.4g}" + (
-        f", which is below {limit + 0.0:g}." if harmful else "."
+def _bound_rule(required: Requirement, evidence: Evidence) -> Rule:
+    plan, statistics, comparison, limit = evidence.plan, required.statistics, required.comparison, required.limit
+    estimators, alpha, span = (
+        Estimators(plan, statistics),
+        evidence.alpha_of_a_look,
+        plan.outcomes[comparison.outcome].span,
     )
-    yield rule(f"{required.check}_harm", not harmful, "reject", message, upper, limit, "asymptotic")
+    if not required.asymptotic:
+        lower = lift_lower_bound(plan, statistics, comparison, evidence.alpha, required.is_segment)
+    elif not comparison.outcome:
+        lower = normal_interval(estimators, comparison, alpha)[0]
+    else:
+        baseline = 0.0 if comparison.control else estimators.logged_reward(comparison.outcome)
+        lower = normal_interval(estimators, comparison, alpha, baseline)[0] - span * unseen_events(statistics, alpha)
+        lower = max(-span, lower)
+    caveat = " if the normal approximation holds" if required.asymptotic else ""
+    message = f"The {required.subject} is at least {lower:.4g}{caveat}; it must be above {limit + 0.0:g}."
+    bound: Bound = "asymptotic" if required.asymptotic else "finite_sample"
+    return rule(required.check, lower > limit, "inconclusive", message, lower, limit, bound)
+
+
+def _second_opinions(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
+    """Normal bounds, for what betting assumes and the log may break."""
+    statistics, comparison, limit = required.statistics, required.comparison, required.limit
+    is_capped = statistics.sums.get("over_cap", 0.0) > 1e-8 * statistics.weight
+    may_be_rounded = not (evidence.plan.has_exact_propensities or comparison.outcome)
+    if required.asymptotic or not (is_capped or may_be_rounded):
+        return
+    # Weights that are all a little too large raise the stakes' mean. The best baseline takes that out.
+    lift = Estimators(evidence.plan, statistics).steady_lift(comparison)
+    lower = (lift.value or 0.0) - quantile(1 - evidence.alpha_of_a_look, statistics.units) * (lift.stderr or 0.0)
+    name, opening = (
+        ("uncapped", "Some units outweigh the cap; counted in full")
+        if is_capped
+        else ("normalised", "With the weights brought to an average of 1")
+    )
+    message = f"{opening}, the {required.subject} is at least {lower:.4g}."
+    yield rule(f"{required.check}_{name}", lower > limit, "inconclusive", message, lower, limit, "asymptotic")
+
+
+def _harm_rule(required: Requirement, evidence: Evidence) -> Rule:
+    estimators, comparison = Estimators(evidence.plan, required.statistics), required.comparison
+    alpha, ess, limit = 1 - evidence.settings.confidence, usable_ess(estimators), required.limit
+    is_centred = required.asymptotic and not comparison.control
+    upper = normal_interval(
+        estimators, comparison, alpha / 2, estimators.logged_reward(comparison.outcome) * is_centred
+    )[1]
+    # A log with few events has little variance either way.
+    upper += evidence.plan.outcomes[comparison.outcome].span * math.log(1 / alpha) / max(ess, 1.0)
+    harmful = upper < limit and ess >= evidence.settings.min_ess
+    ending = f", which is below {limit + 0.0:g}." if harmful else "."
+    message = f"The {required.subject} is at most {upper:.4g}{ending}"
+    return rule(f"{required.check}_harm", not harmful, "reject", message, upper, limit, "asymptotic")

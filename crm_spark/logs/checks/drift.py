@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from datetime import date, timedelta
 from statistics import median
 
 from pyspark.sql import Row
 from pyspark.sql import functions as F
 
 from crm_spark import limits
+from crm_spark.estimation.days import date_of
 from crm_spark.estimation.outliers import stands_out
 from crm_spark.findings import Finding, warning
 from crm_spark.logs.roles import Log
@@ -44,15 +44,11 @@ def drift_findings(log: Log) -> list[Finding]:
             f"On {len(found):,} of the days (in UTC), the {what} is far from the usual day's.",
             REMEDY,
             len(found),
-            tuple(f"{_date(day)} has {value:.4g}, against {usual:.4g}" for day, value, usual in found[-5:]),
+            tuple(f"{date_of(day)} has {value:.4g}, against {usual:.4g}" for day, value, usual in found[-5:]),
         )
         for what, found in odd.items()
         if found
     ]
-
-
-def _date(day: int) -> date:
-    return date(1970, 1, 1) + timedelta(days=max(day, -719_000))
 
 
 def _odd_volumes(days: list[Row]) -> Iterable[tuple[int, float, float]]:

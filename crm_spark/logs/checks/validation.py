@@ -44,6 +44,8 @@ class Profile:
     counts: RowCounts | None = None
     quarantined: int = 0  # further rows, which were set aside
     actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
+    shown: tuple[str, ...] = ()  # the actions' ids, if they are few enough to list
+    segments: int = 0  # about how many
 
     @property
     def is_valid(self) -> bool:
@@ -107,7 +109,8 @@ def validate_log(
         measures["offered"] = F.max(F.size(log.table.column(offered)))
     for index, names in enumerate(segments):
         measures[f"segments{index}"] = F.approx_count_distinct(F.xxhash64(*map(log.table.alias, names)), 0.02)
-    sums, types = _digests(log, features, [*segments, also_read]) if fingerprint else ({}, "")
+    logger = [log.settings.logger] if log.settings.logger else []
+    sums, types = _digests(log, features, [*segments, also_read, logger]) if fingerprint else ({}, "")
     measures |= sums
 
     found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
@@ -169,8 +172,15 @@ def validate_log(
         audited = of_design
     if not any(finding.check == "propensity_audit" or finding.severity == "error" for finding in audited):
         audited += balance_findings(log, features, found.rows, len(totals.by_label), seen)
-    audited += spelling_findings(log.actions.shown_ids(totals))
-    return replace(profile, findings=(*findings, *audited), sizes=totals.sizes, actions=actions)
+    audited += spelling_findings(shown := log.actions.shown_ids(totals))
+    return replace(
+        profile,
+        findings=(*findings, *audited),
+        sizes=totals.sizes,
+        actions=actions,
+        shown=tuple(sorted(shown)),
+        segments=segment_count,
+    )
 
 
 def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:

@@ -16,7 +16,7 @@ from pyspark.sql.types import DataType, MapType, StructField, UserDefinedType
 from crm_spark.cluster.session import is_local
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
-from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
 from crm_spark.findings import info, invalid
 from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised
 from crm_spark.logs.values import is_number
@@ -213,7 +213,8 @@ def _unreadable(source: Source, error: AnalysisException) -> Exception:
         return InvalidDataError.of(
             "empty", f"There is no data in {describe(source)}.", "Check the path and the format."
         )
-    return ConfigError(f"Cannot read {describe(source)}: {_first_line(error)}")
+    kind = MissingPathError if "PATH_NOT_FOUND" in str(error) else ConfigError
+    return kind(f"Cannot read {describe(source)}: {_first_line(error)}")
 
 
 def _first_line(error: Exception) -> str:

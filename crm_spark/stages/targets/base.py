@@ -12,7 +12,7 @@ from crm_spark.logs.roles import Log
 from crm_spark.logs.table import Table
 
 from ..job import Job
-from ..measure import Weighted
+from ..weights import Weighted
 
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy

@@ -14,7 +14,8 @@ from crm_spark.logs.table import Table
 from crm_spark.policy.spec import Actions
 
 from ..job import Job
-from ..measure import Weighted, require_inputs
+from ..measure import require_inputs
+from ..weights import Weighted
 from .base import WeightSource
 from .outside import require_known_before
 

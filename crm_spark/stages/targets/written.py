@@ -22,7 +22,7 @@ from crm_spark.logs.values import as_id, looked_up, shape_of
 from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.spec import Actions, Chooser
 
-from ..measure import Given, ratio_of
+from ..weights import Given, ratio_of
 from .base import WeightSource
 from .outside import require_known_before, typed_columns
 

@@ -1,0 +1,73 @@
+"""The share of the attainable gain that each learner takes, in five simulated campaigns.
+
+python -m benchmarks.campaigns DATA_FOLDER [--rows 20000 60000 300000] [--seeds 5] [--resume FILE] [--write]
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ..pipeline import Sweep, quiet_session
+from ..tables import publish
+from .peers import peer_shares
+from .worlds import WORLDS, Campaign, campaign
+
+
+def our_shares(campaign: Campaign, seed: int) -> dict[str, float]:
+    """The registered model's; and the best BanditNet run's, which is not refitted."""
+    with tempfile.TemporaryDirectory() as output:
+        campaign.log.rename_axis("id").reset_index().to_parquet(path := f"{output}/log.parquet")
+        logs = {
+            "path": path,
+            "id": "id",
+            "features": list(campaign.others),
+            "action": "action",
+            "propensity": "propensity",
+        }
+        reward = {"reward": {"column": "reward", "range": [0, campaign.highest]}}
+        sweep = Sweep.train(
+            quiet_session(), {"name": "campaign", "output": output, "seed": seed, "logs": logs | reward}
+        )
+        columns = {name: pa.array(column.tolist(), from_pandas=True) for name, column in campaign.others.items()}
+        runs = {"**crm_spark, defaults**": None, "crm_spark, `banditnet`": sweep.winner("banditnet") or sweep.runs[0]}
+        return {name: campaign.share_of_gain(sweep.probabilities(run, columns)) for name, run in runs.items()}
+
+
+SIDES: dict[str, Callable[[Campaign, int], dict[str, float]]] = {"ours": our_shares, "peers": peer_shares}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder that holds experiments/hillstrom.csv.gz")
+    parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 60_000, 300_000])
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=0, help="the defaults were tuned on seeds from 100")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
+    parser.add_argument("--write", action="store_true", help="update the tables in the docs")
+    arguments = parser.parse_args()
+    done = json.loads(arguments.resume.read_text()) if arguments.resume and arguments.resume.exists() else {}
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    for rows in arguments.rows:
+        for seed, name, side in product(seeds, WORLDS, arguments.sides):
+            if (key := f"{side} {name} {rows} {seed}") not in done:
+                done[key] = SIDES[side](campaign(name, rows, seed, arguments.data), seed)
+                print(key, done[key], flush=True)
+                if arguments.resume:
+                    arguments.resume.write_text(json.dumps(done, indent=1))
+        table = []
+        for side in arguments.sides:
+            for method in done[f"{side} {next(iter(WORLDS))} {rows} {seeds[0]}"]:
+                means = [np.mean([done[f"{side} {name} {rows} {seed}"][method] for seed in seeds]) for name in WORLDS]
+                table.append([method, *(f"{one:.2f}" for one in (*means, np.mean(means)))])
+        publish(f"campaigns {rows}", [f"{rows:,} rows", *WORLDS, "Mean"], table, arguments.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""A lift day by day: whether it holds across days, and since when the logger has been the same."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+import numpy as np
+from scipy.special import chdtrc
+
+from .estimators import Estimate, Estimators
+from .estimators.base import steady_terms
+from .plan import Comparison, Plan
+from .statistics import DAY, LATEST, Statistics, added_up
+from .terms import LOGGER_MARKS
+
+# More days than this are joined into runs of days, as are days with less than half of the usual rows.
+MOST_PERIODS = 30
+# In standard errors: of a step in what marks the logger, and of a fall in the lift.
+CLEAR_STEP, CLEAR_FALL = 4.0, 3.0
+
+
+def date_of(day: float) -> date:
+    return date(1970, 1, 1) + timedelta(days=max(day, -719_000))
+
+
+def _statistics(entries: Sequence[Mapping[str, float]]) -> Statistics:
+    totals = added_up(entries)
+    return Statistics.from_totals(round(totals["units"]), round(totals["units"]), totals, {})
+
+
+@dataclass(frozen=True)
+class Days:
+    plan: Plan
+    statistics: Statistics
+    comparison: Comparison
+
+    def _weight(self, sums: Mapping[str, float]) -> float:
+        return sums.get("mean:size", sums["units"])
+
+    def periods(self) -> dict[int, Statistics]:
+        """By their first days. A test over periods counts each alike, so none is much smaller than the rest."""
+        table = self.statistics.tables.get(DAY, {})
+        usual = self.statistics.weight / max(1, min(len(table), MOST_PERIODS))
+        runs: list[list[int]] = []
+        filled = math.inf
+        for day in sorted(table):
+            if filled >= usual * (0.5 if len(table) <= MOST_PERIODS else 0.9):
+                runs, filled = [*runs, []], 0.0
+            runs[-1].append(day)
+            filled += self._weight(table[day])
+        if len(runs) > 1 and filled < usual / 2:
+            runs[-2:] = [runs[-2] + runs[-1]]
+        return {run[0]: _statistics([table[day] for day in run]) for run in runs}
+
+    def lifts(self, parts: Sequence[Statistics]) -> list[Estimate]:
+        """All with the whole log's baseline."""
+        baseline = Estimators(self.plan, self.statistics).steady_baseline(self.comparison)
+        return [Estimators(self.plan, part).steady_lift(self.comparison, baseline) for part in parts]
+
+    def chance_of_differences(self, periods: Sequence[Statistics]) -> float:
+        """That lifts would differ this much from period to period if each had the same true one."""
+        whole, weights = self.lifts([self.statistics])[0], np.array([one.weight for one in periods])
+        gaps = np.array([one.value for one in self.lifts(periods)]) - whole.value
+        statistic = weights @ gaps**2 / weights.sum() / max(whole.variance or 0.0, 1e-300)
+        return float(chdtrc(len(periods) - 1, statistic)) if len(periods) > 1 else 1.0
+
+    def latest_logger(self) -> tuple[int | None, Statistics] | None:
+        """Its first day, unless a column names it, and its rows. None if the log shows only one logger."""
+        named, table = self.statistics.tables.get(LATEST, {}), self.statistics.tables.get(DAY, {})
+        if len(named) > 1:
+            return None, _statistics([named[1]])
+        days = every_day = sorted(table)
+        while step := self._step([table[day] for day in days]):
+            days = days[step:]
+        return None if days == every_day else (days[0], _statistics([table[day] for day in days]))
+
+    def _step(self, entries: Sequence[Mapping[str, float]]) -> int:
+        """The number of days before the clearest change, or 0. It must stand out from the days' own ups and downs."""
+        if len(entries) < 2:
+            return 0
+        gain, control = steady_terms(self.comparison)
+        lift = {gain: 1.0, control: -Estimators(self.plan, self.statistics).steady_baseline(self.comparison)}
+        weights, strengths = np.array([self._weight(one) for one in entries]), []
+        before, total = weights.cumsum()[:-1], weights.sum()
+        marks: list[dict[str, float]] = [{mark: 1.0} for mark in LOGGER_MARKS]
+        for combination in (lift, *marks):
+            sums = np.array([sum(one[f"mean:{term}"] * x for term, x in combination.items()) for one in entries])
+            gaps = sums - weights * sums.sum() / total
+            steps = gaps.cumsum()[:-1] * np.sqrt(total / (before * (total - before)))
+            sampling = (self.statistics.mean(combination).variance or 0.0) * self.statistics.weight
+            by_day = ((gaps**2 / weights).sum() - steps**2) / (len(entries) - 2) if len(entries) > 2 else 0.0
+            scores = steps / np.sqrt(np.maximum(max(sampling, 1e-12), by_day))
+            strengths.append(scores / CLEAR_FALL if combination is lift else np.abs(scores) / CLEAR_STEP)
+        # The marks come first, since they place a change far more exactly than the lift does.
+        clearest = next((one for one in (np.max(strengths[1:], axis=0), strengths[0]) if one.max() > 1), None)
+        return 0 if clearest is None else int(clearest.argmax()) + 1
+
+    def spanning_factor(self) -> float:
+        """By how much units that span days raise a standard error that is added up from the days."""
+        apart, together = self.lifts([_statistics(list(self.statistics.tables[DAY].values())), self.statistics])
+        return max(1.0, (together.stderr or 0.0) / apart.stderr) if apart.stderr else 1.0

@@ -1,0 +1,44 @@
+"""Members that are fitted directly and not by gradient steps, and any member's error on held-out rows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from crm_spark.policy.distributions import build_distribution
+from crm_spark.policy.forms import build_network
+from crm_spark.policy.network import Weights
+from crm_spark.policy.spec import Spec
+
+from . import ranks
+from .checkpoints import pack, unpack
+from .hardware import CPU
+from .outcome import Shape, Trained
+from .recipe import Member
+from .shard import LoggedBatch, Shard
+
+BATCH_ROWS = 2048
+EFFECTS: Shape = {"form": "effects", "hidden": ()}
+
+
+@torch.no_grad()
+def mean_over(shard: Shard, of_rows: Callable[[LoggedBatch], Tensor], count: int) -> Tensor | None:
+    """Of `count` figures for each row, over all ranks, as the loop averages its held-out scores."""
+    sums = torch.zeros(count + 1, dtype=torch.float64)
+    for batch in shard.in_order(BATCH_ROWS):
+        sums[:-1] += (of_rows(batch) * batch.weight).double().sum(-1)
+    sums[-1] = shard.rows
+    return sums[:-1] / sums[-1] if ranks.add_up(sums)[-1] else None
+
+
+def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard) -> Trained:
+    """For the weights of an `Effects` network. Ranks may round differently, so all take the first's."""
+    weights, spec = unpack(ranks.from_first(pack(weights, {})))[0], template.model_copy(update=EFFECTS)
+    network, distribution = build_network(spec), build_distribution(spec)
+
+    def score(batch: LoggedBatch) -> Tensor:
+        return -(distribution.logged_reward(network(weights, batch.inputs), batch.inputs) - 1 + batch.loss).square()
+
+    with CPU:
+        found = mean_over(held_out.on_cpu(), score, 1)
+    return Trained(member, weights, [], 0.0, None if found is None else float(found), False, EFFECTS)

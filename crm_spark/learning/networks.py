@@ -1,0 +1,118 @@
+"""The learner that trains networks: the sweep, and then its winner once more on all the rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+from crm_spark.config.stages import Fitting
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.forms import build_network
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Spec
+
+from .base import Learner
+from .blending import stacked
+from .checkpoints import Checkpoints
+from .defaults import recipe_for
+from .hardware import computing_on
+from .normaliser import NormaliserCheck
+from .outcome import SweepOutcome, Trained, best_of
+from .recipe import Recipe
+from .shard import Shard
+from .sweep import Sweep, policy_schedule, train_sweep
+
+# A policy is refitted by going on for this share of the epochs that it was kept after.
+FURTHER_SHARE = 1 / 3
+
+
+class NetworkLearner(Learner):
+    @classmethod
+    def suits(cls, settings: Fitting, template: Policy) -> bool:
+        return True
+
+    def __init__(self, settings: Fitting, template: Policy, fold: TrainFold) -> None:
+        # A reward model's outputs are no policy's scores, so the warm start first turns them into some.
+        is_warm = bool(template.weights) and template.sharpness == 1
+        try_linear = not template.weights and bool(settings.policy.try_linear)
+        self._recipe = recipe_for(settings.train, template.spec, fold, settings.seed, is_warm, try_linear)
+
+    def fit(
+        self,
+        template: Policy,
+        train: Shard,
+        held_out: Shard,
+        on_progress: Callable[[float], None],
+        checkpoints: Checkpoints | None,
+    ) -> SweepOutcome:
+        return train_sweep(
+            template.spec, self._recipe, train, held_out, template.weights or None, on_progress, checkpoints
+        )
+
+    def again(self, outcome: SweepOutcome, chosen: Trained) -> Learner:
+        recipe = (self._recipe.linear_rival if outcome.is_linear else None) or self._recipe
+        parts = [next(one for one in outcome.members if one.member == part) for part in chosen.parts] or [chosen]
+        model = (
+            None
+            if chosen.member.traits.is_reward_model
+            else best_of([one for one in outcome.reward_models if not one.parts])
+        )
+        return Refit(recipe, replace(outcome, policies=[], reward_models=[], others=[]), chosen, parts, model)
+
+    def parameters(self, outcome: SweepOutcome) -> dict[str, object]:
+        return asdict(self._recipe.schedule) | {
+            "warm_start": bool(self._recipe.warm_starts),
+            "linear": outcome.is_linear,
+        }
+
+
+@dataclass(frozen=True)
+class Refit(Learner):
+    """Reward models start afresh and stop where they stopped before. A policy goes on from where it is."""
+
+    recipe: Recipe
+    empty: SweepOutcome  # with the sweep's layers
+    chosen: Trained
+    parts: list[Trained]
+    model: Trained | None  # that a policy leans on
+
+    def fit(
+        self,
+        template: Policy,
+        train: Shard,
+        held_out: Shard,
+        on_progress: Callable[[float], None],
+        checkpoints: Checkpoints | None,
+    ) -> SweepOutcome:
+        spec, start = self.empty.spec(template.spec), template.weights if self.recipe.warm_starts else None
+        with computing_on(train.device):
+            sweep = Sweep(train, held_out, start or None, on_progress, checkpoints)
+            refitted = (
+                self._models(sweep, spec)
+                if self.chosen.member.traits.is_reward_model
+                else self._policy(sweep, spec, train)
+            )
+        return replace(self.empty, others=[refitted], resumed_epochs=sweep.loop.resumed_epochs)
+
+    def _models(self, sweep: Sweep, spec: Spec) -> Trained:
+        if "form" in self.chosen.shape:
+            return next(one for one in sweep.on_table(spec) if one.member == self.chosen.member)
+        models = [one for one in self.parts if one.member.traits.is_reward_model]
+        recipe = replace(self.recipe, reward_models=tuple(one.member for one in models), warm_starts=())
+        fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in models])
+        voters = [
+            replace(one, weights={k: v.to(fitted[0].weights[k].device) for k, v in one.weights.items()})
+            for one in self.parts[len(models) :]
+        ]
+        return replace(self.chosen, weights=stacked([*fitted, *voters]), diverged=any(one.diverged for one in fitted))
+
+    def _policy(self, sweep: Sweep, spec: Spec, train: Shard) -> Trained:
+        chosen, recipe = self.chosen, self.recipe
+        schedule = policy_schedule(recipe.schedule, spec, self.model, chosen.shape, is_warm=True)
+        schedule = replace(schedule, epochs=math.ceil(FURTHER_SHARE * chosen.kept_epoch))
+        (further,) = sweep.counterfactual(
+            "refit", spec, recipe, schedule, [chosen.member], self.model, chosen.shape, chosen.weights, 0
+        )
+        check = NormaliserCheck(
+            spec, build_network(chosen.spec(spec)), [chosen.member], train, recipe.normaliser_band, recipe.min_ess
+        )
+        return replace(further, diverged=further.diverged or not check(further.weights).all())

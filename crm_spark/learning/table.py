@@ -1,0 +1,125 @@
+"""A log of plain columns as arrays. Every rank gets the same bounded sample, whatever the number of workers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from crm_spark.policy.batch import Batch
+from crm_spark.policy.kinds import KINDS
+from crm_spark.policy.spec import Spec
+
+from . import ranks
+from .shard import Shard
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+SAMPLE_ROWS, SAMPLE_NUMBERS = 1_000_000, 60_000_000
+MOST_ACTIONS, MOST_INPUTS = 100, 1000
+QUANTILES = (0.02, *np.arange(1, 20) / 20, 0.98)
+FOLDS = 6
+
+
+def why_not_a_table(spec: Spec) -> str | None:
+    if not KINDS[spec.actions.kind].is_fixed_set or len(spec.actions.ids) > MOST_ACTIONS:
+        return f"a fixed set of at most {MOST_ACTIONS} actions"
+    if spec.module or any(one.slots and one.kind != "category" for one in spec.inputs.features):
+        return "plain columns, with no sparse vector and no policy.module"
+    return f"at most {MOST_INPUTS:,} numbers in a row" if spec.inputs.dense_width > MOST_INPUTS else None
+
+
+@dataclass(frozen=True)
+class Column:
+    """Each row's bin. A number's lie between its `edges`. A category has one for each value, and a last for none."""
+
+    bins: NDArray[np.int32]
+    size: int
+    inputs: slice  # the dense inputs that it came from
+    edges: NDArray[np.float32] | None = None
+    slots: slice | None = None  # for a category of many values, in place of inputs
+
+
+@dataclass(frozen=True)
+class Table:
+    dense: NDArray[np.float32]
+    columns: list[Column]
+    action: Integers
+    offered: NDArray[np.bool_]  # rows × actions
+    reward: Floats
+    propensity: Floats
+    weight: Floats  # with a mean of 1
+    fold: Integers
+
+    @classmethod
+    def of(cls, spec: Spec, shard: Shard) -> "Table":
+        rows = _sample(spec, shard)
+        batch = Batch.from_arrow(rows)
+        dense, numbers = (
+            batch.context.dense.numpy(),
+            {name: rows[name].to_numpy().astype(float) for name in ("loss", "log_propensity", "weight", "lot")},
+        )
+        return cls(
+            dense,
+            list(_columns(spec, batch)),
+            batch.logged.numpy(),
+            np.ones((len(dense), len(spec.actions.ids)), bool) if batch.offered is None else batch.offered.numpy(),
+            1 - numbers["loss"],
+            np.exp(numbers["log_propensity"]),
+            numbers["weight"] / numbers["weight"].mean(),
+            (numbers["lot"] * 2**24).astype(np.int64) % FOLDS,
+        )
+
+
+def _sample(spec: Spec, shard: Shard) -> pa.RecordBatch:
+    """Of a large log, the rows with an unusual reward are kept most often, since they say the most."""
+
+    def surprise(rows: pa.RecordBatch) -> Floats:
+        return np.asarray(np.abs(1 - rows["loss"].to_numpy().astype(float) - spec.reward_mean) + 1e-12)
+
+    own = [float(shard.rows), sum(float(surprise(rows).sum()) for rows in shard.blocks())]
+    count, total = ranks.add_up(torch.tensor(own, dtype=torch.float64)).tolist()
+    share, sink = min(SAMPLE_ROWS, SAMPLE_NUMBERS // spec.inputs.dense_width) / count, pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, shard.schema) as writer:
+        for rows in shard.blocks():
+            chance = np.minimum(
+                1.0, share * (1 + surprise(rows) * count / total) / 2 if share < 1 else np.ones(len(rows))
+            )
+            weight = pa.array(rows["weight"].to_numpy() / chance, pa.float32())
+            columns = [weight if name == "weight" else rows[name] for name in rows.schema.names]
+            writer.write_batch(
+                pa.RecordBatch.from_arrays(columns, schema=rows.schema).filter(rows["lot"].to_numpy() < chance)
+            )
+    parts = (pa.ipc.open_stream(content).read_all() for content in ranks.from_all(sink.getvalue().to_pybytes()))
+    order = [(name, "ascending") for name in ("lot", "action", "loss", "log_propensity")]
+    return pa.concat_tables(parts).sort_by(order).combine_chunks().to_batches()[0]
+
+
+def _columns(spec: Spec, batch: Batch) -> Iterator[Column]:
+    dense, bag, first, first_slot = batch.context.dense.numpy(), batch.context.bag, 0, 0
+    for feature in spec.inputs.features:
+        inputs, slots = slice(first, first + feature.dense_width), slice(first_slot, first_slot + feature.slots)
+        first, first_slot = inputs.stop, slots.stop
+        if bag is not None and feature.slots:
+            used, bins = bag.slots.numpy(), np.full(len(dense), feature.slots, np.int32)
+            entries = np.flatnonzero((used >= slots.start) & (used < slots.stop))
+            bins[np.searchsorted(bag.starts.numpy(), entries, "right") - 1] = used[entries] - slots.start
+            yield Column(bins, feature.slots + 1, inputs, slots=slots)
+        elif feature.kind == "category":
+            flags = np.column_stack([dense[:, inputs], np.full(len(dense), 0.5, np.float32)])
+            yield Column(flags.argmax(1).astype(np.int32), feature.dense_width + 1, inputs)
+        else:
+            yield from (_binned(dense[:, at], at) for at in range(inputs.start, inputs.stop))
+
+
+def _binned(values: NDArray[np.float32], at: int) -> Column:
+    edges = np.unique(np.quantile(values, QUANTILES, method="lower"))
+    edges = (
+        edges[edges < values.max()]
+        if edges[0] < values.max()
+        else values[values < edges[0]].max(keepdims=True, initial=-np.inf)
+    )
+    return Column(np.searchsorted(edges, values).astype(np.int32), len(edges) + 1, slice(at, at + 1), edges)

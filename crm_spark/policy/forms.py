@@ -1,0 +1,43 @@
+"""From a spec to its network."""
+
+import torch
+from torch import Tensor
+
+from .batch import Batch
+from .distributions import build_distribution
+from .effects import Effects
+from .kinds import space_of
+from .network import AsChosen, ModuleNetwork, Network, Weights
+from .spec import Spec
+
+
+class Scaled:
+    def __init__(self, spec: Spec, inner: Network) -> None:
+        self._scale, self._inner, self.initial_weights = spec.scale, inner, inner.initial_weights
+
+    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
+        return self._inner(weights, batch, training) * self._scale
+
+
+class Blend:
+    """A stack of members that acts as one reward model."""
+
+    def __init__(self, spec: Spec, inner: Network) -> None:
+        self._parts, self._inner, self.initial_weights = spec.blend, inner, inner.initial_weights
+        self._distribution = build_distribution(spec)
+
+    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
+        each = zip(self._parts, self._inner(weights, batch, training).split(1), strict=True)
+        shares = [part.share * (self._distribution.votes(one, batch) if part.votes else one) for part, one in each]
+        return torch.stack(shares).sum(0)
+
+
+def build_network(spec: Spec) -> Network:
+    if spec.chooser is not None:
+        return AsChosen()
+    network: Network
+    if spec.form == "effects":
+        network = Effects(spec)
+    else:
+        network = space_of(spec.actions).network(spec) if spec.module is None else ModuleNetwork(spec, spec.module)
+    return Blend(spec, network) if spec.blend else network if spec.scale == 1 else Scaled(spec, network)

@@ -1,0 +1,81 @@
+"""Finding out what is known of the logger. One of our models counts only if it gives each of its rows' propensities."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from crm_spark.errors import ConfigError
+from crm_spark.findings import Finding, info
+from crm_spark.logs.encoding import row_order
+from crm_spark.logs.logger import stated_logger
+from crm_spark.logs.roles import Log
+
+from .coverage import MOST_ACTIONS, Logger
+from .job import Job
+from .measure import model_inputs
+
+if TYPE_CHECKING:
+    from crm_spark.policy.policy import Policy
+
+MOST_MODELS = 4
+LATEST_ROWS = 1000
+# Of a propensity, which may have been stored in single precision.
+TOLERANCE = 1e-5
+
+
+def logger_of(
+    job: Job, log: Log, shown: Sequence[str], champion: "Policy | None" = None
+) -> tuple[Logger, list[Finding]]:
+    """Without `logs.logger`, the champion is tried as the logger of every row."""
+    name = log.settings.logger
+    label = F.coalesce(log.table.ids(name), F.lit("")) if name else F.lit("")
+    logger = Logger(stated_logger(log, shown), is_latest=_is_latest(log, label) if name and log.settings.time else None)
+    if logger.stated or not log.actions.is_one_id:
+        return logger, []
+    tried = _named_models(job, log, label) if name else {"": champion} if champion else {}
+    tried = {uri: policy for uri, policy in tried.items() if _can_decide(log, policy)}
+    models = {uri: policy for uri, policy in tried.items() if _gives_propensities(log.where(label == uri), policy)}
+    message = "{} does not give the propensities of the rows that name it, so the bounds are wider than they could be."
+    notes = [info("logger_differs", message.format(uri)) for uri in tried if uri and uri not in models]
+    if not models:
+        return logger, notes
+    position = F.coalesce(*(F.when(label == uri, index) for index, uri in enumerate(models)))
+    return replace(logger, models=tuple(models.values()), model=position), notes
+
+
+def _is_latest(log: Log, label: Column) -> Column:
+    last = log.frame.orderBy(F.desc("time"), row_order(log)).select(label.alias("label")).limit(LATEST_ROWS)
+    latest: str = last.groupBy("label").count().orderBy(F.desc("count"), "label").take(1)[0].label
+    return (label == latest).cast("long")
+
+
+def _named_models(job: Job, log: Log, label: Column) -> Mapping[str, "Policy"]:
+    ours = log.frame.select(label.alias("uri")).where(F.col("uri").rlike(r"^models:/[^/@]+/\d+$"))
+    models = {}
+    for row in ours.groupBy("uri").count().orderBy(F.desc("count"), "uri").take(MOST_MODELS):
+        from crm_spark.tracking.registry import pin  # only now, so that evaluating columns never loads torch
+
+        job.require_package_on_executors()
+        try:
+            models[row.uri] = pin(job.store, row.uri).model.policy
+        except ConfigError:  # it was deleted, or it is not ours
+            continue
+    return models
+
+
+def _can_decide(log: Log, policy: "Policy") -> bool:
+    """On columns that validation has checked."""
+    checked = {log.table.find(name) for name in (*log.settings.features, log.settings.action.offered) if name}
+    is_alike = policy.spec.actions.kind == log.settings.action.kind and len(policy.spec.actions.ids) <= MOST_ACTIONS
+    return is_alike and all(log.table.find(name) in checked for name in policy.spec.columns)
+
+
+def _gives_propensities(log: Log, policy: "Policy") -> bool:
+    from crm_spark.cluster.probabilities import Scoring, score
+    from crm_spark.policy.storage import to_files
+
+    scored = score(log.frame, Scoring({0: to_files(policy)}, model_inputs(log, [policy])), ["log_propensity"])
+    return scored.where(F.abs(F.col("log_probability0") - F.col("log_propensity")) > TOLERANCE).isEmpty()
