@@ -1,15 +1,16 @@
-"""Five rounds of serve, log, retrain, gate, online test and promote, on scikit-learn's handwritten digits.
+"""Days of serving and logging, with one call of `advance` each night, on scikit-learn's handwritten digits.
 
-python examples/closed_loop.py FOLDER [--seed 0] [--plot FILE.png]
+python examples/closed_loop.py FOLDER [--seed 0] [--days 12] [--plot FILE.png]
 
-A request is a shifted, noisy digit, and the reward says only whether the guess was right. Two rounds' logs are
-corrupted on their way to training. The labels also give the true loss, which no step sees.
+A request is a shifted, noisy digit, and the reward says only whether the guess was right. One day's rewards are
+corrupted on their way to the log. The labels also give the true loss, which no step sees.
 """
 
 import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import mlflow
 import numpy as np
@@ -25,27 +26,23 @@ import crm_spark
 
 Policy = Callable[[pd.DataFrame], pd.DataFrame]
 
-ROUNDS = 5
-ROWS = 12_000  # in the first round's log, and in each day of an online test
-TEST_DAYS = 4
+FIRST_DAY = pd.Timestamp("2026-03-01", tz="UTC")
+ROWS_A_DAY, HISTORY_DAYS, WINDOW_DAYS = 8000, 3, 3
 EXPLORATION = 0.2
-FAULTS: dict[int, tuple[str, Callable[[pd.DataFrame], pd.DataFrame]]] = {
-    2: ("even guesses always paid", lambda log: log.assign(correct=np.maximum(log["correct"], 1 - log["action"] % 2))),
-    4: ("propensities squared", lambda log: log.assign(propensity=log["propensity"] ** 2)),
-}
+BROKEN_DAY = 5  # on which even guesses are always paid
 
 
 class Traffic:
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self.start_round(0)
+        self.start_day(0)
         self._pixels, self._digits = load_digits(return_X_y=True)
         few, digits = self.requests(150)
         self._first_model = LogisticRegression(max_iter=500).fit(np.stack(few["pixels"]), digits)
         self._yardstick = self.requests(20_000)
 
-    def start_round(self, number: int) -> None:
-        """A round's log then depends on the seed, and not on how long the last online test ran."""
+    def start_day(self, number: int) -> None:
+        """A day's requests then depend on the seed, and not on what was served before."""
         self._rng, self._served = np.random.default_rng([self._seed, number]), number * 10**7
 
     def repeatable(self, model: PyFuncModel) -> Policy:
@@ -68,10 +65,12 @@ class Traffic:
         decided = {"action": action, "propensity": listed[np.arange(len(frame)), action], "probabilities": list(listed)}
         return pd.DataFrame(decided | {"actions": [range(10)] * len(frame)}, index=frame.index)
 
-    def serve(self, policy: Policy, rows: int) -> pd.DataFrame:
-        frame, digits = self.requests(rows)
+    def serve(self, policy: Policy, day: int) -> pd.DataFrame:
+        self.start_day(day + 1)
+        frame, digits = self.requests(ROWS_A_DAY)
         log = frame.join(policy(frame).drop(columns=["actions", "probabilities"], errors="ignore"))
-        return log.assign(correct=(log["action"] == digits).astype(int))
+        is_paid = (log["action"] == digits) | ((log["action"] % 2 == 0) & (day == BROKEN_DAY))
+        return log.assign(correct=is_paid.astype(int), time=FIRST_DAY + pd.Timedelta(days=day, hours=12))
 
     def true_loss(self, policy: Policy) -> float:
         frame, digits = self._yardstick
@@ -80,36 +79,14 @@ class Traffic:
         return float(1 - (np.stack(served["probabilities"]) * is_right).sum(1).mean())
 
 
-def one_round(spark: SparkSession, traffic: Traffic, champion: Policy, config: crm_spark.Config, folder: Path) -> str:
-    """From a written log to what became of the model that was trained on it."""
-    (folder / "test").mkdir()
-    places = {"logs": {"path": str(folder / "log.parquet")}, "online": {"logs": {"path": str(folder / "test")}}}
-    config = crm_spark.load_config(config, places)
-    gated = crm_spark.run(config, spark)
-    if gated.verdict != "promote":
-        failed = [rule.check for rule in gated.findings if not rule.passed and rule.severity == "error"]
-        return f"stopped by the gate ({gated.verdict}: {', '.join(failed)})"
-    test = crm_spark.OnlineTest.start(config, logger=champion)
-    for day in range(TEST_DAYS):
-        traffic.serve(test.decide, ROWS).to_parquet(folder / "test" / f"{day}.parquet")
-        if crm_spark.readout(config, spark).verdict != "wait":
-            break
-    moved = crm_spark.promote(config)
-    return "promoted" if moved.move else f"stopped by the online test ({moved.verdict})"
-
-
-def plot(losses: list[float], outcomes: list[str], path: Path) -> None:
+def plot(nights: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(losses, "o-", color="#1f5fa8")
-    for number, loss in enumerate(losses):
-        axes.annotate(f"{loss:.3f}", (number, loss), (4, 7), textcoords="offset points")
-    labels = [
-        "\n".join([f"Round {number}", outcome.partition(" (")[0], *FAULTS.get(number, ())[:1]])
-        for number, outcome in enumerate(outcomes, start=1)
-    ]
-    axes.set_xticks(range(len(losses)), ["First policy", *labels], fontsize=8)
-    axes.set(ylabel="The champion's true loss", ylim=(0, 1), xlim=(-0.4, len(losses) - 0.5))
+    axes, days = figure.subplots(), [night["day"] for night in nights]
+    axes.plot(days, [night["true_loss"] for night in nights], "o-", color="#1f5fa8", drawstyle="steps-post")
+    axes.axvline(BROKEN_DAY, color="#b3261e", ls="--", label="corrupted rewards")
+    axes.set_xticks(days, [f"Day {night['day']}\n{night['action']}" for night in nights], fontsize=8)
+    axes.set(ylabel="The champion's true loss", ylim=(0, 1))
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -117,15 +94,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for the logs and the registry")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--days", type=int, default=12)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     (home := arguments.folder.resolve()).mkdir(parents=True)
     mlflow.set_tracking_uri(tracking_uri := f"sqlite:///{home / 'mlflow.db'}")
-    logs = {"id": "request", "features": ["pixels"], "action": "action", "propensity": "propensity"}
+    for folder in ("log", "tests"):
+        (home / folder).mkdir()
+    logs = {"id": "request", "time": "time", "features": ["pixels"], "action": "action", "propensity": "propensity"}
     config = crm_spark.load_config(
-        {"name": "digits", "output": str(home), "seed": arguments.seed, "mlflow": {"tracking_uri": tracking_uri}},
-        {"logs": logs | {"reward": "correct"}, "online": {"share": 0.5}, "train": {"epochs": 15}},
-        {"policy": {"hidden": [128], "exploration": EXPLORATION}},
+        {
+            "name": "digits",
+            "output": str(home / "out"),
+            "seed": arguments.seed,
+            "mlflow": {"tracking_uri": tracking_uri},
+        },
+        {
+            "logs": logs | {"path": str(home / "log"), "reward": "correct"},
+            "online": {"logs": {"path": str(home / "tests")}},
+        },
+        {
+            "policy": {"hidden": [128], "exploration": EXPLORATION},
+            "train": {"epochs": 15},
+            "advance": {"promote": True},
+        },
     )
     local = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "2"}
     spark = SparkSession.builder.master("local[2]").config(map=dict(local)).getOrCreate()
@@ -133,21 +125,26 @@ def main() -> None:
 
     traffic = Traffic(arguments.seed)
     champion: Policy = traffic.first_policy
-    losses, outcomes = [traffic.true_loss(champion)], []
-    for number in range(1, ROUNDS + 1):
-        (folder := home / f"round-{number}").mkdir()
-        traffic.start_round(number)
-        log = traffic.serve(champion, ROWS * number)
-        (FAULTS[number][1](log) if number in FAULTS else log).to_parquet(folder / "log.parquet")
-        outcomes.append(one_round(spark, traffic, champion, config, folder))
-        if outcomes[-1] == "promoted":
+    serving, nights = champion, list[dict[str, Any]]()
+    for day in range(arguments.days):
+        log = traffic.serve(serving, day)
+        log.drop(columns=["arm", "model_uri"], errors="ignore").to_parquet(home / "log" / f"{day}.parquet")
+        if "arm" in log:
+            log.to_parquet(home / "tests" / f"{day}.parquet")
+        if day < HISTORY_DAYS - 1:
+            continue
+
+        since = FIRST_DAY + pd.Timedelta(days=day + 1 - WINDOW_DAYS)
+        step = crm_spark.advance(crm_spark.load_config(config, {"logs": {"since": since.isoformat()}}), spark)
+        if step.action == "promoted":
             champion = traffic.repeatable(mlflow.pyfunc.load_model("models:/digits@champion"))
-            config = crm_spark.load_config(config, {"train": {"start_from": "models:/digits@champion"}})
-        losses.append(traffic.true_loss(champion))
-        print(f"Round {number}: {outcomes[-1]}. True loss {losses[-2]:.3f} -> {losses[-1]:.3f}", flush=True)
-    (home / "rounds.json").write_text(json.dumps({"true_losses": losses, "outcomes": outcomes}))
+        is_testing = step.action in ("challenger", "testing")
+        serving = crm_spark.OnlineTest.start(config, logger=champion).decide if is_testing else champion
+        nights.append({"day": day, "action": step.action, "true_loss": traffic.true_loss(champion)})
+        print(f"Day {day}: {step.message} The champion's true loss is {nights[-1]['true_loss']:.3f}.", flush=True)
+    (home / "nights.json").write_text(json.dumps(nights))
     if arguments.plot:
-        plot(losses, outcomes, arguments.plot)
+        plot(nights, arguments.plot)
 
 
 if __name__ == "__main__":

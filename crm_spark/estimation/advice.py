@@ -9,6 +9,7 @@ from crm_spark.findings import Record
 
 from .betting import expected_gap
 from .estimators import Estimators
+from .estimators.base import REWARD, lift_terms
 from .normal import normal_interval, unseen_events
 from .rules import Evidence, Requirement, Rule, Verdict, requirements, usable_ess
 from .sizing import OnlineTestSize, Sizing
@@ -187,6 +188,8 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
     span, name = plan.outcomes[comparison.outcome].span, stake_name(comparison)
     stderr = estimators.steady_lift(comparison, None if required.asymptotic else 0.0).stderr or 0.0
     total, squares = (statistics.sums[f"{term}:{name}"] / units for term in ("stake", "stake_squared"))
+    caution = _caution(required, estimators, stderr / span)
+    stderr, variance = stderr * caution, max(0.0, squares - total**2) * caution**2
     scale = span * comparison.most_lost * units / statistics.sums.get("share", units)
     is_aimed = plan.betting != "averaged" and (plan.aims_in_segments or not required.is_segment)
 
@@ -198,13 +201,23 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
             gap = ndtri(1 - alpha) * stderr / math.sqrt(growth)
             gap += span * unseen_events(statistics, alpha) / growth if comparison.outcome else 0.0
         else:
-            gap = scale * expected_gap(max(0.0, squares - total**2), units * growth, alpha, is_aimed)
+            gap = scale * expected_gap(variance, units * growth, alpha, is_aimed)
         return float(gap + ndtri(evidence.settings.power) * stderr / math.sqrt(growth) - (lift - required.limit))
 
     growth = 1.0
     while shortfall(growth) > 0 and growth < MAX_GROWTH:
         growth *= 1.05
     return growth
+
+
+def _caution(required: Requirement, estimators: Estimators, stderr: float) -> float:
+    """A small log may lack any reward on its heaviest rows. Its noise is raised to what usual rewards would make."""
+    statistics, comparison, control = required.statistics, required.comparison, required.comparison.control
+    if comparison.outcome or "size" in statistics.means or (control and control.levels) or not stderr:
+        return 1.0
+    weights, rewards = (statistics.mean({term: 1}).variance or 0.0 for term in (lift_terms(comparison)[1], REWARD))
+    level = 0.0 if control or required.asymptotic else estimators.logged_reward()
+    return max(1.0, math.sqrt(weights * (rewards * statistics.units + level**2)) / stderr)
 
 
 def _online_test(evidence: Evidence, rules: list[Rule]) -> Advice:

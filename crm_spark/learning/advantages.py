@@ -35,7 +35,7 @@ def _shrunk_means(table: Table, values: Floats) -> Floats:
     """So that a rarely taken action does not win by luck."""
     (means, variances), usual = _action_means(table, values), np.average(values, weights=table.weight)
     is_seen = np.bincount(table.action, minlength=len(means)) > 0
-    spread = max(np.mean((means - usual)[is_seen] ** 2 - variances[is_seen]), np.median(variances[is_seen]))
+    spread = max(np.mean((means - usual)[is_seen] ** 2 - variances[is_seen]), np.median(variances[is_seen]) / 3)
     return np.asarray(usual + (means - usual) * spread / (spread + variances + 1e-300))
 
 
@@ -75,7 +75,9 @@ class Advantages:
             residual / np.maximum(table.propensity, LEAST_PROPENSITY_SHARE * even.max(1)) / effect_unit(rate, mean)
         )
         scores = (np.eye(even.shape[1])[taken] - even) * surprise[:, None]
-        return cls(spec, table, base, level, _shrunk_means(table, reward - rate), scores)
+        # Apart, so that a few huge rewards are shrunk by their own noise.
+        means = _shrunk_means(table, cut - rate) + _shrunk_means(table, reward - cut)
+        return cls(spec, table, base, level, means, scores)
 
     @property
     def moves_base(self) -> Floats:

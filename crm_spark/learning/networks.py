@@ -19,7 +19,7 @@ from .normaliser import NormaliserCheck
 from .outcome import SweepOutcome, Trained, best_of
 from .recipe import Recipe
 from .shard import Shard
-from .sweep import Sweep, policy_schedule, train_sweep
+from .sweep import Sweep, narrow_recipe, policy_schedule, train_sweep
 
 # A policy is refitted by going on for this share of the epochs that it was kept after.
 FURTHER_SHARE = 1 / 3
@@ -50,6 +50,7 @@ class NetworkLearner(Learner):
 
     def again(self, outcome: SweepOutcome, chosen: Trained) -> Learner:
         recipe = (self._recipe.linear_rival if outcome.is_linear else None) or self._recipe
+        recipe = narrow_recipe(recipe) if any(one is chosen for one in outcome.others) and not chosen.shape else recipe
         parts = [next(one for one in outcome.members if one.member == part) for part in chosen.parts] or [chosen]
         model = (
             None

@@ -79,16 +79,14 @@ class Sweep:
 
     def run(self, spec: Spec, recipe: Recipe) -> SweepOutcome:
         rival, share = recipe.linear_rival, (SUPERVISED_SHARE if recipe.policies else 1.0) * bool(recipe.reward_models)
+        if recipe.is_table and not recipe.is_plain and (outcome := self._on_a_noisy_table(spec, recipe, share)):
+            return outcome
         linear = (
             self.supervised("linear", without_hidden_layers(spec), rival, (0, LINEAR_SHARE)) if rival else ([], None)
         )
         is_noisy = (best := best_of(linear[0])) is not None and best.finds_only_noise(spec)
         hidden, shares = recipe.hidden_if_noisy if is_noisy else None, (LINEAR_SHARE if rival else 0, share)
         spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
-        if is_noisy and recipe.is_table and not recipe.is_plain:
-            outcome = self._on_a_noisy_table(spec, recipe, shares)
-            return replace(outcome, resumed_epochs=self.loop.resumed_epochs, hidden=hidden)
-
         models, warm = self.supervised("supervised", spec, recipe, shares)
         best = best_of([*models, *linear[0]])
         is_linear = any(one is best for one in linear[0])
@@ -105,17 +103,19 @@ class Sweep:
         models, kept = [*models, *filter(None, [blend])], list(filter(None, others))
         return SweepOutcome(policies, models, is_linear, self.loop.resumed_epochs, hidden=hidden, others=kept)
 
-    def _on_a_noisy_table(self, spec: Spec, recipe: Recipe, shares: tuple[float, float]) -> SweepOutcome:
-        """One network still competes, in case the signal is strong and only too tangled for a linear model."""
-        middle = recipe.reward_models[len(recipe.reward_models) // 2]
-        (network,), _ = self.supervised(
-            "supervised", spec, replace(recipe, reward_models=(middle,), warm_starts=()), shares
-        )
+    def _on_a_noisy_table(self, spec: Spec, recipe: Recipe, done: float) -> SweepOutcome | None:
+        """None if the feedback is clear after all. A narrow network looks for signal that is too tangled for tables."""
         additive, single = self.on_table(spec)
-        is_clear = not (network.diverged or network.finds_only_noise(spec)) and best_of([additive, network]) is network
-        best, other = (network, additive) if is_clear else (additive, network)
-        policies = self._policies(spec, recipe, best, None, shares[1])
-        return SweepOutcome(policies, [replace(best, precedence=1)], others=[other, single])
+        if not additive.finds_only_noise(spec):
+            return None
+        spec = spec.model_copy(update={"hidden": recipe.hidden_if_noisy})
+        (network,), _ = self.supervised("narrow", spec, narrow_recipe(recipe), (0, done))
+        if not (network.diverged or network.finds_only_noise(spec)):
+            return None
+        policies, best = self._policies(spec, recipe, additive, None, done), replace(additive, precedence=1)
+        return SweepOutcome(
+            policies, [best], False, self.loop.resumed_epochs, hidden=spec.hidden, others=[network, single]
+        )
 
     def on_table(self, spec: Spec) -> list[Trained]:
         with CPU:
@@ -162,7 +162,7 @@ class Sweep:
         members = [_regularised_like(model, member, recipe.max_embedding_rate) for member in recipe.policies]
         shape: Shape = {}
         start = self._start
-        if model and not recipe.is_plain and (model.finds_only_noise(spec) or model.shape or not (warm or start)):
+        if model and not recipe.is_plain and model.finds_only_noise(spec):
             members = [_on_the_reward_model(member, model) for member in members if not member.stiffness]
             shape, start = {**model.shape, "scale": START_SCALE}, model.weights
         elif warm:
@@ -188,6 +188,12 @@ class Sweep:
         first, risk = start or first_weights(network, schedule.seed), self.risk(spec, members, model)
         fitted = self.loop.fit(stage, network, schedule, members, risk, first, self._progress(done, 1), check)
         return [replace(one, shape=shape) for one in fitted]
+
+
+def narrow_recipe(recipe: Recipe) -> Recipe:
+    """One reward model, for as long as the linear rival would train."""
+    schedule = replace(recipe.schedule, epochs=(recipe.linear_rival or recipe).schedule.epochs)
+    return Recipe(schedule, reward_models=(recipe.reward_models[len(recipe.reward_models) // 2],))
 
 
 def policy_schedule(schedule: Schedule, spec: Spec, model: Trained | None, shape: Shape, is_warm: bool) -> Schedule:

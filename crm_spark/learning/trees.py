@@ -32,7 +32,7 @@ from .table import FOLDS, Floats, Table, why_not_a_table
 USUAL_ACTIONS = 12
 SHARES = (0.0, 0.15, 0.3, 0.5, 0.75, 1.0)
 # Before the evidence: that no way finds anything; and how far from 1 the shares' sum may be.
-CHANCE_OF_NOTHING, SUM_SPREAD = 0.3, 0.3
+CHANCE_OF_NOTHING, SUM_SPREAD = 0.4, 0.3
 # Folds share most of their rows, so their evidence is less than it seems.
 EVIDENCE_SHARE = 0.5
 LEAST_SHARE = 0.03

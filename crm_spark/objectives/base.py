@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from crm_spark.config.schema import Learning
 
-Grid = list[dict[str, float | None]]  # for each run, fields of its `Member`
+Grid = list[dict[str, Any]]  # for each run, fields of its `Member`
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pyspark.sql import functions as F
@@ -7,22 +9,29 @@ from crm_spark import ConfigError
 from crm_spark.cluster.aggregation import Subject, aggregate
 from crm_spark.cluster.session import check_workers, sql_settings
 from crm_spark.estimation.in_memory import statistics_of
-from crm_spark.estimation.plan import Plan, comparisons_for
+from crm_spark.estimation.plan import Comparison, Control, Plan
 from crm_spark.estimation.rows import Rows
-from crm_spark.estimation.statistics import merge_cells
+from crm_spark.estimation.statistics import BUCKET, DAY, merge_cells
 from crm_spark.estimation.terms import WEIGHT_EDGES
 from tests import worlds
 
 
 def as_rows(column, weighted):
     weight = column("weight") if weighted else None
-    return Rows(column("w"), (column("r"),), weight, column("other"), column("tv"), column("q"), column("q_a"))
+    rows = Rows(column("w"), (column("r"),), weight, column("other"), column("tv"), column("q"), column("q_a"))
+    means = {"covered_gains": (column("q"), column("q_a")), "covered_losses": (None, column("tv"))}
+    return replace(rows, propensity=column("q"), **means)
 
 
 def assert_same(found, expected):
     assert (found.rows, found.units, found.maxima) == (expected.rows, expected.units, expected.maxima)
     for figures in ("means", "comoments", "sums"):
         assert getattr(found, figures) == approx(getattr(expected, figures), rel=1e-10)
+    assert {name: list(table) for name, table in found.tables.items()} == {
+        name: list(table) for name, table in expected.tables.items()
+    }
+    for name, table in expected.tables.items():
+        assert all(found.tables[name][key] == approx(sums, rel=1e-9) for key, sums in table.items())
 
 
 @pytest.mark.parametrize(("partitions", "clustered"), [(1, False), (7, False), (5, True)])
@@ -31,11 +40,16 @@ def test_spark_equals_one_pass_in_memory_for_any_partitioning(spark, tmp_path, p
     log = dict(zip(("r", "q", "q_a", "tv"), rng.random((4, 600)), strict=True))
     log |= {"w": rng.lognormal(0, 2, 600), "other": rng.uniform(0, 3, 600), "weight": rng.uniform(1, 4, 600)}
     log |= {"unit": rng.integers(0, 100, 600), "side": rng.integers(0, 2, 600)}
+    log |= {BUCKET: log["unit"] % 7, DAY: rng.integers(0, 4, 600)}
     plan = Plan(
-        comparisons=comparisons_for(1, ("floor", "distance", "complement")),
+        comparisons=(
+            Comparison(control=Control(level=0.4, reach=3, levels=(0.1, 0.8))),
+            Comparison(reference="champion", forms=("distance",), control=Control(level=0.7, reach=1)),
+        ),
+        betting="aimed",
+        by_day=True,
         pivot=0.5,
         unit_cap=15 if clustered else None,
-        propensity_floor=0.3,
         clip=4,
         smoothing=0.1,
         switch=2,
@@ -43,18 +57,21 @@ def test_spark_equals_one_pass_in_memory_for_any_partitioning(spark, tmp_path, p
     )
     frame = spark.read.parquet(str(worlds.write(tmp_path / "log.parquet", log))).repartition(partitions)
     subjects = {"policy": Subject(plan, as_rows(F.col, clustered))}
-    cells = aggregate(frame, subjects, F.col("unit") if clustered else None, segments=[{"side": F.col("side")}])
+    unit, tables = F.col("unit") if clustered else None, {name: F.col(name) for name in (BUCKET, DAY)}
+    cells = aggregate(frame, subjects, unit, segments=[{"side": F.col("side")}], tables=tables)
     total, segments = merge_cells(cells)
 
-    def expected(chosen):
+    def expected(chosen, *tables):
         rows = as_rows(lambda name: log[name][chosen], clustered)
-        return statistics_of(plan, rows, log["unit"][chosen] if clustered else None)
+        return statistics_of(
+            plan, rows, log["unit"][chosen] if clustered else None, {name: log[name][chosen] for name in tables}
+        )
 
     assert clustered or sum(cell.segment is None for cell in cells) == partitions
-    assert_same(total, expected(slice(None)))
+    assert_same(total, expected(slice(None), BUCKET, DAY))
     assert [segment.key for segment in segments] == [{"side": 0}, {"side": 1}]
     for segment in segments:
-        assert_same(segment.statistics, expected(log["side"] == segment.key["side"]))
+        assert_same(segment.statistics, expected(log["side"] == segment.key["side"], BUCKET))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -12,16 +12,15 @@ from tests.deployment.conftest import ROOT
 from tests.deployment.services import HOST
 
 
-def test_the_closed_loop_improves_and_stops_its_corrupted_rounds(start, home):
-    process = start("python", ROOT / "examples/closed_loop.py", home / "loop")
+def test_the_closed_loop_promotes_only_better_policies(start, home):
+    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "8")
     assert process.popen.wait(900) == 0, process.output[-4000:]
-    rounds = json.loads((home / "loop/rounds.json").read_text())
-    outcomes = [outcome.split()[0] for outcome in rounds["outcomes"]]
-    # A late clean round may gain too little for the gate to prove.
-    assert (outcomes[0], outcomes[1], outcomes[3]) == ("promoted", "stopped", "stopped")
-    assert "promoted" in (outcomes[2], outcomes[4])
-    for outcome, (before, after) in zip(outcomes, pairwise(rounds["true_losses"]), strict=True):
-        assert after < before if outcome == "promoted" else after == before
+    nights = json.loads((home / "loop/nights.json").read_text())
+    assert [night["action"] for night in nights[:3]] == ["challenger", "promoted", "trained"]
+    assert nights[1]["true_loss"] < nights[0]["true_loss"] - 0.2
+    for before, after in pairwise(nights):
+        change = after["true_loss"] - before["true_loss"]
+        assert change < 0 if after["action"] == "promoted" else change == 0
 
 
 def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):
@@ -38,3 +37,4 @@ def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):
     process = start(home / "examples/nightly.sh", config, *options, TODAY="2026-03-30")
     assert process.popen.wait(400) == 0, process.output[-4000:]
     assert json.loads((home / "nightly/validate.json").read_text())["rows"] == 28 * 200
+    assert json.loads((home / "nightly/advance.json").read_text())["action"] == "challenger"

@@ -1,11 +1,8 @@
 import numpy as np
 import pytest
 from pytest import approx
-from scipy.stats import ttest_ind
 
-from benchmarks.calibration import WORLDS, promotion_rates
 from crm_spark.config.gate import Gate
-from crm_spark.estimation.betting import place_bets
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Outcome, Plan, comparisons_for
@@ -29,7 +26,8 @@ def decide(rows, plan=None, unit=None, segments=(), findings=(), **settings):
         plan=plan, settings=Gate(**settings), statistics=statistics, segments=segments, data_findings=findings
     )
     judgement = judge(evidence)
-    return judgement, (judgement.verdict, {rule.check for rule in judgement.findings if not rule.passed})
+    failed = {rule.check for rule in judgement.findings if not rule.passed}
+    return judgement, (judgement.verdict, failed - ({"lift_normalised"} if "lift" in failed else set()))
 
 
 BETTER, WORSE = coin((0.3, 0.6)), coin((0.6, 0.3))
@@ -44,7 +42,7 @@ BETTER, WORSE = coin((0.3, 0.6)), coin((0.6, 0.3))
         (BETTER, {"min_lift": 0.11}, ("inconclusive", {"lift"})),
         (BETTER, {"min_ess": 1e4}, ("inconclusive", {"ess"})),
         (WORSE, {"min_ess": 1e4}, ("inconclusive", {"ess", "lift"})),
-        (coin((0.5, 0.5), policy=(0.3, 0.9)), {}, ("inconclusive", {"normaliser_high"})),
+        (coin((0.5, 0.5), policy=(0.3, 0.9)), {}, ("inconclusive", {"normaliser_high", "lift_normalised"})),
         (coin((0.1, 0.9), policy=(0.0, 0.9)), {}, ("promote", {"normaliser_low"})),
         # Half the probability is on an action that the log never shows, which may be the best of all.
         (coin((0.5, 0.5), policy=(0.25, 0.25)), {}, ("inconclusive", {"lift", "normaliser_low"})),
@@ -115,31 +113,6 @@ def test_every_protected_segment_must_hold(values, verdict):
     assert decide(BETTER, segments=segments, protected=protected)[0].verdict == verdict
 
 
-def test_the_rows_needed_give_about_the_stated_power():
-    advice = decide(coin((0.3, 0.33), 2000), detectable_lift=0.012)[0].next_step.rows_needed
-    count = 2000 + advice.more_rows
-    plan = place_bets(Plan(), statistics_of(Plan(), coin((0.3, 0.33), 2000)), count, 0.05)
-    passed = [decide(coin((0.3, 0.33), count, seed=seed), plan)[0].verdict == "promote" for seed in range(1, 301)]
-    assert 0.7 < np.mean(passed) < 0.93
-
-
-def test_the_online_test_has_about_the_stated_power():
-    judgement, rng = decide(coin((0.3, 0.4), 50_000))[0], np.random.default_rng(0)
-    test, logged = judgement.next_step.online_test, judgement.policy.logged.value
-    control, treated = (rng.random((500, test.rows_per_arm)) < rate for rate in (logged, logged + test.lift))
-    assert np.mean(ttest_ind(control * 1.0, treated * 1.0, axis=1).pvalue < 0.05) == approx(0.8, abs=0.06)
-    assert test.rows_per_arm_at_lower_bound > test.rows_per_arm
-
-
-@pytest.mark.parametrize("world", WORLDS, ids=lambda world: world.name)
-def test_calibration(world):
-    """A quick version of the benchmark. Of 60 logs, a gate at exactly 5% would promote over 7 once in 100 seeds."""
-    normal, ours, _, _ = promotion_rates(world, logs=60)
-    assert ours <= 7 / 60 if world.true_lift < 1e-5 else ours >= 0.4
-    if world.name == "rare bad action":
-        assert normal > 0.6
-
-
 def three_actions(logger, policy, *outcomes, champion=None, count=5000, seed=0):
     rng = np.random.default_rng(seed)
     action = rng.choice(3, count, p=logger)
@@ -162,20 +135,30 @@ def test_unseen_actions_are_no_evidence_of_harm():
     assert decide(three_actions((0.5, 0.5, 0), (0.48, 0.5, 0.02), (0.6, 0.6, 1)))[0].verdict == "inconclusive"
 
 
-def test_a_floor_does_not_discount_the_champions_unseen_actions():
-    plan = Plan(comparisons=comparisons_for(1, ("floor", "complement")), propensity_floor=0.5)
+def test_the_champions_unseen_actions_are_not_discounted():
+    plan = Plan(comparisons=comparisons_for(1, ("complement",)))
     rows = three_actions((0.5, 0.5, 0), (0.1, 0.9, 0), (0.1, 0.3, 0.9), champion=(0, 0.5, 0.5))
     assert decide(rows, plan)[0].policy.champion_lift.lower < -0.32  # the true lift
-
-
-def test_an_online_test_against_a_champion_has_the_champions_variance():
-    plan, rng = Plan(comparisons=comparisons_for(1, ("complement",))), np.random.default_rng(0)
-    rows = three_actions((0.9, 0.05, 0.05), (0, 0, 1), (0, 0.1, 0.2), champion=(0.5, 0.5, 0), count=200_000)
-    size = decide(rows, plan)[0].next_step.online_test.rows_per_arm
-    control, treated = (rng.random((500, size)) < rate for rate in (0.05, 0.2))
-    assert np.mean(ttest_ind(control * 1.0, treated * 1.0, axis=1).pvalue < 0.05) == approx(0.8, abs=0.08)
 
 
 def test_an_inconclusive_verdict_never_asks_for_no_rows():
     advice = [decide(coin((0.5, 0.5), seed=seed))[0].next_step.rows_needed for seed in range(20)]
     assert min(needed.more_rows for needed in advice if needed) >= 1250
+
+
+@pytest.mark.parametrize("check", ["propensity_audit", "in_sample"])
+def test_no_rows_are_asked_for_where_more_cannot_help(check):
+    flawed = decide(coin((0.3, 0.32)), findings=[Finding(check=check, severity="warning", message="")])[0]
+    same_policy = decide(coin((0.3, 0.6), policy=(0.5, 0.5)))[0]
+    assert decide(coin((0.3, 0.32)))[0].next_step.rows_needed is not None
+    assert (flawed.next_step.rows_needed, same_policy.next_step.rows_needed) == (None, None)
+
+
+def test_a_loose_range_names_the_cap_and_the_asymptotic_bound_which_is_then_labelled():
+    plan, rows = Plan(outcomes=(Outcome(name="spend", high=10_000),)), Rows(BETTER.ratio, (BETTER.rewards[0] / 1000,))
+    (safe, _), (chosen, _) = decide(rows, plan), decide(rows, plan, bound="asymptotic")
+    assert (safe.verdict, safe.policy.lift.lower_kind) == ("inconclusive", "finite_sample")
+    assert "`logs.reward.cap`" in safe.next_step.message
+    assert f"`gate.bound: asymptotic` would put the lift at {chosen.policy.lift.lower:.3g}" in safe.next_step.message
+    assert (chosen.verdict, chosen.policy.lift.lower_kind) == ("promote", "asymptotic")
+    assert next(rule.bound for rule in chosen.findings if rule.check == "lift") == "asymptotic"

@@ -1,0 +1,86 @@
+"""How often the gate promotes in simulated worlds whose true lift is known, beside a normal test.
+
+python -m benchmarks.calibration [--tables errors power years advice] [--logs 2000] [--write]
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ..tables import publish
+from .advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
+from .gates import promotion_rates
+from .simulation import World
+from .worlds import BETTER_WORLDS, NULL_WORLDS
+from .years import year_rates
+
+Table = Iterator[list[str]]  # its header first
+
+ROWS_A_DAY = 5000
+# Advice is worked out for each log, which takes longer.
+ADVISED_SHARE = 0.15
+
+
+def _figures(rates: list[float]) -> list[str]:
+    return [f"{rate:.3f}" for rate in rates]
+
+
+def _by_world(worlds: tuple[World, ...], logs: int, seed: int) -> Table:
+    yield ["World", "Room", "Units", "Normal test", "**`gate`**", "`evaluate`"]
+    for world in worlds:
+        room = f"{world.room:+.2g}" if abs(world.room) > 2e-5 else "0"
+        yield [world.name, room, f"{world.units:,}", *_figures(promotion_rates(world, logs, seed))]
+
+
+def _errors(logs: int, seed: int) -> Table:
+    return _by_world(NULL_WORLDS, logs, seed)
+
+
+def _power(logs: int, seed: int) -> Table:
+    return _by_world(BETTER_WORLDS, logs, seed)
+
+
+def _years(years: int, seed: int) -> Table:
+    yield ["Policy", "Schedule", "8 nights", "32 nights", "365 nights"]
+    better = BETTER_WORLDS[1]
+    for name, world in (("Equal", replace(better, rewards=(0.8,) * 4)), ("Better", better)):
+        yield from ([name, one, *_figures(rates)] for one, rates in year_rates(world, ROWS_A_DAY, years, seed).items())
+
+
+def _advice(logs: int, seed: int) -> Table:
+    yield ["World", "Promoted with `rows_needed`", "Go at the advised size"]
+    names = (
+        "rare clicks",
+        "dense rewards, known logger",
+        "revenue, capped, known logger",
+        "over a champion",
+        "unequal units",
+    )
+    for world in (one for one in BETTER_WORLDS if one.name in names):
+        checks = (power_at_rows_needed, go_rate_at_advised_size)
+        yield [world.name, *_figures([check(world, round(ADVISED_SHARE * logs), seed) for check in checks])]
+    print("Go where clicks for each unit fall by 4%:", go_rate_with_fewer_visits(NULL_WORLDS[0], logs, seed))
+
+
+TABLES: dict[str, Callable[[int, int], Table]] = {
+    "errors": _errors,
+    "power": _power,
+    "years": _years,
+    "advice": _advice,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--logs", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--write", action="store_true", help="update the tables in the docs")
+    arguments = parser.parse_args()
+    for name in arguments.tables:
+        header, *rows = TABLES[name](arguments.logs, arguments.seed)
+        publish(f"calibration {name}", header, rows, arguments.write)
+
+
+if __name__ == "__main__":
+    main()

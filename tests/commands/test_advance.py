@@ -1,0 +1,111 @@
+"""Nights of `advance`, on a real registry."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from crm_spark import ConfigError, OnlineTest, advance, load_config, recompute
+from crm_spark.commands.advance import trial
+from crm_spark.estimation.trials import alpha_for
+from tests import worlds
+
+pytestmark = pytest.mark.slow
+
+START = pd.Timestamp("2026-03-01 09:00", tz="UTC")
+SETTINGS = {"train": {"objectives": "reward_model"}, "advance": {"days": 3}}
+
+
+class Shop:
+    """A click comes with the chance `base`, and with `gain` more where the item equals the bit."""
+
+    def __init__(self, folder, rows=1500):
+        self.folder, self.rows, self.day, self._rng = folder, rows, 0, np.random.default_rng(0)
+        for name in ("log", "tests"):
+            (folder / name).mkdir()
+
+    def uniform(self, frame):
+        return pd.DataFrame({"action": self._rng.integers(0, 2, len(frame)), "propensity": 0.5}, index=frame.index)
+
+    def serve(self, gain, days=1, test=None):
+        for self.day in range(self.day + 1, self.day + 1 + days):  # noqa: B020
+            frame = pd.DataFrame(worlds.bits(self.rows, self.day))[["id", "bit"]]
+            frame = frame.assign(
+                user=frame["id"], id=frame["id"] + self.day * self.rows, at=START + pd.Timedelta(days=self.day)
+            )
+            frame = frame.join(test.decide(frame) if test else self.uniform(frame)).rename(
+                columns={"action": "item", "propensity": "p"}
+            )
+            frame["click"] = (self._rng.random(self.rows) < 0.3 + gain * (frame["item"] == frame["bit"])) * 1
+            frame.to_parquet(self.folder / ("tests" if test else "log") / f"{self.day}.parquet")
+
+    def config(self, configure, *layers, **logs):
+        return configure(self.folder / "log", SETTINGS, *layers, id="id", time="at", features="bit", **logs)
+
+
+def aliases(client, config):
+    return {alias: int(version) for alias, version in client.get_registered_model(config.name).aliases.items()}
+
+
+def test_a_candidate_is_frozen_gathers_new_rows_once_and_is_tested_and_promoted(
+    spark, configure, client, tmp_path, monkeypatch
+):
+    shop = Shop(tmp_path)
+    config = shop.config(configure, {"online": {"logs": {"path": str(tmp_path / "tests" / "*")}}})
+    shop.serve(0.4)
+    first = advance(config, spark)
+    assert (first.action, first.candidate, first.alpha) == ("trained", 1, pytest.approx(alpha_for(1, 30, 0.05)))
+    assert 150 < first.rows < 300  # the gate fold
+    assert (advance(config, spark).action, aliases(client, config)) == ("waiting", {})
+
+    shop.serve(0.4)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(trial, "recorded", lambda *arguments: (_ for _ in ()).throw(KeyboardInterrupt))
+        advance(config, spark)
+    second = advance(config, spark)
+    assert (second.action, second.rows, len(second.looks)) == ("gathered", first.rows + 1500, 2)
+
+    shop.serve(0.4)
+    third = advance(config, spark)
+    assert (third.action, third.rows, aliases(client, config)) == ("challenger", first.rows + 3000, {"challenger": 1})
+    assert recompute(third.decision).verdict == "promote"
+    assert "The evidence, day by day" in Path(third.report).read_text(encoding="utf-8")
+
+    shop.serve(0.4)  # new rows, but the challenger is not replaced
+    assert (advance(config, spark).action, len(client.search_model_versions(f"name = '{config.name}'"))) == (
+        "waiting",
+        1,
+    )
+    shop.serve(0.4, test=OnlineTest.start(config, shop.uniform))
+    assert (advance(config, spark).action, aliases(client, config)) == ("ready", {"challenger": 1})
+    promoted = advance(load_config(config, {"advance": {"promote": True}}), spark)
+    assert (promoted.action, promoted.champion_uri) == ("promoted", first.model_uri)
+
+    again = advance(config, spark)
+    assert (again.action, again.candidate, again.rows) == ("trained", 2, 0)
+    shop.serve(0.4, days=3)
+    last = advance(config, spark)
+    assert (last.action, last.rows, aliases(client, config)["champion"]) == ("retired", 4500, 1)
+    assert json.loads((Path(config.output) / "advance.json").read_text())["action"] == "retired"
+
+
+def test_returning_units_count_once_and_a_harmful_challenger_is_withdrawn(spark, configure, client, tmp_path):
+    shop = Shop(tmp_path, rows=3000)
+    config = shop.config(configure, {"online": {"logs": {"path": str(tmp_path / "tests")}}}, unit="user")
+    shop.serve(0.4)
+    first = advance(config, spark)
+    shop.serve(0.4, days=2)
+    second = advance(config, spark)
+    statistics = json.loads(Path(second.decision).read_text())["evidence"]["statistics"]
+    assert (second.action, statistics["rows"], statistics["units"]) == ("challenger", 3 * first.rows, first.rows)
+    assert advance(config, spark).action == "waiting"
+    shop.serve(-0.3, test=OnlineTest.start(config, shop.uniform))
+    withdrawn = advance(config, spark)
+    assert (withdrawn.action, withdrawn.verdict, aliases(client, config)) == ("retired", "stop", {})
+
+
+def test_a_log_without_times_is_refused(configure):
+    with pytest.raises(ConfigError, match=r"Set logs\.time"):
+        advance(configure(worlds.bits(10), features="bit"))

@@ -1,0 +1,65 @@
+"""A quick version of the benchmark."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
+from benchmarks.calibration.gates import gate_evidence, promotion_rates
+from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
+from benchmarks.calibration.years import Nights
+from crm_spark.estimation.decision import judge
+from crm_spark.estimation.trials import alpha_for
+
+NULL, BETTER = ({world.name: world for world in worlds} for worlds in (NULL_WORLDS, BETTER_WORLDS))
+# A normal test errs far more often than 5% in these.
+TRAPS = ("rare bad action", "missing support", "effects that vary by day", "the logger improved on day 10 of 14")
+
+
+@pytest.mark.parametrize("name", NULL)
+def test_a_policy_that_is_no_better_is_seldom_promoted(name):
+    """Of 30 logs, a gate at exactly 5% would promote over 5 once in 300 seeds."""
+    normal, ours, _ = promotion_rates(NULL[name], logs=30)
+    assert NULL[name].room < 2e-5
+    assert ours <= 5 / 30
+    assert normal > 0.3 or name not in TRAPS
+
+
+@pytest.mark.parametrize("world", BETTER_WORLDS[:5], ids=lambda world: world.name)
+def test_with_the_loggers_distribution_the_gate_has_nearly_a_normal_tests_power(world):
+    normal, gate, evaluate = promotion_rates(world, logs=50)
+    assert (gate > 0.8 * normal, evaluate > 0.7 * normal) == (True, True)
+
+
+def test_an_equal_policy_seldom_passes_in_a_year_and_a_better_one_soon_does():
+    better = replace(BETTER["dense rewards, known logger"], units=5000)
+    assert Nights(replace(better, rewards=(0.8,) * 4), 100, 0).advancing()[-1].mean() <= 0.07
+    assert Nights(better, 20, 0).advancing()[7].mean() > 0.7
+
+
+def test_any_years_candidates_share_the_error_rate():
+    gaps = np.random.default_rng(0).choice([0.5, 1, 8, 200], 3000, p=[0.3, 0.3, 0.39, 0.01])
+    days, alphas = gaps.cumsum(), np.array([alpha_for(n, gap, 0.05) for n, gap in enumerate([30, *gaps[1:]], start=1)])
+    assert max(alphas[(days >= start) & (days <= start + 365)].sum() for start in days) <= 0.05
+
+
+@pytest.mark.parametrize("name", ["rare clicks", "dense rewards, known logger"])
+def test_the_advice_comes_true(name):
+    assert 0.65 < power_at_rows_needed(BETTER[name], 50) < 0.97
+    assert 0.6 < go_rate_at_advised_size(BETTER[name], 40) < 0.97
+
+
+def test_a_higher_rate_on_fewer_visits_is_no_go():
+    assert go_rate_with_fewer_visits(NULL["mild"], 20) == 0
+
+
+def test_a_change_of_logger_is_dated_and_no_rows_are_asked_for():
+    world = NULL["the logger improved on day 10 of 14"]
+    judgement = judge(gate_evidence(world, world.units, np.random.default_rng(1))[0])
+    (lately,) = (rule for rule in judgement.findings if rule.check == "lift_lately")
+    assert (lately.passed, "changed on 1970-01-11" in lately.message, judgement.next_step.rows_needed) == (
+        False,
+        True,
+        None,
+    )

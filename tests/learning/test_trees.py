@@ -1,0 +1,167 @@
+from dataclasses import replace
+
+import lightgbm
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from pytest import approx
+
+from crm_spark import ConfigError, load_config
+from crm_spark.config.stages import Fitting
+from crm_spark.folder import Folder
+from crm_spark.learning import forests
+from crm_spark.learning import table as table_module
+from crm_spark.learning.checkpoints import Checkpoints
+from crm_spark.learning.learners import NetworkLearner
+from crm_spark.learning.outcome import SweepOutcome
+from crm_spark.learning.table import Table
+from crm_spark.learning.trees import TreeLearner
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.effects import tree_values
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Actions, Feature, Inputs, Spec
+from crm_spark.policy.storage import from_files, to_files
+from tests.learning.logs import shard
+
+NUMBERS = tuple(Feature(name=name, kind="number", centres=(0,), scales=(1,)) for name in "abcdef")
+SHOP = Feature(name="shop", kind="category", vocabulary=tuple(map(str, range(80))))
+SIDE = Feature(name="side", kind="category", vocabulary=("left", "right"))
+LOGS = {"action": "item", "propensity": "p", "reward": "click", "features": ["a"]}
+EFFECTS = {
+    "steps": lambda x: np.where(x["a"] > 0.5, 0.08, -0.04),
+    "together": lambda x: np.where((x["a"] > 0) ^ (x["side"] == "left"), 0.07, -0.05) + 0.02 * (x["a"] > 0),
+    "shops": lambda x: np.where(x["shop"].astype(int) % 2, 0.09, -0.07),
+    "none": lambda x: np.full(len(x["a"]), 0.03),
+}
+
+
+def fitting(**train):
+    return Fitting.of(load_config({"name": "n", "output": "o", "logs": LOGS, "train": train}))
+
+
+class Campaign:
+    def __init__(self, folder, effect, rows=24_000):
+        self._rng, self._effect = np.random.default_rng(0), EFFECTS[effect]
+        people, action = self.people(rows), (self._rng.random(rows) < 0.4) * 1
+        reward = self._rng.random(rows) < self.rates(people)[np.arange(rows), action]
+        inputs, actions = Inputs(features=(*NUMBERS, SHOP, SIDE)), Actions(kind="fixed", ids=("0", "1"))
+        spec = Spec(
+            inputs=inputs, actions=actions, hidden=(256, 256), reward_mean=reward.mean(), reward_spread=reward.std()
+        )
+        self.template, self.fold = Policy(spec, {}), TrainFold(rows, 1 - reward.mean(), reward.std(), 1.0, 1.5)
+        batch = self.template.encoder.encode(
+            {k: pa.array(v) for k, v in people.items()}, rows, pa.array(action.astype(str))
+        )
+        figures = {
+            "log_propensity": np.log(np.where(action, 0.4, 0.6)),
+            "loss": 1 - reward,
+            "weight": np.ones(rows),
+            "lot": self._rng.random(rows),
+        }
+        for name, values in figures.items():
+            batch = batch.append_column(name, pa.array(values.astype(np.float32)))
+        self.shards = shard(folder / "train", batch[3000:]), shard(folder / "held_out", batch[:3000])
+
+    def people(self, rows):
+        numbers = dict(zip("abcdef", self._rng.normal(size=(6, rows)), strict=True))
+        return numbers | {
+            "shop": self._rng.choice(SHOP.vocabulary, rows),
+            "side": self._rng.choice(SIDE.vocabulary, rows),
+        }
+
+    def rates(self, people):
+        usual = 0.08 + 0.15 * (people["b"] > 1)
+        return np.column_stack([usual, usual + self._effect(people)])
+
+    def fit(self, kind, checkpoints=None, on_progress=lambda share: None, **train):
+        learner = kind(fitting(**train), self.template, self.fold)
+        outcome = SweepOutcome.from_bytes(learner.fit(self.template, *self.shards, on_progress, checkpoints).to_bytes())
+        return learner, outcome, {one.member: learner.policy(self.template, outcome, one) for one in outcome.members}
+
+    def judged(self, policy):
+        """Its share of the best policy's gain over a coin, and its predictions' error."""
+        people, policy = self.people(4000), from_files(to_files(policy)).in_double_precision()
+        (batch, outputs, _), rates = (
+            policy.consider({k: pa.array(v) for k, v in people.items()}, 4000),
+            self.rates(people),
+        )
+        value = (policy.probabilities(batch, outputs).numpy() * rates).sum(1).mean()
+        error = np.abs(policy.distribution.rewards(outputs)[0].numpy() - rates).mean()
+        return (value - rates.mean()) / (rates.max(1).mean() - rates.mean()), error
+
+
+@pytest.mark.parametrize(("effect", "least"), [("steps", 0.9), ("together", 0.65), ("shops", 0.85), ("none", 0.97)])
+def test_trees_find_small_effects_beside_a_large_base_rate_and_invent_none(tmp_path, effect, least):
+    campaign = Campaign(tmp_path, effect)
+    share, error = campaign.judged(*campaign.fit(TreeLearner)[2].values())
+    assert (share > least, error < 0.04) == (True, True), (share, error)
+
+
+def test_the_stored_arrays_predict_what_lightgbm_does():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(3000, 3)).round(1).astype(np.float32)
+    settings = {"max_depth": forests.DEPTH, "num_leaves": 12, "verbosity": -1, "boost_from_average": False}
+    booster = lightgbm.train(settings, lightgbm.Dataset(inputs, np.sin(inputs).prod(1)), 5)
+    trees = forests.joined(
+        [forests._complete(one["tree_structure"], 1.0, 1) for one in booster.dump_model()["tree_info"]]
+    )
+    assert tree_values(trees, torch.from_numpy(inputs), 2).numpy() == approx(
+        np.outer(booster.predict(inputs), [0, 1]), abs=1e-6
+    )
+
+
+def test_interrupted_trees_resume_to_the_same_model(tmp_path):
+    campaign, checkpoints, seen = Campaign(tmp_path, "steps", 8000), Checkpoints(Folder(str(tmp_path)), "trees"), []
+
+    def die(share):
+        if share > 0.4:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        campaign.fit(TreeLearner, checkpoints, die)
+    resumed, undisturbed = campaign.fit(TreeLearner, checkpoints, seen.append)[1], campaign.fit(TreeLearner)[1]
+    assert len(seen) == 3
+    torch.testing.assert_close(resumed.others[0].weights, undisturbed.others[0].weights, rtol=0, atol=0)
+
+
+def test_a_large_log_is_sampled_without_bias_and_keeps_more_of_its_rewards(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_module, "SAMPLE_ROWS", 5000)
+    campaign = Campaign(tmp_path, "none")
+    table = Table.of(campaign.template.spec, campaign.shards[0])
+    assert len(table.reward) == approx(5000, rel=0.05)
+    assert np.average(table.reward, weights=table.weight) == approx(campaign.template.spec.reward_mean, abs=0.01)
+    assert table.reward.mean() > 2 * campaign.template.spec.reward_mean
+
+
+def test_trees_are_a_default_only_for_plain_columns_and_refuse_what_they_cannot_read(tmp_path):
+    campaign = Campaign(tmp_path, "none", 4000)
+    sparse = Inputs(features=(Feature(name="words", kind="sparse", width=5000, scales=(1,)),))
+    wordy = replace(campaign.template, spec=campaign.template.spec.model_copy(update={"inputs": sparse}))
+    assert [TreeLearner.suits(fitting(), one) for one in (campaign.template, wordy)] == [True, False]
+    assert not TreeLearner.suits(fitting(objectives="banditnet"), campaign.template)
+    with pytest.raises(ConfigError, match="trees need plain columns"):
+        TreeLearner(fitting(), wordy, campaign.fold)
+
+
+def test_on_noisy_feedback_banditnet_follows_the_baseline_and_keeps_up_with_the_reward_model(tmp_path):
+    campaign = Campaign(tmp_path, "steps")
+    learner, outcome, policies = campaign.fit(NetworkLearner, epochs=2, objectives=["banditnet"])
+    assert [one.member.model for one in (*outcome.reward_models, *outcome.others)] == [
+        "additive",
+        None,
+        "single action",
+    ]
+    assert [one.member.follows_baseline for one in outcome.policies] == [True] * 5
+    assert min(campaign.judged(policies[one.member])[0] for one in outcome.policies) > 0.8
+    empty = shard(tmp_path / "empty", next(campaign.shards[1].blocks())[:0])
+    for chosen in (outcome.policies[2], *outcome.reward_models, outcome.others[0]):
+        again = learner.again(outcome, chosen).fit(
+            campaign.template, campaign.shards[0], empty, lambda share: None, None
+        )
+        (refitted,) = again.members
+        before, after = (
+            campaign.judged(one)[0]
+            for one in (policies[chosen.member], learner.policy(campaign.template, again, refitted))
+        )
+        assert (refitted.member, refitted.diverged, after) == (chosen.member, False, approx(before, abs=0.05))
