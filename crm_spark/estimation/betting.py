@@ -117,7 +117,7 @@ def lift_lower_bound(
 ) -> float:
     """In the user's units."""
     span, name = plan.outcomes[comparison.outcome].span, stake_name(comparison)
-    if plan.betting == "fixed":
+    if plan.betting == "preset":
         return span * first_release_bound(plan, statistics, comparison, alpha, is_segment)
     alpha, rounds = alpha * comparison.alpha_share, rounds_of(statistics, name)
     skips_first = plan.skips_first_bucket and 0 in statistics.tables.get(BUCKET, {})

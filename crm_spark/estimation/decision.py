@@ -97,7 +97,7 @@ class Decision(Record):
         if not isinstance(stored, dict) or stored.get("format_version") != 1:
             return stored
         evidence: dict[str, Any] = {"rule_set": 1} | dict(stored.get("evidence", {}))
-        return stored | {"evidence": evidence | {"plan": {"betting": "fixed"} | dict(evidence.get("plan", {}))}}
+        return stored | {"evidence": evidence | {"plan": {"betting": "preset"} | dict(evidence.get("plan", {}))}}
 
     @classmethod
     def from_json(cls, content: bytes, name: str) -> "Decision":

@@ -8,8 +8,8 @@ Reference = Literal["logger", "champion"]
 # The ways to write a lift as a term that is at least -1. See `stakes.bounded_gain`. Only release 0.1.0 used "floor".
 Form = Literal["logger", "floor", "distance", "complement"]
 # Bets are re-aimed from bucket to bucket, or averaged over a grid where rows have no key to draw their buckets by.
-# Release 0.1.0 fixed them.
-Betting = Literal["aimed", "averaged", "fixed"]
+# Release 0.1.0 set them beforehand.
+Betting = Literal["aimed", "averaged", "preset"]
 
 
 class Outcome(Record):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp, ndtri
+from scipy.special import logsumexp, ndtr, ndtri
 
 from crm_spark.findings import Record
 
@@ -161,6 +161,9 @@ class Sizing:
             max(self._design.share, 1 - self._design.share),
         )
         lift = max(estimate.value or 0.0, lower)
+        if estimate.stderr:  # an estimate that only just passed was probably lucky
+            room = (lower - self._evidence.settings.min_lift) / estimate.stderr
+            lift = max(lower, lift - estimate.stderr * math.exp(-room * room / 2) / math.sqrt(2 * math.pi) / ndtr(room))
         if (units := self._units(lift, estimate.stderr or 0.0) or self._units(lift)) is None:
             return None
         cautious = self._units(lower)

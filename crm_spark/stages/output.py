@@ -89,5 +89,5 @@ def statistics_from_parquet(content: bytes) -> tuple[list[Cell], dict[str, Plan]
         )
         for row in table.to_pylist()
     ]
-    earlier = {"betting": "fixed"} if header["format_version"] == 1 else {}
+    earlier = {"betting": "preset"} if header["format_version"] == 1 else {}
     return cells, {name: Plan.model_validate(earlier | plan) for name, plan in header.pop("plans").items()}, header

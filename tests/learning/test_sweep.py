@@ -139,9 +139,8 @@ def test_a_table_with_noisy_feedback_gets_narrow_layers(tmp_path, best, other, h
     outcome = train_sweep(spec, recipe, shard(tmp_path / "a", train), shard(tmp_path / "b", log(1000, 1)))
     assert outcome.hidden == SweepOutcome.from_bytes(outcome.to_bytes()).hidden == hidden
     expected = build_network(outcome.spec(spec)).initial_weights(0)
-    assert {k: v.shape for k, v in outcome.reward_models[0].weights.items()} == {
-        k: v.shape for k, v in expected.items()
-    }
+    network = next(one for one in outcome.members if not one.member.model)
+    assert {k: v.shape for k, v in network.weights.items()} == {k: v.shape for k, v in expected.items()}
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])

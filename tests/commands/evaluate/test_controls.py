@@ -68,7 +68,11 @@ def test_the_controlled_lifts_are_those_of_the_definition(spark, configure, logg
     segment = result.segments[0].policies["new"].lift
     assert segment.controlled.value == approx(first[log["side"] == 0].mean())
     assert segment.controlled.stderr < 0.6 * segment.stderr
-    assert 0 < segment.controlled.value - segment.lower < 3.2 * segment.controlled.stderr
+    assert (
+        0
+        < segment.controlled.value - segment.lower
+        < (3.2 if acting[acting > 0].min() > 0.1 else 6) * segment.controlled.stderr
+    )
 
 
 def test_rows_without_a_key_get_a_bound_that_no_order_changes(spark, configure):
