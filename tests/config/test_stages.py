@@ -48,9 +48,20 @@ WHICH_ROWS = (
     *(f"{place}.{key}" for place in ("logs", "logs.action.items") for key in SOURCE),
     *(f"logs.{key}" for key in ("where", "since", "until", "maturity", "quarantine", "feedback_table")),
 )
-ELSEWHERE = ("output", "mlflow", "spark", "online", "score", "train.retries", "train.allow_unencrypted")
+ELSEWHERE = (
+    "output",
+    "mlflow",
+    "spark",
+    "online.logs",
+    "online.arm",
+    "online.model",
+    "advance",
+    "score",
+    "train.retries",
+    "train.allow_unencrypted",
+)
 UNREAD = {
-    "train": (*ELSEWHERE, *WHICH_ROWS, "gate", "evaluate"),
+    "train": (*ELSEWHERE, *WHICH_ROWS, "gate", "evaluate", "online"),
     # It is given the model, whose training fixed the split.
     "gate": (
         *ELSEWHERE, *WHICH_ROWS, "name", "seed", "split", "policy", "train", "gate.model", "evaluate.policies",
@@ -60,7 +71,8 @@ UNREAD = {
     "evaluate": (
         *ELSEWHERE, "name", "gate.guardrails.margin", "gate.guardrails.bound", "gate.protected.values",
         "gate.protected.margin", "gate.confidence", "gate.min_lift", "gate.min_ess", "gate.normaliser_tolerance",
-        "gate.normaliser_stderrs", "gate.model", "gate.power", "gate.detectable_lift",
+        "gate.normaliser_stderrs", "gate.model", "gate.power", "gate.detectable_lift", "gate.bound", "gate.across_days",
+        "online",
     ),
 }  # fmt: skip
 KEYS = {
