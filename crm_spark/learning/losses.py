@@ -23,6 +23,7 @@ from .shard import LoggedBatch
 # Keeps w² inside float32, whatever the propensity.
 MAX_LOG_WEIGHT = 20.0
 MOMENT_MEMORY_STEPS = 20
+ESS_MARGIN = 3.0  # a run that is held to the S check aims at this multiple of the least ESS
 REVIVED_BELOW = 0.05  # of a weight
 MOST_FIGURES = 6  # that `terms` returns for a member
 
@@ -96,6 +97,7 @@ class Counterfactual(Loss):
         mean_loss: float,
         exploration: float = 0.0,
         baseline: Baseline | None = None,
+        min_ess: float = 0.0,
     ) -> None:
         self._distribution, self._rows, self._baseline = distribution, rows, baseline
         self._mean_loss, self._exploration = mean_loss, exploration
@@ -109,6 +111,7 @@ class Counterfactual(Loss):
             per_member(members, "revival").float()[:, None],
         )
         self._follows = per_member(members, "follows_baseline").float()[:, None]
+        self._most_log_square = math.log(max(2.0, rows / max(ESS_MARGIN * min_ess, 1.0)))
         self._setting = cache(lambda name: per_member(members, name, 1.0).float()[:, None])
         self._row_losses = _by_function([member.traits.row_loss for member in members])
         self._risks = _by_function([member.traits.risk for member in members])
@@ -167,7 +170,9 @@ class Counterfactual(Loss):
         for function, its_members in self._risks.items():
             value, variance = function(Moments(self._translation, self._mean_loss, *point.unbind(1)))
             risk = torch.where(its_members, value + penalty * (variance.clamp(min=1e-18) / self._rows).sqrt(), risk)
-        risk = risk + self._stiffness * point[:, 0].clamp(min=1e-6).log().square() / 2
+        log_mean, log_square = point[:, 0].clamp(min=1e-6).log(), point[:, 2].clamp(min=1e-12).log()
+        stretch = log_mean.square() + (log_square - 2 * log_mean - self._most_log_square).clamp(min=0).square()
+        risk = risk + self._stiffness * stretch / 2
         return risk.detach().float(), torch.autograd.grad(risk.sum(), point)[0].float()
 
     def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:

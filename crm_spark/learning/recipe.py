@@ -24,7 +24,7 @@ class Member:
     model: str | None = None  # for a reward model that is not one network: what it is
     # BanditNet's additions to its paper.
     follows_baseline: bool = False  # its translation is an offset from each row's own predicted loss
-    stiffness: float | None = None  # of a spring that holds its training S at 1
+    stiffness: float | None = None  # of a spring that holds its training S at 1, and its ESS above the least
     revival: float | None = None  # of the gradient that is left to a rewarded action whose probability has vanished
 
     @property

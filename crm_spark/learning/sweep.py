@@ -141,7 +141,9 @@ class Sweep:
         )
         return fitted[: len(recipe.reward_models)], best_of(fitted[len(recipe.reward_models) :])
 
-    def risk(self, spec: Spec, members: Sequence[Member], model: Trained | None) -> Counterfactual:
+    def risk(
+        self, spec: Spec, members: Sequence[Member], model: Trained | None, min_ess: float = 0.0
+    ) -> Counterfactual:
         network = build_network(model.spec(spec) if model else spec)
         weights = {name: one.to(self._train.device) for name, one in model.weights.items()} if model else {}
 
@@ -151,7 +153,7 @@ class Sweep:
 
         distribution, mean_loss = build_distribution(spec), 1 - spec.reward_mean
         return Counterfactual(
-            members, distribution, self.loop.rows, mean_loss, spec.exploration, baseline if model else None
+            members, distribution, self.loop.rows, mean_loss, spec.exploration, baseline if model else None, min_ess
         )
 
     def _policies(
@@ -185,7 +187,7 @@ class Sweep:
     ) -> list[Trained]:
         network = build_network(Spec.model_validate(dict(spec) | dict(shape)))
         check = NormaliserCheck(spec, network, members, self._train, recipe.normaliser_band, recipe.min_ess)
-        first, risk = start or first_weights(network, schedule.seed), self.risk(spec, members, model)
+        first, risk = start or first_weights(network, schedule.seed), self.risk(spec, members, model, recipe.min_ess)
         fitted = self.loop.fit(stage, network, schedule, members, risk, first, self._progress(done, 1), check)
         return [replace(one, shape=shape) for one in fitted]
 

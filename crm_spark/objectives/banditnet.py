@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # Translations, as steps from the mean loss. A step is the losses' spread, or their room below the worst if less.
 TRANSLATION_STEPS = (-0.6, -0.25, 0.1, 0.5, 0.85)
-STIFFNESS, REVIVAL = 10.0, 0.05
+STIFFNESS, REVIVAL = 20.0, 0.05
 
 
 def default_translations(fold: TrainFold) -> tuple[float, ...]:
@@ -33,7 +33,7 @@ def _grid(settings: Learning, fold: TrainFold) -> Grid:
         return runs
     # λ is the Lagrange multiplier of S. Where every fixed one lets S run away, this run finds its own.
     held = {"stiffness": float(f"{STIFFNESS * fold.loss_spread:.2g}"), "input_noise": settings.input_noise or 0.0}
-    return [run | {"revival": REVIVAL} for run in (*runs, runs[len(runs) // 2] | held)]
+    return [*(run | {"revival": REVIVAL} for run in runs), runs[len(runs) // 2] | held]
 
 
 BANDITNET = Objective(_grid, held_to_band=True, takes_baseline=True)
