@@ -51,7 +51,9 @@ class World:
     margin: float = 0.0
     days: int = 0
     day_spread: float = 0.0  # of each action's own shift on a day
+    complaint_spread: float = 0.0  # the same for complaints
     later_logger: tuple[int, Numbers] | None = None  # from this day on
+    drifts: bool = False  # towards the later logger, a little each day until that one
     decimals: int | None = None  # to which propensities are rounded
     settings: tuple[tuple[str, Any], ...] = ()  # of the gate
 
@@ -61,8 +63,10 @@ class World:
 
     @property
     def lift(self) -> float:
-        """Per row, over the champion or the latest logger, and after any cap on the reward."""
-        change = np.subtract(self.candidate, self.champion or (self.later_logger or (0, self.logger))[1])
+        """Per row, over the latest logger or the champion, and after any cap on the reward."""
+        change = np.subtract(
+            self.candidate, self.later_logger[1] if self.later_logger else self.champion or self.logger
+        )
         lifts = [change @ np.add(self.rewards, kind.shift) for kind in self.kinds]
         amount = np.minimum(self.amounts[0], self.highest) @ self.amounts[1]
         return float(amount * np.average(lifts, weights=[kind.share * kind.size for kind in self.kinds]))
@@ -100,24 +104,29 @@ class World:
     def loggers(self) -> Floats:
         """Days × actions."""
         first, later = self.later_logger or (self.days + 1, self.logger)
-        return np.array([later if day >= first else self.logger for day in range(self.days or 1)])
+        days = np.arange(self.days or 1)[:, None]
+        share = np.minimum(1, days / first) if self.drifts else days >= first
+        return np.asarray(self.logger + share * np.subtract(later, self.logger))
 
     @cached_property
     def shifts(self) -> Floats:
         return np.array([np.broadcast_to(kind.shift, len(self.logger)) for kind in self.kinds])
 
     def day_shifts(self, rng: np.random.Generator) -> Floats:
-        return self.day_spread * rng.normal(size=self.loggers.shape)
+        return rng.normal(size=self.loggers.shape)
 
     def cells(self, day_shifts: Floats) -> tuple["Log", Floats]:
         """Every row that can occur, and its chance."""
         amounts, chances = np.array([0.0, *self.amounts[0]]), np.array([1.0, *self.amounts[1]])
         shape = len(self.loggers), len(self.kinds), len(self.logger), len(amounts), 1 + bool(self.complaints)
         day, kind, action, amount, complaint = np.indices(shape).reshape(len(shape), -1)
-        rate = (np.array(self.rewards)[action] + self.shifts[kind, action] + day_shifts[day, action]).clip(0, 1)
+        rate = (
+            np.array(self.rewards)[action] + self.shifts[kind, action] + self.day_spread * day_shifts[day, action]
+        ).clip(0, 1)
         chance = self.loggers[day, action] * np.array([one.share for one in self.kinds])[kind] / len(self.loggers)
         chance *= np.where(amount, rate, 1 - rate) * chances[amount]
-        chance *= np.abs(1 - complaint - np.array(self.complaints or (0.0,) * len(self.logger))[action])
+        complaining = np.array(self.complaints or (0.0,) * len(self.logger))[action]
+        chance *= np.abs(1 - complaint - complaining - self.complaint_spread * day_shifts[day, action])
         return Log(self, day, kind, action, amounts[amount], complaint, 0 * day, 1 + 0 * day), chance
 
     def draw(self, units: int, rng: np.random.Generator, day_shifts: Floats | None = None) -> "Log":

@@ -57,7 +57,9 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
         return Advice(message="Do not test this policy online. Mend what the failed rules name, then train again.")
     failed = {rule.check for rule in rules if not rule.passed}
     sentences = [advice for check, advice in OBSTACLES.items() if check in failed]
-    if any(check.endswith("across_days") for check in failed) and not failed & {"lift", "champion_lift"}:
+    if any(check.endswith("across_days") for check in failed) and not any(
+        one.check in failed for one in requirements(evidence)
+    ):
         sentences.append("The lift is not shown to hold from day to day: log more days, and not more rows on each.")
     is_blocked = bool(sentences)
     if evidence.statistics.rows and (unseen := unseen_share(evidence.statistics)):
@@ -199,7 +201,7 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
     def shortfall(growth: float) -> float:
         if required.asymptotic:
             gap = ndtri(1 - alpha) * stderr / math.sqrt(growth)
-            gap += span * unseen_events(statistics, alpha) / growth if comparison.outcome else 0.0
+            gap += span * unseen_events(estimators, alpha) / growth if comparison.outcome else 0.0
         else:
             gap = scale * expected_gap(variance, units * growth, alpha, is_aimed)
         return float(gap + ndtri(evidence.settings.power) * stderr / math.sqrt(growth) - (lift - required.limit))

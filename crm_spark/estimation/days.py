@@ -71,12 +71,15 @@ class Days:
         if len(named) > 1:
             return None, _statistics([named[1]])
         days = every_day = sorted(table)
-        while step := self._step([table[day] for day in days]):
+        while step := self._step([table[day] for day in days], has_changed=days != every_day):
             days = days[step:]
         return None if days == every_day else (days[0], _statistics([table[day] for day in days]))
 
-    def _step(self, entries: Sequence[Mapping[str, float]]) -> int:
-        """The number of days before the clearest change, or 0. It must stand out from the days' own ups and downs."""
+    def _step(self, entries: Sequence[Mapping[str, float]], has_changed: bool) -> int:
+        """The number of days before the clearest change, or 0.
+
+        It must stand out from the days' own ups and downs. But a logger that `has_changed` once may be drifting.
+        """
         if len(entries) < 2:
             return 0
         gain, control = steady_terms(self.comparison)
@@ -89,7 +92,11 @@ class Days:
             gaps = sums - weights * sums.sum() / total
             steps = gaps.cumsum()[:-1] * np.sqrt(total / (before * (total - before)))
             sampling = (self.statistics.mean(combination).variance or 0.0) * self.statistics.weight
-            by_day = ((gaps**2 / weights).sum() - steps**2) / (len(entries) - 2) if len(entries) > 2 else 0.0
+            is_wary = len(entries) > 2 and (combination is lift or not has_changed)
+            # A drift leaves much about the step, but little between neighbouring days.
+            jumps = np.diff(gaps / weights) ** 2 / (1 / weights[1:] + 1 / weights[:-1])
+            left = ((gaps**2 / weights).sum() - steps**2) / max(1, len(entries) - 2)
+            by_day = np.minimum(left, jumps.mean()) if is_wary else 0.0
             scores = steps / np.sqrt(np.maximum(max(sampling, 1e-12), by_day))
             strengths.append(scores / CLEAR_FALL if combination is lift else np.abs(scores) / CLEAR_STEP)
         # The marks come first, since they place a change far more exactly than the lift does.

@@ -4,7 +4,6 @@ import math
 
 from .estimators import Estimators, quantile
 from .plan import Comparison
-from .statistics import Statistics
 from .support import unseen_share
 
 
@@ -32,8 +31,10 @@ def normal_interval(
     return max(-span, lift.value - margin - worse), lift.value + margin + better
 
 
-def unseen_events(statistics: Statistics, alpha: float) -> float:
-    """The "rule of three" on [0, 1]: a log may lack this many events, and each might have the largest weight."""
-    size = statistics.means.get("size", 1.0)
-    unevenness = 1 + statistics.comoments.get("size*size", 0.0) / statistics.units / size**2
-    return math.log(1 / alpha) * max(1.0, statistics.maxima["w"]) * unevenness / statistics.units
+def unseen_events(estimators: Estimators, alpha: float) -> float:
+    """The "rule of three" on [0, 1]: a log may lack this many events, each with the largest weight."""
+    statistics, unevenness = estimators.statistics, 1.0
+    if "size" in statistics.means and statistics.rows == statistics.units:  # of the row weights
+        unevenness += statistics.comoments["size*size"] / statistics.units / statistics.means["size"] ** 2
+    heaviest = max(1.0, statistics.maxima["w"]) * unevenness / statistics.rows
+    return math.log(1 / alpha) * max(heaviest, 1 / max(1.0, estimators.unit_ess()))

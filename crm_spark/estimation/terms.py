@@ -117,7 +117,7 @@ def kept_in(table: str, plan: Plan, totals: Iterable[str]) -> list[str]:
     """Which of the totals a table stores."""
     if table == BUCKET:
         return [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
-    lifts = [term for one in plan.comparisons if not one.outcome for term in steady_terms(one)]
+    lifts = [term for one in plan.comparisons for term in steady_terms(one)]
     wanted = {*lifts, *_day_terms(plan), REWARD, "size"}
     moments = (key for key in totals if key.startswith(("mean:", "product:")))
     return [key for key in moments if wanted.issuperset(key.partition(":")[2].split("*"))]

@@ -94,7 +94,7 @@ class Sweep:
             spec, recipe, (models, warm) = without_hidden_layers(spec), rival, linear
         blend = blend_of_models(spec, models, self._held_out) if recipe.may_blend else None
         policies, others = self._policies(spec, recipe, best, warm, share), []
-        if recipe.may_blend and best and policies and not best.finds_only_noise(spec):
+        if recipe.may_blend and best and policies and not (recipe.is_plain or best.finds_only_noise(spec)):
             risk, rows = (
                 self.risk(spec, [policies[0].member], best),
                 int(ranks.add_up(torch.tensor(self._held_out.rows))),

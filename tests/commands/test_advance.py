@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crm_spark import ConfigError, OnlineTest, advance, load_config, recompute
+from crm_spark import ConfigError, InvalidDataError, OnlineTest, advance, load_config, recompute
 from crm_spark.commands.advance import trial
 from crm_spark.estimation.trials import alpha_for
 from tests import worlds
@@ -104,6 +104,31 @@ def test_returning_units_count_once_and_a_harmful_challenger_is_withdrawn(spark,
     shop.serve(-0.3, test=OnlineTest.start(config, shop.uniform))
     withdrawn = advance(config, spark)
     assert (withdrawn.action, withdrawn.verdict, aliases(client, config)) == ("retired", "stop", {})
+
+
+def test_stray_clocks_old_tests_and_bad_rows_neither_promote_nor_block(spark, configure, client, tmp_path):
+    shop = Shop(tmp_path)
+    online = {
+        "online": {"logs": {"path": str(tmp_path / "tests")}, "model": None},
+        "advance": {"promote": True, "test_days": 2},
+    }
+    config = shop.config(configure, online)
+    shop.serve(0.5, days=3)
+    day = pd.read_parquet(tmp_path / "log" / "1.parquet")
+    day.assign(id=-day["id"], at=START + pd.Timedelta(days=20_000)).to_parquet(tmp_path / "log" / "stray.parquet")
+    day.assign(
+        arm=np.where(day["click"] == day["id"] % 2, "challenger", "control"), click=1 * (day["click"] == day["id"] % 2)
+    ).to_parquet(tmp_path / "tests" / "old.parquet")
+    assert advance(config, spark).action == "challenger"
+    assert (advance(config, spark).action, aliases(client, config)) == ("waiting", {"challenger": 1})
+    shop.serve(0.5, days=2)
+    assert [advance(config, spark).action for _ in range(2)] == ["retired", "trained"]
+
+    shop.serve(0.5, days=3)
+    pd.read_parquet(bad := tmp_path / "log" / "6.parquet").assign(click=7).to_parquet(bad)
+    with pytest.raises(InvalidDataError):
+        advance(config, spark)
+    assert "retired" in client.get_model_version(config.name, "2").tags
 
 
 def test_a_log_without_times_is_refused(configure):

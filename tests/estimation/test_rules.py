@@ -27,7 +27,7 @@ def decide(rows, plan=None, unit=None, segments=(), findings=(), **settings):
     )
     judgement = judge(evidence)
     failed = {rule.check for rule in judgement.findings if not rule.passed}
-    return judgement, (judgement.verdict, failed - ({"lift_normalised"} if "lift" in failed else set()))
+    return judgement, (judgement.verdict, failed - {f"{check}_normalised" for check in failed})
 
 
 BETTER, WORSE = coin((0.3, 0.6)), coin((0.6, 0.3))

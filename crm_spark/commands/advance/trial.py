@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from crm_spark.config import Config
 from crm_spark.config.stages import Gating, digest
+from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Trial
@@ -12,6 +13,7 @@ from crm_spark.estimation.trials import (
     MOST_DAYS_SAVED,
     alpha_for,
     day_of,
+    days_left,
     why_retire,
     with_figures,
     with_look,
@@ -30,7 +32,7 @@ from ..gate.contest import Contest, pin_candidate
 from ..gate.evidence import leak_findings, measured_evidence, planned_evidence
 from ..gate.parity import serving_findings
 from ..train import Trainer
-from .windows import between, end_of, of_unseen_units, rows_per_day
+from .windows import between, end_of, of_unseen_units, rows_per_day, was_a_slip
 
 
 def _trial_of(decision: Decision) -> Trial:
@@ -53,7 +55,7 @@ class Trials:
 
     def begun(self, last: TrialRecord | None) -> AdvanceResult:
         previous, until = _trial_of(last.decision(self.job.store)) if last else None, end_of(self.job)
-        if previous and day_of(until) <= day_of(previous.frozen_at):
+        if previous and day_of(until) <= day_of(previous.frozen_at) and not was_a_slip(previous.frozen_at, until):
             return AdvanceResult(action="waiting", message="There is no new day to train the next candidate on.")
         trainer, job = Trainer.of(self.config), between(self.job, None, until)
         uri = trainer.train(job, profile := job.checked()).model_uri
@@ -65,7 +67,9 @@ class Trials:
 
         log, sizes, (rivals, notes) = contest.log, fold_sizes(contest.log), contest.rivals()
         number, days = previous.number + 1 if previous else 1, self.config.advance.days
-        waited = (until - previous.frozen_at) / DAY_SECONDS if previous else MOST_DAYS_SAVED
+        waited = max(0.0, until - previous.frozen_at) / DAY_SECONDS if previous else MOST_DAYS_SAVED
+        # By time, a unit's fold follows its first row in the window, which slides.
+        folds_may_move = log.settings.unit and self.config.split.by == "time"
         trial = Trial(
             number=number,
             alpha=alpha_for(number, waited, 1 - self._settings.gate.confidence),
@@ -75,7 +79,7 @@ class Trials:
             settings_key=self._settings_key,
             restarts=bool(log.settings.unit),
             # An earlier decision that read these rows is why this candidate exists, so they would not be fresh.
-            has_gate_fold=not (previous or earlier_attempts(job.store, gate_sketch(log), "")),
+            has_gate_fold=not (previous or folds_may_move or earlier_attempts(job.store, gate_sketch(log), "")),
         )
         units = sizes["select"].units * (
             1 if trial.restarts else days * trial.rows_per_day / max(1, sizes["select"].rows)
@@ -108,10 +112,20 @@ class Trials:
         if not record.is_published or decision.judgement.verdict == "promote" or why_retire(trial, decision.judgement):
             return self.published(record)
         last, until = trial.looks[-1], end_of(self.job)
+        if was_a_slip(last.until, until):
+            return self._retired(record, decision, "It read rows from the future, which the log no longer has.")
         if day_of(until) <= day_of(last.until):
             return self._result("waiting", decision, f"{uri} is waiting for rows from a new day.")
-        contest = Contest.open(between(self.job, None if trial.restarts else last.until, until), self._settings, uri)
-        rows = of_unseen_units(contest.log, trial.frozen_at, trial.has_gate_fold) if trial.restarts else contest.log
+        try:
+            contest = Contest.open(
+                between(self.job, None if trial.restarts else last.until, until), self._settings, uri
+            )
+        except InvalidDataError:
+            if not days_left(trial, until):  # so that a bad row cannot hold up the next candidate
+                self._retired(record, decision, "Its days ran out while the log was invalid.")
+            raise
+        is_by_hash = contest.candidate.model.training.split.by == "hash"
+        rows = of_unseen_units(contest.log, trial, is_by_hash) if trial.restarts else contest.log
         rivals, notes = contest.rivals()
         new = measured_evidence(decision.evidence, self._settings, rows, rivals)[0]
         return self._looked(

@@ -6,13 +6,14 @@ from datetime import datetime, timezone
 
 from pyspark.sql import functions as F
 
+from crm_spark.estimation.rules.base import Trial
 from crm_spark.estimation.trials import DAY_SECONDS
 from crm_spark.logs.roles import Log
 from crm_spark.logs.values import LATEST_SECOND
 from crm_spark.stages.job import Job
 
-# Fewer than this share of rows from the future are a slip of some clock, which must not use up the days to come.
-STRAY_SHARE = 0.01
+# Rows from the future are a slip of some clock if they are this few, or this far from all the others.
+STRAY_SHARE, STRAY_DAYS = 0.01, 30
 # If no more of the new rows belong to units that were seen before, leaving those out hardly changes who is judged.
 RETURNING_SHARE = 0.01
 RECENT_DAYS = 7
@@ -25,18 +26,26 @@ def _moment(seconds: float) -> datetime:
 def end_of(job: Job) -> float:
     """Just after the latest mature row."""
     seconds = F.when(F.col("time").between(0, LATEST_SECOND), F.col("time"))
-    past = F.when(seconds <= time.time() + DAY_SECONDS, seconds)
-    rows, latest, past_rows, latest_past = job.log.frame.agg(
-        F.count(seconds), F.max(seconds), F.count(past), F.max(past)
-    ).collect()[0]
+    is_past = seconds <= time.time() + DAY_SECONDS
+    past, future = F.when(is_past, seconds), F.when(~is_past, seconds)
+    figures = F.count(seconds), F.count(future), F.max(past), F.min(future), F.max(seconds)
+    rows, strays, latest_past, first_future, latest = job.log.frame.agg(*figures).collect()[0]
     if not rows:
         job.checked()  # which says why there are none
-    return _moment((latest_past if rows - past_rows < STRAY_SHARE * rows else latest) + 0.001).timestamp()
+    if 0 < strays < rows and (strays < STRAY_SHARE * rows or first_future - latest_past > STRAY_DAYS * DAY_SECONDS):
+        latest = latest_past
+    return _moment(latest + 0.001).timestamp()
+
+
+def was_a_slip(stored: float, until: float) -> bool:
+    """Whether a stored time came from future rows that have since been mended."""
+    return stored > max(until, time.time()) + DAY_SECONDS
 
 
 def between(job: Job, since: float | None, until: float) -> Job:
     logs = job.reading.logs
-    logs = logs.model_copy(update={"since": logs.since if since is None else _moment(since), "until": _moment(until)})
+    starts = filter(None, [logs.since, since and _moment(since)])
+    logs = logs.model_copy(update={"since": max(starts, default=None), "until": _moment(until)})
     return replace(job, reading=job.reading.model_copy(update={"logs": logs}))
 
 
@@ -46,13 +55,13 @@ def rows_per_day(log: Log, until: float) -> float:
     return float(rows / (until // DAY_SECONDS - first // DAY_SECONDS + 1))
 
 
-def of_unseen_units(log: Log, frozen_at: float, with_gate_fold: bool) -> Log:
+def of_unseen_units(log: Log, trial: Trial, is_by_hash: bool) -> Log:
     """Where units come back, only those of the gate fold are both new to the candidate and a fair sample of all."""
-    is_new, in_gate = F.col("time") >= frozen_at, F.col("fold") == "gate"
+    is_new, in_gate = F.col("time") >= trial.frozen_at, (F.col("fold") == "gate") & F.lit(is_by_hash)
     seen = log.frame.where(~is_new & ~in_gate).select("unit").distinct()
     new = log.frame.where(is_new)
-    if new.join(seen, "unit", "left_semi").count() > RETURNING_SHARE * new.count():
-        return log.where(in_gate & (is_new | F.lit(with_gate_fold)))
+    if is_by_hash and new.join(seen, "unit", "left_semi").count() > RETURNING_SHARE * new.count():
+        return log.where(in_gate & (is_new | F.lit(trial.has_gate_fold)))
     return replace(
-        log, frame=log.frame.where(is_new | (in_gate & F.lit(with_gate_fold))).join(seen, "unit", "left_anti")
+        log, frame=log.frame.where(is_new | (in_gate & F.lit(trial.has_gate_fold))).join(seen, "unit", "left_anti")
     )

@@ -16,6 +16,8 @@ from .requirements import Requirement, requirements
 ENOUGH_PERIODS = 5
 DIFFERING = 0.1
 FEWEST_TRIAL_DAYS = 3
+# Two policies that explore alike give many rows the same propensity, so nearly all must match.
+STRAY_SHARE = 0.01
 
 
 def day_rules(evidence: Evidence) -> Iterator[Rule]:
@@ -25,10 +27,10 @@ def day_rules(evidence: Evidence) -> Iterator[Rule]:
         count = len(evidence.statistics.tables[DAY])
         message = f"The evidence spans {count} of the {FEWEST_TRIAL_DAYS} days that show whether days differ."
         yield rule("days", count >= FEWEST_TRIAL_DAYS, "inconclusive", message, count, FEWEST_TRIAL_DAYS)
-    for required in (one for one in requirements(evidence) if one.is_main):
+    for required in (one for one in requirements(evidence) if not one.is_segment):
         days = Days(evidence.plan, evidence.statistics, required.comparison)
         yield from _across_days(required, evidence, days)
-        if required.comparison.reference == "logger" and not _champion_logs_now(evidence):
+        if required.is_main and required.comparison.reference == "logger" and not _champion_logs_now(evidence):
             yield from _over_the_latest_logger(required, evidence, days)
 
 
@@ -59,7 +61,7 @@ def _champion_logs_now(evidence: Evidence) -> bool:
     """Then the comparison with it, on every row, is the one with the latest logger."""
     table = evidence.statistics.tables[DAY]
     last = table[max(table)]
-    return last.get(f"mean:{STRAYED}", math.inf) <= 0.5 * last.get("mean:size", last["units"])
+    return last.get(f"mean:{STRAYED}", math.inf) <= STRAY_SHARE * last.get("mean:size", last["units"])
 
 
 def _over_the_latest_logger(required: Requirement, evidence: Evidence, days: Days) -> Iterator[Rule]:

@@ -39,7 +39,7 @@ def _bound_rule(required: Requirement, evidence: Evidence) -> Rule:
         lower = normal_interval(estimators, comparison, alpha)[0]
     else:
         baseline = 0.0 if comparison.control else estimators.logged_reward(comparison.outcome)
-        lower = normal_interval(estimators, comparison, alpha, baseline)[0] - span * unseen_events(statistics, alpha)
+        lower = normal_interval(estimators, comparison, alpha, baseline)[0] - span * unseen_events(estimators, alpha)
         lower = max(-span, lower)
     caveat = " if the normal approximation holds" if required.asymptotic else ""
     message = f"The {required.subject} is at least {lower:.4g}{caveat}; it must be above {limit + 0.0:g}."
@@ -51,7 +51,7 @@ def _second_opinions(required: Requirement, evidence: Evidence) -> Iterator[Rule
     """Normal bounds, for what betting assumes and the log may break."""
     statistics, comparison, limit = required.statistics, required.comparison, required.limit
     is_capped = statistics.sums.get("over_cap", 0.0) > 1e-8 * statistics.weight
-    may_be_rounded = not (evidence.plan.has_exact_propensities or comparison.outcome)
+    may_be_rounded = not evidence.plan.has_exact_propensities
     if required.asymptotic or not (is_capped or may_be_rounded):
         return
     # Weights that are all a little too large raise the stakes' mean. The best baseline takes that out.
