@@ -103,9 +103,9 @@ def test_its_model_of_each_kind_gets_the_same_decision_from_todays_gate(
     client.create_model_version(config.name, str(of_kind / "model"), run_id)
     found, stored = gate(config, spark), read_decision("decision.json").judgement
     assert (found.verdict, found.policy.rows) == (stored.verdict, stored.policy.rows)
-    assert (found.policy.lift.value, found.policy.lift.lower) == approx(
-        (stored.policy.lift.value, stored.policy.lift.lower)
-    )
+    assert found.policy.lift.value == approx(stored.policy.lift.value)
+    # The newer rule set also bets on control variates, which tighten the bound where the context predicts the reward.
+    assert stored.policy.lift.lower < found.policy.lift.lower < found.policy.lift.value
 
 
 def test_its_results_open_with_every_key(unpacked):
