@@ -44,6 +44,9 @@ _heavy_guardrail = World(
     complaints=(0.0, 0.0, 0.02),
     margin=0.00196,
 )
+_improved = _mild(
+    "the logger improved on day 10 of 14", BETTER, 200_000, days=14, later_logger=(10, (0.3, 0.5, 0.1, 0.1))
+)
 _rounded = World("rounded propensities", (0.99986, 0.00014), (0.995, 0.005), (0.5, 0.5), 1_000_000, decimals=4)
 
 NULL_WORLDS = (
@@ -77,7 +80,8 @@ NULL_WORLDS = (
     _heavy_guardrail,
     _known(_heavy_guardrail),
     _mild("effects that vary by day", FLAT, 10_000_000, days=14, day_spread=0.02),
-    _mild("the logger improved on day 10 of 14", BETTER, 200_000, days=14, later_logger=(10, (0.3, 0.5, 0.1, 0.1))),
+    _improved,
+    replace(_improved, name="the logger improved, and effects vary by day", units=1_000_000, day_spread=0.02),
     _mild(
         "the logger improved a little each day",
         BETTER,
@@ -145,6 +149,7 @@ BETTER_WORLDS = (
     _known(replace(_revenue, name="revenue, asymptotic", settings=(("bound", "asymptotic"),))),
     _known(_zipf),
     _known(replace(_dense, name="dense rewards over 14 days", days=14)),
+    replace(_improved, name="better than a logger that improved", later_logger=(10, (0.3, 0.42, 0.14, 0.14))),
     replace(_heavy, rewards=(0.5, 0.63788, 0.5, 0.05)),
     _mild("unequal units", BETTER, 5000, kinds=UNEQUAL),
     _mild("row weights", (0.05, 0.07, 0.05, 0.05), 50_000, keep_zeros=0.1),

@@ -18,6 +18,8 @@ from .terms import LOGGER_MARKS
 MOST_PERIODS = 30
 # In standard errors: of a step in what marks the logger, and of a fall in the lift.
 CLEAR_STEP, CLEAR_FALL = 4.0, 3.0
+# Days are taken to differ where chance would make them so unlike less often than this.
+DIFFERING = 0.1
 
 
 def date_of(day: float) -> date:
@@ -102,6 +104,27 @@ class Days:
         # The marks come first, since they place a change far more exactly than the lift does.
         clearest = next((one for one in (np.max(strengths[1:], axis=0), strengths[0]) if one.max() > 1), None)
         return 0 if clearest is None else int(clearest.argmax()) + 1
+
+    def weather(self, latest: Statistics) -> tuple[float, int] | None:
+        """The variance that days' ups and downs add to the lift on the `latest` rows, and how many days show it.
+
+        None unless days differ. Each is compared only with those on its own side of the change.
+        """
+        table = self.statistics.tables[DAY]
+        entries = [table[day] for day in sorted(table)]
+        weights = np.array([self._weight(one) for one in entries])
+        change = int(np.abs(weights[::-1].cumsum()[::-1] - latest.weight).argmin())
+        sides = [side for side in (slice(0, change), slice(change, None)) if entries[side]]
+        squares, precision, freedom = 0.0, 0.0, len(entries) - len(sides)
+        for side in sides:
+            whole, *each = self.lifts([_statistics(entries[side]), *(_statistics([one]) for one in entries[side])])
+            shares, variance = weights[side] / weights[side].sum(), max(whole.variance or 0.0, 1e-18)
+            squares += shares @ (np.array([one.value for one in each]) - whole.value) ** 2 / variance
+            precision += (1 - shares @ shares) / variance
+        if not freedom or chdtrc(freedom, squares) >= DIFFERING:
+            return None
+        # DerSimonian and Laird's estimate of the variance between days.
+        return float((squares - freedom) / precision * (shares @ shares)), freedom + 1
 
     def spanning_factor(self) -> float:
         """By how much units that span days raise a standard error that is added up from the days."""

@@ -36,5 +36,7 @@ def unseen_events(estimators: Estimators, alpha: float) -> float:
     statistics, unevenness = estimators.statistics, 1.0
     if "size" in statistics.means and statistics.rows == statistics.units:  # of the row weights
         unevenness += statistics.comoments["size*size"] / statistics.units / statistics.means["size"] ** 2
-    heaviest = max(1.0, statistics.maxima["w"]) * unevenness / statistics.rows
-    return math.log(1 / alpha) * max(heaviest, 1 / max(1.0, estimators.unit_ess()))
+    unit_ess = max(1.0, estimators.unit_ess())
+    together = max(1.0, estimators.ess() / unit_ess)  # where a unit keeps its action, its rows go missing together
+    heaviest = max(1.0, statistics.maxima["w"]) * unevenness * together / statistics.rows
+    return math.log(1 / alpha) * max(heaviest, 1 / unit_ess)

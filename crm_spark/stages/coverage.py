@@ -36,6 +36,14 @@ def _own_ids(target: Weighted) -> Ids:
     return target.ids if isinstance(target, Given) else target.encoder.space.shared_ids()
 
 
+def reads_the_logs_lists(log: Log, policy: "Policy") -> bool:
+    """Only then does a position in its list mean the same action as in the log's."""
+    own, logged = (
+        name and log.table.find(name) for name in (policy.spec.actions.offered_column, log.settings.action.offered)
+    )
+    return own == logged
+
+
 def _shared_ids(log: Log, logger: Logger, *targets: Weighted) -> Ids:
     """Every action that these may take, as the log spells it."""
     lists = [ids for target in targets if (ids := _own_ids(target))]
@@ -61,6 +69,11 @@ def known_references(log: Log, logger: Logger, target: Weighted, champion: Weigh
         ):
             return False
         if any(len(_own_ids(one) or ()) > MOST_ACTIONS for one in targets):
+            return False
+        if any(
+            not isinstance(one, Given) and _own_ids(one) is None and not reads_the_logs_lists(log, one)
+            for one in targets
+        ):
             return False
         ids, has_lists = _shared_ids(log, logger, *targets), bool(log.settings.action.offered)
         # A uniform policy over each row's own list may take actions that no fixed list names.
@@ -128,7 +141,9 @@ def _coverage(plan: Plan, lists: dict[Reference, tuple[Column, ...]]) -> dict[st
     fields: dict[str, Any] = {"covered_gains": side(1), "covered_losses": side(-1)}
     if "champion" in lists:
         _, ours, theirs = lists["champion"]
-        fields["distance"] = F.greatest(_total(theirs), F.lit(1.0)) - _total(_paired(ours, theirs, F.least))
+        # A uniform policy's list covers the other's actions too, and what it has too much must not count as shared.
+        whole = F.greatest(_total(ours), _total(theirs), F.lit(1.0))
+        fields["distance"] = F.least(whole - _total(_paired(ours, theirs, F.least)), F.lit(1.0))
     return fields
 
 

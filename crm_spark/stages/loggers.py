@@ -13,7 +13,7 @@ from crm_spark.logs.encoding import row_order
 from crm_spark.logs.logger import stated_logger
 from crm_spark.logs.roles import Log
 
-from .coverage import MOST_ACTIONS, Logger
+from .coverage import MOST_ACTIONS, Logger, reads_the_logs_lists
 from .job import Job
 from .measure import model_inputs
 
@@ -70,7 +70,8 @@ def _can_decide(log: Log, policy: "Policy") -> bool:
     """On columns that validation has checked."""
     checked = {log.table.find(name) for name in (*log.settings.features, log.settings.action.offered) if name}
     is_alike = policy.spec.actions.kind == log.settings.action.kind and len(policy.spec.actions.ids) <= MOST_ACTIONS
-    return is_alike and all(log.table.find(name) in checked for name in policy.spec.columns)
+    is_checked = all(log.table.find(name) in checked for name in policy.spec.columns)
+    return is_alike and is_checked and reads_the_logs_lists(log, policy)
 
 
 def _gives_propensities(log: Log, policy: "Policy") -> bool:

@@ -107,7 +107,7 @@ def test_returning_units_count_once_and_a_harmful_challenger_is_withdrawn(spark,
 
 
 def test_stray_clocks_old_tests_and_bad_rows_neither_promote_nor_block(spark, configure, client, tmp_path):
-    shop = Shop(tmp_path)
+    shop = Shop(tmp_path, rows=3000)
     online = {
         "online": {"logs": {"path": str(tmp_path / "tests")}, "model": None},
         "advance": {"promote": True, "test_days": 2},
@@ -131,6 +131,22 @@ def test_stray_clocks_old_tests_and_bad_rows_neither_promote_nor_block(spark, co
     assert "retired" in client.get_model_version(config.name, "2").tags
 
 
-def test_a_log_without_times_is_refused(configure):
+def test_rows_from_before_the_pass_are_not_the_challengers_however_late_they_mature(spark, configure, tmp_path):
+    shop = Shop(tmp_path, rows=3000)
+    online = {"online": {"logs": {"path": str(tmp_path / "tests")}, "model": None}, "advance": {"test_days": 2}}
+    config = shop.config(configure, online, maturity="3d")
+    shop.serve(0.5, days=6)
+    assert advance(config, spark).action == "challenger"
+    shop.serve(0.5, days=3)
+    for number, has_clicks in ((5, True), (9, False)):  # an earlier test's, and a day that makes those mature
+        day = pd.read_parquet(tmp_path / "log" / f"{number}.parquet")
+        arm = np.where(day["click"] > 0, "challenger", "control") if has_clicks else "control"
+        day.assign(arm=arm).to_parquet(tmp_path / "tests" / f"{number}.parquet")
+    assert advance(config, spark).action == "waiting"
+
+
+def test_a_log_without_times_or_with_units_split_by_time_is_refused(configure):
+    with pytest.raises(ConfigError, match=r"Set split\.by: hash"):
+        advance(configure(worlds.bits(10), {"split": {"by": "time"}}, features="bit", time="at", unit="user"))
     with pytest.raises(ConfigError, match=r"Set logs\.time"):
         advance(configure(worlds.bits(10), features="bit"))

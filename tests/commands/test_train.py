@@ -90,6 +90,19 @@ def test_the_reward_model_wins_on_rare_clicks_from_a_skewed_logger(spark, config
     assert chosen > ips_alone > click.mean()
 
 
+@pytest.mark.slow
+def test_trees_are_fitted_and_refitted_as_well_by_two_workers_as_by_one(spark, configure, load_pyfunc):
+    log, values = worlds.shop(4000), []
+    for workers in (1, 2):
+        settings = {"train": {"learners": ["trees"], "workers": workers, "refit": True}}
+        result = train(configure(log, settings, id="id", features=FEATURES), spark)
+        assert ([one.learner for one in result.sweep if one.selected], result.is_refitted) == (["trees"], True)
+        served = probabilities(load_pyfunc(result.model_uri), taste=log["taste"], country=log["country"])
+        values.append((served * worlds.click_rates(log)).sum(1).mean())
+    assert values[1] == approx(values[0], abs=0.02)
+    assert values[1] > 0.7
+
+
 def test_three_rows_in_eight_partitions_fail_with_the_cause(spark, configure):
     config = configure(worlds.shop(3), {"train": {"workers": 2}}, id="id", features=FEATURES)
     with pytest.raises(InvalidDataError, match="too few rows"):

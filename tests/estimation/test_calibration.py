@@ -7,9 +7,12 @@ import pytest
 
 from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from benchmarks.calibration.gates import gate_evidence, promotion_rates
+from benchmarks.calibration.simulation import Kind
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
 from crm_spark.estimation.decision import judge
+from crm_spark.estimation.estimators import Estimators
+from crm_spark.estimation.normal import unseen_events
 from crm_spark.estimation.trials import alpha_for
 
 NULL, BETTER = ({world.name: world for world in worlds} for worlds in (NULL_WORLDS, BETTER_WORLDS))
@@ -52,6 +55,16 @@ def test_the_advice_comes_true(name):
 
 def test_a_higher_rate_on_fewer_visits_is_no_go():
     assert go_rate_with_fewer_visits(NULL["mild"], 20) == 0
+
+
+def test_events_that_a_log_may_lack_are_whole_units_where_units_keep_their_action():
+    def allowance(sticky):
+        world = replace(NULL["rare guardrail, harmed at weight 50"], kinds=(Kind(1.0, 10),), sticky=sticky)
+        evidence = gate_evidence(world, 20_000, np.random.default_rng(0))[0]
+        return unseen_events(Estimators(evidence.plan, evidence.statistics), 0.05)
+
+    assert allowance(sticky=True) == pytest.approx(np.log(20) * 50 / 20_000)
+    assert allowance(sticky=False) < allowance(sticky=True) / 3
 
 
 def test_a_change_of_logger_is_dated_and_no_rows_are_asked_for():

@@ -35,3 +35,12 @@ def test_steps_by_hand_equal_autograds_as_the_batch_shrinks_and_grows(features, 
     by_hand, by_autograd = take_steps(network), take_steps(lambda *given, **named: network(*given, **named))
     torch.testing.assert_close(by_hand, by_autograd, rtol=1e-3, atol=1e-6)
     assert by_hand[-1]["flat"].abs().sum() > 0.01
+
+
+def test_a_rewarded_action_whose_probability_has_vanished_keeps_a_gradient():
+    members = [Member("banditnet", 0.7), Member("banditnet", 0.7, revival=0.05)]
+    batch = LoggedBatch.from_arrow(encoded(64))
+    outputs = torch.tensor([0.0, 0.0, -40.0, 0.0]).repeat(2, 64, 1).requires_grad_()
+    Counterfactual(members, build_distribution(SPEC), 64, 0.6).terms(outputs, batch)[0].sum().backward()
+    plain, revived = outputs.grad[..., 2].sum(1).tolist()
+    assert (abs(plain) < 1e-12, revived < -0.01) == (True, True)

@@ -18,6 +18,11 @@ def advance(
     config = load_config(config)
     if not config.logs.time:
         raise ConfigError("`advance` tells new rows from old by their time. Set logs.time to that column.")
+    if config.logs.unit and config.split.by == "time":
+        raise ConfigError(
+            "With logs.unit and split.by: time, `advance` could judge only newcomers, who are no fair sample of the "
+            "units. Set split.by: hash. Its evidence comes from later days in any case."
+        )
     with open_job(config, spark, data, on_progress, alone=True) as job:
         result, champion = _step(job, config), holder(job.store, CHAMPION)
         result = result.model_copy(update={"champion_uri": version_uri(champion) if champion else None})

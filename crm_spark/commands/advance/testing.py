@@ -42,7 +42,9 @@ def follow_test(job: Job, config: Config, challenger: ModelVersion, champion_uri
         return withdrawn("The champion has changed since it passed the gate.")
     if config.online and tags_against(challenger, champion_uri).get(VERDICT_TAG) != "go":
         trial = decision.evidence.trial if decision else None
-        passed_at = trial.looks[-1].until if trial else None
+        # Its last look read only the rows that were mature by then.
+        ripening = config.logs.maturity.seconds if config.logs.maturity else 0.0
+        passed_at = trial.looks[-1].until + ripening if trial else None
         days, readout = _read(job, config, config.online, challenger, passed_at)
         if readout:
             result = result.model_copy(update={"rows": readout.rows, "verdict": readout.verdict, "readout": readout})

@@ -68,8 +68,6 @@ class Trials:
         log, sizes, (rivals, notes) = contest.log, fold_sizes(contest.log), contest.rivals()
         number, days = previous.number + 1 if previous else 1, self.config.advance.days
         waited = max(0.0, until - previous.frozen_at) / DAY_SECONDS if previous else MOST_DAYS_SAVED
-        # By time, a unit's fold follows its first row in the window, which slides.
-        folds_may_move = log.settings.unit and self.config.split.by == "time"
         trial = Trial(
             number=number,
             alpha=alpha_for(number, waited, 1 - self._settings.gate.confidence),
@@ -79,7 +77,7 @@ class Trials:
             settings_key=self._settings_key,
             restarts=bool(log.settings.unit),
             # An earlier decision that read these rows is why this candidate exists, so they would not be fresh.
-            has_gate_fold=not (previous or folds_may_move or earlier_attempts(job.store, gate_sketch(log), "")),
+            has_gate_fold=not (previous or earlier_attempts(job.store, gate_sketch(log), "")),
         )
         units = sizes["select"].units * (
             1 if trial.restarts else days * trial.rows_per_day / max(1, sizes["select"].rows)
@@ -124,8 +122,7 @@ class Trials:
             if not days_left(trial, until):  # so that a bad row cannot hold up the next candidate
                 self._retired(record, decision, "Its days ran out while the log was invalid.")
             raise
-        is_by_hash = contest.candidate.model.training.split.by == "hash"
-        rows = of_unseen_units(contest.log, trial, is_by_hash) if trial.restarts else contest.log
+        rows = of_unseen_units(contest.log, trial) if trial.restarts else contest.log
         rivals, notes = contest.rivals()
         new = measured_evidence(decision.evidence, self._settings, rows, rivals)[0]
         return self._looked(

@@ -55,12 +55,12 @@ def rows_per_day(log: Log, until: float) -> float:
     return float(rows / (until // DAY_SECONDS - first // DAY_SECONDS + 1))
 
 
-def of_unseen_units(log: Log, trial: Trial, is_by_hash: bool) -> Log:
+def of_unseen_units(log: Log, trial: Trial) -> Log:
     """Where units come back, only those of the gate fold are both new to the candidate and a fair sample of all."""
-    is_new, in_gate = F.col("time") >= trial.frozen_at, (F.col("fold") == "gate") & F.lit(is_by_hash)
+    is_new, in_gate = F.col("time") >= trial.frozen_at, F.col("fold") == "gate"
     seen = log.frame.where(~is_new & ~in_gate).select("unit").distinct()
     new = log.frame.where(is_new)
-    if is_by_hash and new.join(seen, "unit", "left_semi").count() > RETURNING_SHARE * new.count():
+    if new.join(seen, "unit", "left_semi").count() > RETURNING_SHARE * new.count():
         return log.where(in_gate & (is_new | F.lit(trial.has_gate_fold)))
     return replace(
         log, frame=log.frame.where(is_new | (in_gate & F.lit(trial.has_gate_fold))).join(seen, "unit", "left_anti")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..days import Days, date_of
+from ..days import DIFFERING, Days, date_of
 from ..estimators import Estimators, quantile
 from ..statistics import DAY
 from ..terms import STRAYED
@@ -14,7 +14,6 @@ from .requirements import Requirement, requirements
 
 # On fewer periods a t-test has little power, so it is asked for only where they differ.
 ENOUGH_PERIODS = 5
-DIFFERING = 0.1
 FEWEST_TRIAL_DAYS = 3
 # Two policies that explore alike give many rows the same propensity, so nearly all must match.
 STRAY_SHARE = 0.01
@@ -70,9 +69,9 @@ def _over_the_latest_logger(required: Requirement, evidence: Evidence, days: Day
     first_day, statistics = latest
     lift, lower = Estimators(evidence.plan, statistics).steady_lift(required.comparison), None
     if lift.value is not None and lift.stderr is not None:
-        lower = (
-            lift.value - quantile(1 - evidence.alpha_of_a_look, statistics.units) * lift.stderr * days.spanning_factor()
-        )
+        by_day, count = days.weather(statistics) or (0.0, statistics.units)
+        stderr = math.sqrt((lift.stderr * days.spanning_factor()) ** 2 + by_day)
+        lower = lift.value - quantile(1 - evidence.alpha_of_a_look, count) * stderr
     rows = (
         "Several policies logged these rows. On the latest one's"
         if first_day is None

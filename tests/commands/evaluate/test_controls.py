@@ -8,8 +8,14 @@ import pytest
 from pytest import approx
 
 from crm_spark import evaluate, load_config, promote, run
+from crm_spark.logs.logger import stated_logger
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Actions
+from crm_spark.stages.coverage import Logger, known_references
+from crm_spark.stages.job import open_job
 from crm_spark.stages.output import statistics_from_parquet
 from tests import worlds
+from tests.learning.logs import SPEC
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +79,29 @@ def test_the_controlled_lifts_are_those_of_the_definition(spark, configure, logg
         < segment.controlled.value - segment.lower
         < (3.2 if acting[acting > 0].min() > 0.1 else 6) * segment.controlled.stderr
     )
+
+
+def test_a_uniform_policy_shares_nothing_with_a_champions_unlogged_action(spark, configure):
+    log, ids = dense_log([(0.6, 0.2, 0.2)])[0] | {"theirs": np.tile([0.4, 0.2, 0.2, 0.2], (ROWS, 1))}, worlds.ITEMS
+    policies = {"even": {"uniform": 3}, "old": {"distribution": "theirs", "actions": [*ids.tolist(), "cap"]}}
+    settings = {"evaluate": {"policies": policies, "champion": "old"}}
+    config = configure(log, settings, id="id", propensity={"column": None, "by_action": design(0.6, 0.2, 0.2)})
+    lift = evaluate(config, spark).policies["even"].champion_lift
+    at_worst = (0.8 + 0.8 + 0.86) / 3 - (0.6 * 0.8 + 0.2 * 0.86 + 0.2)  # if the cap is always clicked
+    assert lift.lower < lift.controlled.value == approx(at_worst, abs=0.015)
+
+
+def test_a_champion_that_reads_another_list_of_candidates_gets_no_control(spark, configure):
+    log, action = worlds.of_kind("candidates", 50)
+    config = configure(log | {"older": log["shown"]}, action=action, propensity={"column": None, "uniform": True})
+    ours, older = (
+        Policy(SPEC.model_copy(update={"actions": Actions(kind="candidates", offered_column=column)}), {})
+        for column in ("shown", "older")
+    )
+    with open_job(config, spark, None, None) as job:
+        logger = Logger(stated_logger(job.log, ()))
+        assert known_references(job.log, logger, ours, ours) == {"logger", "champion"}
+        assert known_references(job.log, logger, ours, older) == {"logger"}
 
 
 def test_rows_without_a_key_get_a_bound_that_no_order_changes(spark, configure):
