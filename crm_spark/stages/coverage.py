@@ -1,6 +1,6 @@
 """The exact means that control variates need. They are sums over the actions, in Spark SQL."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,11 @@ class Logger:
     model: Column | None = None  # each row's position in `models`, or null
     is_latest: Column | None = None  # 1 in the rows of the latest of several loggers
 
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """Its actions, where they are the same in every row. A uniform policy is uniform over these."""
+        return (self.stated.ids or ()) if self.stated else tuple(one for m in self.models for one in _own_ids(m) or ())
+
 
 def _own_ids(target: Weighted) -> Ids:
     return target.ids if isinstance(target, Given) else target.encoder.space.shared_ids()
@@ -50,11 +55,7 @@ def _shared_ids(log: Log, logger: Logger, *targets: Weighted) -> Ids:
     if any(isinstance(target, Given) and target.uniform is not None for target in targets) and (
         lists or not log.settings.action.offered
     ):
-        lists += [
-            (logger.stated.ids or ())
-            if logger.stated
-            else tuple(one for model in logger.models for one in _own_ids(model) or ())
-        ]
+        lists.append(logger.ids)
     named = dict.fromkeys(one for ids in lists for one in ids)
     return tuple(dict.fromkeys(log.table.spell(log.settings.action.column, named))) or None
 
@@ -76,6 +77,8 @@ def known_references(log: Log, logger: Logger, target: Weighted, champion: Weigh
         ):
             return False
         ids, has_lists = _shared_ids(log, logger, *targets), bool(log.settings.action.offered)
+        if ids and not logger.ids and any(one.uniform is not None for one in given):
+            return False
         # A uniform policy over each row's own list may take actions that no fixed list names.
         follows_rows = [_own_ids(one) is None for one in (*targets, *logger.models)]
         return (
@@ -90,9 +93,11 @@ def known_references(log: Log, logger: Logger, target: Weighted, champion: Weigh
     return {reference for reference, targets in pairs.items() if can_cover(*targets)}
 
 
-def _listed_for(target: Given, ids: Ids) -> Column:
+def _listed_for(target: Given, ids: Ids, logged: Collection[str]) -> Column:
+    if target.uniform is not None and ids is None:
+        return F.array_repeat(target.uniform, F.size("offered"))
     if target.uniform is not None:
-        return F.array_repeat(target.uniform, F.size("offered") if ids is None else F.lit(len(ids)))
+        return F.array(*(target.uniform if one in logged else F.lit(0.0) for one in ids or ()))
     assert target.distribution is not None
     return (
         target.distribution
@@ -141,9 +146,7 @@ def _coverage(plan: Plan, lists: dict[Reference, tuple[Column, ...]]) -> dict[st
     fields: dict[str, Any] = {"covered_gains": side(1), "covered_losses": side(-1)}
     if "champion" in lists:
         _, ours, theirs = lists["champion"]
-        # A uniform policy's list covers the other's actions too, and what it has too much must not count as shared.
-        whole = F.greatest(_total(ours), _total(theirs), F.lit(1.0))
-        fields["distance"] = F.least(whole - _total(_paired(ours, theirs, F.least)), F.lit(1.0))
+        fields["distance"] = F.greatest(_total(theirs), F.lit(1.0)) - _total(_paired(ours, theirs, F.least))
     return fields
 
 
@@ -159,6 +162,7 @@ class Lists:
         champions: Mapping[str, str],
     ) -> None:
         self._logger, self._targets = logger, targets
+        self._logged = set(log.table.spell(log.settings.action.column, logger.ids) if logger.ids else ())
         self.from_columns: dict[str, Column] = {}
         self.from_models: dict[str, tuple[int, Ids]] = {}  # by position in the targets, and then in `loggers`
         self._orders: dict[Ids, int] = {}
@@ -181,7 +185,7 @@ class Lists:
 
     def _of_target(self, name: str, ids: Ids) -> Column:
         target, position = self._targets[name], list(self._targets).index(name)
-        return self._named(position, ids, _listed_for(target, ids) if isinstance(target, Given) else None)
+        return self._named(position, ids, _listed_for(target, ids, self._logged) if isinstance(target, Given) else None)
 
     def _of_logger(self, ids: Ids) -> Column:
         if self._logger.stated:

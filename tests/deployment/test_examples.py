@@ -13,11 +13,11 @@ from tests.deployment.services import HOST
 
 
 def test_the_closed_loop_promotes_only_better_policies(start, home):
-    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "8")
+    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "7")
     assert process.popen.wait(900) == 0, process.output[-4000:]
     nights = json.loads((home / "loop/nights.json").read_text())
-    assert [night["action"] for night in nights[:3]] == ["challenger", "promoted", "trained"]
-    assert nights[1]["true_loss"] < nights[0]["true_loss"] - 0.2
+    assert [night["action"] for night in nights[:4]] == ["trained", "challenger", "promoted", "trained"]
+    assert nights[2]["true_loss"] < nights[0]["true_loss"] - 0.2
     for before, after in pairwise(nights):
         change = after["true_loss"] - before["true_loss"]
         assert change < 0 if after["action"] == "promoted" else change == 0
