@@ -8,6 +8,7 @@ corrupted on their way to the log. The labels also give the true loss, which no 
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ class Traffic:
 
     def repeatable(self, model: PyFuncModel) -> Policy:
         """For a replay only: a service leaves the seed out."""
-        return lambda frame: model.predict(frame, params={"seed": int(self._rng.integers(2**20))})
+        return lambda frame: model.predict(frame[["pixels"]], params={"seed": int(self._rng.integers(2**20))})
 
     def requests(self, rows: int) -> tuple[pd.DataFrame, NDArray[np.int64]]:
         image, shifts = self._rng.integers(len(self._digits), size=rows), self._rng.integers(-1, 2, (rows, 2))
@@ -120,6 +121,7 @@ def main() -> None:
         },
     )
     local = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "2"}
+    local["spark.ui.showConsoleProgress"] = os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     spark = SparkSession.builder.master("local[2]").config(map=dict(local)).getOrCreate()
     spark.sparkContext.setLogLevel("ERROR")
 
