@@ -82,6 +82,16 @@ NULL_WORLDS = (
     _mild("effects that vary by day", FLAT, 10_000_000, days=14, day_spread=0.02),
     _improved,
     replace(_improved, name="the logger improved, and effects vary by day", units=1_000_000, day_spread=0.02),
+    World(
+        "days that matter more since the logger changed",
+        (0.16, 0.44, 0.2, 0.2),
+        MILD_CANDIDATE,
+        (0.3, 0.6, 0.3, 0.3),
+        3_000_000,
+        days=14,
+        day_spread=0.02,
+        later_logger=(10, (0.4, 0.5, 0.05, 0.05)),
+    ),
     _mild(
         "the logger improved a little each day",
         BETTER,

@@ -106,7 +106,7 @@ class Days:
         return 0 if clearest is None else int(clearest.argmax()) + 1
 
     def weather(self, latest: Statistics) -> tuple[float, int] | None:
-        """The variance that days' ups and downs add to the lift on the `latest` rows, and how many days show it.
+        """The variance that days' ups and downs add to the lift on the `latest` rows, and how many days those span.
 
         None unless days differ. Each is compared only with those on its own side of the change.
         """
@@ -115,16 +115,19 @@ class Days:
         weights = np.array([self._weight(one) for one in entries])
         change = int(np.abs(weights[::-1].cumsum()[::-1] - latest.weight).argmin())
         sides = [side for side in (slice(0, change), slice(change, None)) if entries[side]]
-        squares, precision, freedom = 0.0, 0.0, len(entries) - len(sides)
+        each_side = []
         for side in sides:
             whole, *each = self.lifts([_statistics(entries[side]), *(_statistics([one]) for one in entries[side])])
             shares, variance = weights[side] / weights[side].sum(), max(whole.variance or 0.0, 1e-18)
-            squares += shares @ (np.array([one.value for one in each]) - whole.value) ** 2 / variance
-            precision += (1 - shares @ shares) / variance
-        if not freedom or chdtrc(freedom, squares) >= DIFFERING:
-            return None
-        # DerSimonian and Laird's estimate of the variance between days.
-        return float((squares - freedom) / precision * (shares @ shares)), freedom + 1
+            squares = shares @ (np.array([one.value for one in each]) - whole.value) ** 2 / variance
+            each_side.append((squares, len(each) - 1, (1 - shares @ shares) / variance))
+        # DerSimonian and Laird's estimate. Calm days before the change must not hide rough ones since.
+        between_days = [
+            (squares - freedom) / precision
+            for squares, freedom, precision in (np.sum(each_side, axis=0), each_side[-1])
+            if freedom and chdtrc(freedom, squares) < DIFFERING
+        ]
+        return (float(max(between_days) * (shares @ shares)), len(shares)) if between_days else None
 
     def spanning_factor(self) -> float:
         """By how much units that span days raise a standard error that is added up from the days."""

@@ -93,9 +93,9 @@ def known_references(log: Log, logger: Logger, target: Weighted, champion: Weigh
     return {reference for reference, targets in pairs.items() if can_cover(*targets)}
 
 
-def _listed_for(target: Given, ids: Ids, logged: Collection[str]) -> Column:
+def _listed_for(log: Log, target: Given, ids: Ids, logged: Collection[str]) -> Column:
     if target.uniform is not None and ids is None:
-        return F.array_repeat(target.uniform, F.size("offered"))
+        return F.array_repeat(target.uniform, F.size("offered") if log.settings.action.offered else F.lit(0))
     if target.uniform is not None:
         return F.array(*(target.uniform if one in logged else F.lit(0.0) for one in ids or ()))
     assert target.distribution is not None
@@ -161,7 +161,7 @@ class Lists:
         plans: Mapping[str, Plan],
         champions: Mapping[str, str],
     ) -> None:
-        self._logger, self._targets = logger, targets
+        self._log, self._logger, self._targets = log, logger, targets
         self._logged = set(log.table.spell(log.settings.action.column, logger.ids) if logger.ids else ())
         self.from_columns: dict[str, Column] = {}
         self.from_models: dict[str, tuple[int, Ids]] = {}  # by position in the targets, and then in `loggers`
@@ -185,7 +185,8 @@ class Lists:
 
     def _of_target(self, name: str, ids: Ids) -> Column:
         target, position = self._targets[name], list(self._targets).index(name)
-        return self._named(position, ids, _listed_for(target, ids, self._logged) if isinstance(target, Given) else None)
+        listed = _listed_for(self._log, target, ids, self._logged) if isinstance(target, Given) else None
+        return self._named(position, ids, listed)
 
     def _of_logger(self, ids: Ids) -> Column:
         if self._logger.stated:

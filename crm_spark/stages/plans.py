@@ -56,7 +56,8 @@ def for_target(plan: Plan, target: Weighted, champion: Weighted | None = None) -
     if isinstance(target, Given):
         has_distance = False
     elif isinstance(champion, Given):
-        has_distance = champion.ids is not None and target.encoder.space.has_distance(target.spec.actions)
+        space = target.encoder.space
+        has_distance = None not in (champion.ids, space.shared_ids()) and space.has_distance(target.spec.actions)
     else:
         has_distance = target.encoder.space.has_distance(champion.spec.actions)
     forms = champion_forms(has_distance)

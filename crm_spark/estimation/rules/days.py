@@ -68,8 +68,8 @@ def _over_the_latest_logger(required: Requirement, evidence: Evidence, days: Day
         return
     first_day, statistics = latest
     lift, lower = Estimators(evidence.plan, statistics).steady_lift(required.comparison), None
-    if lift.value is not None and lift.stderr is not None:
-        by_day, count = days.weather(statistics) or (0.0, statistics.units)
+    by_day, count = days.weather(statistics) or (0.0, statistics.units)
+    if lift.value is not None and lift.stderr is not None and count > 1:
         stderr = math.sqrt((lift.stderr * days.spanning_factor()) ** 2 + by_day)
         lower = lift.value - quantile(1 - evidence.alpha_of_a_look, count) * stderr
     rows = (

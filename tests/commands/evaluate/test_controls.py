@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from pyspark.sql import functions as F
 from pytest import approx
 
 from crm_spark import evaluate, load_config, promote, run
@@ -14,6 +15,8 @@ from crm_spark.policy.spec import Actions
 from crm_spark.stages.coverage import Logger, known_references
 from crm_spark.stages.job import open_job
 from crm_spark.stages.output import statistics_from_parquet
+from crm_spark.stages.plans import for_target, plan_without_rows
+from crm_spark.stages.weights import Given
 from tests import worlds
 from tests.learning.logs import SPEC
 
@@ -102,6 +105,9 @@ def test_a_champion_that_reads_another_list_of_candidates_gets_no_control(spark,
         logger = Logger(stated_logger(job.log, ()))
         assert known_references(job.log, logger, ours, ours) == {"logger", "champion"}
         assert known_references(job.log, logger, ours, older) == {"logger"}
+    constant = Given(F.lit(1.0), distribution=F.lit([1.0]), ids=("mug",))
+    plan = for_target(plan_without_rows(job.log.outcomes), older, constant)
+    assert "distance" not in plan.comparison("champion").forms
 
 
 def test_rows_without_a_key_get_a_bound_that_no_order_changes(spark, configure):
