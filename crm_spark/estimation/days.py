@@ -20,6 +20,7 @@ MOST_PERIODS = 30
 CLEAR_STEP, CLEAR_FALL = 4.0, 3.0
 # Days are taken to differ where chance would make them so unlike less often than this.
 DIFFERING = 0.1
+MEDIAN_SQUARE = 0.455  # of a standard normal variable
 
 
 def date_of(day: float) -> date:
@@ -98,7 +99,9 @@ class Days:
             # A drift leaves much about the step, but little between neighbouring days.
             jumps = np.diff(gaps / weights) ** 2 / (1 / weights[1:] + 1 / weights[:-1])
             left = ((gaps**2 / weights).sum() - steps**2) / max(1, len(entries) - 2)
-            by_day = np.minimum(left, jumps.mean()) if is_wary else 0.0
+            # A logger that was rolled back makes two jumps in the marks, and neither is the days' own.
+            usual_jump = jumps.mean() if combination is lift else min(jumps.mean(), np.median(jumps) / MEDIAN_SQUARE)
+            by_day = np.minimum(left, usual_jump) if is_wary else 0.0
             scores = steps / np.sqrt(np.maximum(max(sampling, 1e-12), by_day))
             strengths.append(scores / CLEAR_FALL if combination is lift else np.abs(scores) / CLEAR_STEP)
         # The marks come first, since they place a change far more exactly than the lift does.

@@ -13,6 +13,7 @@ from benchmarks.calibration.years import Nights
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.estimators import Estimators
 from crm_spark.estimation.normal import unseen_events
+from crm_spark.estimation.statistics import DAY
 from crm_spark.estimation.trials import alpha_for
 
 NULL, BETTER = ({world.name: world for world in worlds} for worlds in (NULL_WORLDS, BETTER_WORLDS))
@@ -65,6 +66,17 @@ def test_events_that_a_log_may_lack_are_whole_units_where_units_keep_their_actio
 
     assert allowance(sticky=True) == pytest.approx(np.log(20) * 50 / 20_000)
     assert allowance(sticky=False) < allowance(sticky=True) / 3
+
+
+def test_a_worse_logger_that_was_rolled_back_does_not_flatter_the_candidate():
+    world = replace(NULL["the logger improved on day 10 of 14"], later_logger=(4, (0.3, 0.5, 0.1, 0.1)))
+    evidence = gate_evidence(world, world.units, np.random.default_rng(1))[0]
+    days = evidence.statistics.tables[DAY]
+    moved = dict(enumerate(days[day] for day in (*range(4, 10), *range(4), *range(10, 14))))
+    statistics = evidence.statistics.model_copy(update={"tables": {**evidence.statistics.tables, DAY: moved}})
+    findings = judge(evidence.model_copy(update={"statistics": statistics})).findings
+    (lately,) = (rule for rule in findings if rule.check == "lift_lately")
+    assert (lately.passed, "changed on 1970-01-11" in lately.message) == (False, True)
 
 
 def test_a_change_of_logger_is_dated_and_no_rows_are_asked_for():
