@@ -13,7 +13,7 @@ from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Outcome, Plan, champion_forms, comparisons_for
 from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.stakes import covered
-from crm_spark.estimation.statistics import BUCKET, DAY, Statistics
+from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, LATEST_DAY, Statistics
 
 Numbers = tuple[float, ...]
 Floats = NDArray[np.float64]
@@ -54,6 +54,7 @@ class World:
     complaint_spread: float = 0.0  # the same for complaints
     later_logger: tuple[int, Numbers] | None = None  # from this day on
     drifts: bool = False  # towards the later logger, a little each day until that one
+    rollout: float | None = None  # the later logger's share of the rows before that day. A column then names its rows
     decimals: int | None = None  # to which propensities are rounded
     settings: tuple[tuple[str, Any], ...] = ()  # of the gate
 
@@ -102,32 +103,46 @@ class World:
 
     @cached_property
     def loggers(self) -> Floats:
-        """Days × actions."""
+        """Spells × actions. A spell is a day, or in a rollout one logger's part of a day."""
         first, later = self.later_logger or (self.days + 1, self.logger)
+        if self.rollout is not None:
+            return np.repeat([self.logger, later], self.days, axis=0)
         days = np.arange(self.days or 1)[:, None]
         share = np.minimum(1, days / first) if self.drifts else days >= first
         return np.asarray(self.logger + share * np.subtract(later, self.logger))
+
+    @cached_property
+    def traffic(self) -> Floats:
+        """Each spell's share of the rows."""
+        if self.rollout is None or self.later_logger is None:
+            return np.full(len(self.loggers), 1 / len(self.loggers))
+        later = np.where(np.arange(self.days) < self.later_logger[0], self.rollout, 1.0)
+        return np.concatenate([1 - later, later]) / self.days
+
+    def day_of(self, spell: Integers) -> Integers:
+        return spell % (self.days or 1)
 
     @cached_property
     def shifts(self) -> Floats:
         return np.array([np.broadcast_to(kind.shift, len(self.logger)) for kind in self.kinds])
 
     def day_shifts(self, rng: np.random.Generator) -> Floats:
-        return rng.normal(size=self.loggers.shape)
+        return rng.normal(size=(self.days or 1, len(self.logger)))
 
     def cells(self, day_shifts: Floats) -> tuple["Log", Floats]:
         """Every row that can occur, and its chance."""
         amounts, chances = np.array([0.0, *self.amounts[0]]), np.array([1.0, *self.amounts[1]])
         shape = len(self.loggers), len(self.kinds), len(self.logger), len(amounts), 1 + bool(self.complaints)
-        day, kind, action, amount, complaint = np.indices(shape).reshape(len(shape), -1)
+        spell, kind, action, amount, complaint = np.indices(shape).reshape(len(shape), -1)
+        day = self.day_of(spell)
         rate = (
             np.array(self.rewards)[action] + self.shifts[kind, action] + self.day_spread * day_shifts[day, action]
         ).clip(0, 1)
-        chance = self.loggers[day, action] * np.array([one.share for one in self.kinds])[kind] / len(self.loggers)
+        chance = self.loggers[spell, action] * np.array([one.share for one in self.kinds])[kind] * self.traffic[spell]
         chance *= np.where(amount, rate, 1 - rate) * chances[amount]
         complaining = np.array(self.complaints or (0.0,) * len(self.logger))[action]
         chance *= np.abs(1 - complaint - complaining - self.complaint_spread * day_shifts[day, action])
-        return Log(self, day, kind, action, amounts[amount], complaint, 0 * day, 1 + 0 * day), chance
+        return Log(self, spell, kind, action, amounts[amount], complaint, 0 * day, 1 + 0 * day), chance
 
     def draw(self, units: int, rng: np.random.Generator, day_shifts: Floats | None = None) -> "Log":
         if self.has_units:
@@ -165,7 +180,7 @@ class World:
 @dataclass(frozen=True)
 class Log:
     world: World
-    day: Integers
+    spell: Integers
     kind: Integers
     action: Integers
     amount: Floats
@@ -183,7 +198,7 @@ class Log:
         ours, theirs, propensity = (
             np.array(world.candidate),
             np.array(world.champion or world.logger),
-            loggers[self.day, self.action],
+            loggers[self.spell, self.action],
         )
 
         def means(sign: int) -> tuple[Any, ...]:
@@ -191,7 +206,7 @@ class Log:
             return tuple(
                 one.control
                 and covered(np, sides[one.reference][0], loggers, one.control.reach + sides[one.reference][1]).sum(1)[
-                    self.day
+                    self.spell
                 ]
                 for one in plan.comparisons
             )
@@ -209,5 +224,11 @@ class Log:
         )
 
     def statistics(self, plan: Plan) -> Statistics:
-        keys = ({BUCKET: self.bucket} if plan.betting == "aimed" else {}) | ({DAY: self.day} if plan.by_day else {})
-        return statistics_of(plan, self.rows(plan), self.unit, keys, self.copies)
+        day, is_latest = self.world.day_of(self.spell), self.spell >= self.world.days
+        keys = ({BUCKET: self.bucket} if plan.betting == "aimed" else {}) | ({DAY: day} if plan.by_day else {})
+        if self.world.rollout is None or not plan.by_day:
+            return statistics_of(plan, self.rows(plan), self.unit, keys, self.copies)
+        keys |= {LATEST: is_latest * 1, LATEST_DAY: np.where(is_latest, day, -1)}
+        found = statistics_of(plan, self.rows(plan), self.unit, keys, self.copies)
+        found.tables[LATEST_DAY].pop(-1, None)
+        return found

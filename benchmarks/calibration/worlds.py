@@ -82,6 +82,8 @@ NULL_WORLDS = (
     _mild("effects that vary by day", FLAT, 10_000_000, days=14, day_spread=0.02),
     _improved,
     replace(_improved, name="the logger improved, and effects vary by day", units=1_000_000, day_spread=0.02),
+    replace(_improved, name="the logger improved, named, on few rows", units=2000, rollout=0.0),
+    replace(_improved, name="a named rollout, and effects vary by day", units=10**7, day_spread=0.02, rollout=0.05),
     World(
         "days that matter more since the logger changed",
         (0.16, 0.44, 0.2, 0.2),

@@ -11,7 +11,7 @@ from scipy.special import chdtrc
 from .estimators import Estimate, Estimators
 from .estimators.base import steady_terms
 from .plan import Comparison, Plan
-from .statistics import DAY, LATEST, Statistics, added_up
+from .statistics import DAY, LATEST, LATEST_DAY, Statistics, added_up
 from .terms import LOGGER_MARKS
 
 # More days than this are joined into runs of days, as are days with less than half of the usual rows.
@@ -30,6 +30,14 @@ def date_of(day: float) -> date:
 def _statistics(entries: Sequence[Mapping[str, float]]) -> Statistics:
     totals = added_up(entries)
     return Statistics.from_totals(round(totals["units"]), round(totals["units"]), totals, {})
+
+
+@dataclass(frozen=True)
+class LatestLogger:
+    first_day: int | None  # None where a column names its rows
+    statistics: Statistics
+    days: list[dict[str, float]]  # the totals of its own rows
+    other_days: list[dict[str, float]]  # on which it logged nothing
 
 
 @dataclass(frozen=True)
@@ -68,15 +76,20 @@ class Days:
         statistic = weights @ gaps**2 / weights.sum() / max(whole.variance or 0.0, 1e-300)
         return float(chdtrc(len(periods) - 1, statistic)) if len(periods) > 1 else 1.0
 
-    def latest_logger(self) -> tuple[int | None, Statistics] | None:
-        """Its first day, unless a column names it, and its rows. None if the log shows only one logger."""
+    def latest_logger(self) -> LatestLogger | None:
+        """None if the log shows only one logger."""
         named, table = self.statistics.tables.get(LATEST, {}), self.statistics.tables.get(DAY, {})
-        if len(named) > 1:
-            return None, _statistics([named[1]])
+        if 0 in named:
+            own = self.statistics.tables.get(LATEST_DAY, {})
+            rows = _statistics([named[1]]) if own else Statistics()
+            return LatestLogger(None, rows, list(own.values()), [table[day] for day in table if day not in own])
         days = every_day = sorted(table)
         while step := self._step([table[day] for day in days], has_changed=days != every_day):
             days = days[step:]
-        return None if days == every_day else (days[0], _statistics([table[day] for day in days]))
+        if days == every_day:
+            return None
+        since, before = [table[day] for day in days], [table[day] for day in every_day[: -len(days)]]
+        return LatestLogger(days[0], _statistics(since), since, before)
 
     def _step(self, entries: Sequence[Mapping[str, float]], has_changed: bool) -> int:
         """The number of days before the clearest change, or 0.
@@ -108,20 +121,16 @@ class Days:
         clearest = next((one for one in (np.max(strengths[1:], axis=0), strengths[0]) if one.max() > 1), None)
         return 0 if clearest is None else int(clearest.argmax()) + 1
 
-    def weather(self, latest: Statistics) -> tuple[float, int] | None:
-        """The variance that days' ups and downs add to the lift on the `latest` rows, and how many days those span.
+    def weather(self, latest: LatestLogger) -> tuple[float, int] | None:
+        """The variance that days' ups and downs add to the lift on its rows, and how many equal days those are worth.
 
         None unless days differ. Each is compared only with those on its own side of the change.
         """
-        table = self.statistics.tables[DAY]
-        entries = [table[day] for day in sorted(table)]
-        weights = np.array([self._weight(one) for one in entries])
-        change = int(np.abs(weights[::-1].cumsum()[::-1] - latest.weight).argmin())
-        sides = [side for side in (slice(0, change), slice(change, None)) if entries[side]]
         each_side = []
-        for side in sides:
-            whole, *each = self.lifts([_statistics(entries[side]), *(_statistics([one]) for one in entries[side])])
-            shares, variance = weights[side] / weights[side].sum(), max(whole.variance or 0.0, 1e-18)
+        for side in filter(None, (latest.other_days, latest.days)):
+            whole, *each = self.lifts([_statistics(side), *(_statistics([one]) for one in side)])
+            weights = np.array([self._weight(one) for one in side])
+            shares, variance = weights / weights.sum(), max(whole.variance or 0.0, 1e-18)
             squares = shares @ (np.array([one.value for one in each]) - whole.value) ** 2 / variance
             each_side.append((squares, len(each) - 1, (1 - shares @ shares) / variance))
         # DerSimonian and Laird's estimate. Calm days before the change must not hide rough ones since.
@@ -130,9 +139,20 @@ class Days:
             for squares, freedom, precision in (np.sum(each_side, axis=0), each_side[-1])
             if freedom and chdtrc(freedom, squares) < DIFFERING
         ]
-        return (float(max(between_days) * (shares @ shares)), len(shares)) if between_days else None
+        concentration = float(shares @ shares)
+        return (float(max(between_days) * concentration), round(1 / concentration)) if between_days else None
+
+    def _variances(self) -> tuple[float, float]:
+        """Of the lift: as added up from the days, and with each unit's days kept together."""
+        apart, together = self.lifts([_statistics(list(self.statistics.tables[DAY].values())), self.statistics])
+        return apart.variance or 0.0, together.variance or 0.0
 
     def spanning_factor(self) -> float:
-        """By how much units that span days raise a standard error that is added up from the days."""
-        apart, together = self.lifts([_statistics(list(self.statistics.tables[DAY].values())), self.statistics])
-        return max(1.0, (together.stderr or 0.0) / apart.stderr) if apart.stderr else 1.0
+        """By how much units that span days raise a variance that is added up from the days."""
+        apart, together = self._variances()
+        return max(1.0, together / apart) if apart else 1.0
+
+    def shared_variance(self) -> float:
+        """What those units add to the lift's variance. Every day shares it, so no spread between days can show it."""
+        apart, together = self._variances()
+        return max(0.0, together - apart)

@@ -10,8 +10,8 @@ from crm_spark.findings import Record
 SegmentValue = bool | int | float | str | None
 # A few of the totals, and `units`, for each value of a key.
 Table = dict[int, dict[str, float]]
-# The keys: a unit's bucket; a row's day since 1970; and 1 in the rows of the latest logger, else 0.
-BUCKET, DAY, LATEST = "bucket", "day", "latest"
+# The keys: a unit's bucket; a row's day since 1970; 1 in the rows of the latest logger, else 0; and those rows' day.
+BUCKET, DAY, LATEST, LATEST_DAY = "bucket", "day", "latest", "latest_day"
 BUCKETS_OF_A_LOOK = 1000
 
 
@@ -62,6 +62,13 @@ class Statistics(Record):
         ahead = {"units_ahead": growth * self.units}
         buckets = {number * BUCKETS_OF_A_LOOK + key: sums | ahead for key, sums in self.tables.get(BUCKET, {}).items()}
         return self.model_copy(update={"tables": self.tables | {BUCKET: buckets}})
+
+    def under_an_earlier_logger(self) -> "Statistics":
+        """None of these rows is the latest logger's any longer."""
+        if LATEST not in self.tables:
+            return self
+        tables = {name: table for name, table in self.tables.items() if name != LATEST_DAY}
+        return self.model_copy(update={"tables": tables | {LATEST: {0: added_up(list(tables[LATEST].values()))}}})
 
     @property
     def weight(self) -> float:

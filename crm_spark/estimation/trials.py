@@ -8,7 +8,7 @@ from crm_spark.findings import Finding
 from .decision import Judgement
 from .rules import Evidence
 from .rules.base import Look, Measured, Trial
-from .statistics import LATEST, Cell, SegmentStatistics, Statistics, merge_cells
+from .statistics import Cell, SegmentStatistics, Statistics, merge_cells
 
 DAY_SECONDS = 86400
 # Of α, this share goes to the candidates in turn, as 1/2, 1/6, 1/12… The rest accrues with time, so that it never ends.
@@ -42,8 +42,7 @@ def with_look(before: Evidence, new: Evidence, until: float) -> Evidence:
     growth = trial.rows_per_day * days_left(trial, until) / max(1, new.statistics.rows)
 
     def joined(old: Statistics, added: Statistics) -> Statistics:
-        # Which logger is the latest changes from look to look, so here the days alone must show it.
-        added = added.model_copy(update={"tables": {k: table for k, table in added.tables.items() if k != LATEST}})
+        old = old if before.latest_logger == new.latest_logger else old.under_an_earlier_logger()
         return added if trial.restarts else old + added.as_look(len(trial.looks), growth)
 
     def measured(old: Measured, added: Measured) -> Measured:
@@ -60,6 +59,7 @@ def with_look(before: Evidence, new: Evidence, until: float) -> Evidence:
             "statistics": statistics,
             "segments": merge_cells(Cell("", None, None, one.key, one.statistics) for one in parts)[1],
             "baseline": baseline,
+            "latest_logger": new.latest_logger,
             "data_findings": _latest_of_each([*before.data_findings, *new.data_findings]),
             "trial": trial.model_copy(update={"looks": (*trial.looks, Look(until=until, rows=statistics.rows))}),
         }

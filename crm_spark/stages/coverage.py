@@ -29,7 +29,8 @@ class Logger:
     stated: Stated | None = None
     models: tuple["Policy", ...] = ()  # of ours, each shown to give the propensities of its rows
     model: Column | None = None  # each row's position in `models`, or null
-    is_latest: Column | None = None  # 1 in the rows of the latest of several loggers
+    latest: str | None = None  # of the values of `logs.logger`
+    is_latest: Column | None = None
 
     @property
     def ids(self) -> tuple[str, ...]:

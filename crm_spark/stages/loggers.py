@@ -32,7 +32,8 @@ def logger_of(
     """Without `logs.logger`, the champion is tried as the logger of every row."""
     name = log.settings.logger
     label = F.coalesce(log.table.ids(name), F.lit("")) if name else F.lit("")
-    logger = Logger(stated_logger(log, shown), is_latest=_is_latest(log, label) if name and log.settings.time else None)
+    latest = _latest(log, label) if name and log.settings.time else None
+    logger = Logger(stated_logger(log, shown), latest=latest, is_latest=None if latest is None else label == latest)
     if logger.stated or not log.actions.is_one_id:
         return logger, []
     tried = _named_models(job, log, label) if name else {"": champion} if champion else {}
@@ -46,10 +47,10 @@ def logger_of(
     return replace(logger, models=tuple(models.values()), model=position), notes
 
 
-def _is_latest(log: Log, label: Column) -> Column:
+def _latest(log: Log, label: Column) -> str:
     last = log.frame.orderBy(F.desc("time"), row_order(log)).select(label.alias("label")).limit(LATEST_ROWS)
     latest: str = last.groupBy("label").count().orderBy(F.desc("count"), "label").take(1)[0].label
-    return (label == latest).cast("long")
+    return latest
 
 
 def _named_models(job: Job, log: Log, label: Column) -> Mapping[str, "Policy"]:

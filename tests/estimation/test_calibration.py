@@ -10,11 +10,15 @@ from benchmarks.calibration.gates import gate_evidence, promotion_rates
 from benchmarks.calibration.simulation import Kind
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
+from crm_spark.estimation.days import Days
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.estimators import Estimators
+from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.normal import unseen_events
-from crm_spark.estimation.statistics import DAY
-from crm_spark.estimation.trials import alpha_for
+from crm_spark.estimation.rules import Evidence
+from crm_spark.estimation.rules.base import Trial
+from crm_spark.estimation.statistics import DAY, LATEST, LATEST_DAY, Statistics
+from crm_spark.estimation.trials import alpha_for, with_look
 
 NULL, BETTER = ({world.name: world for world in worlds} for worlds in (NULL_WORLDS, BETTER_WORLDS))
 # A normal test errs far more often than 5% in these.
@@ -88,3 +92,28 @@ def test_a_change_of_logger_is_dated_and_no_rows_are_asked_for():
         True,
         None,
     )
+
+
+def test_a_trial_keeps_the_latest_loggers_rows_until_another_takes_over():
+    new = gate_evidence(NULL["the logger improved, named, on few rows"], 2000, np.random.default_rng(0))[0]
+    own = new.statistics.tables[LATEST][1]["units"]
+    trial = Trial(number=1, alpha=0.02, days=28, frozen_at=0, rows_per_day=2000, settings_key="")
+    evidence, counts = new.model_copy(update={"trial": trial, "statistics": Statistics()}), []
+    for night, logger in enumerate("aabb", start=1):
+        evidence = with_look(evidence, new.model_copy(update={"latest_logger": logger}), night * 86400)
+        latest = Days(evidence.plan, evidence.statistics, evidence.plan.comparisons[0]).latest_logger()
+        assert sum(day["units"] for day in evidence.statistics.tables[LATEST_DAY].values()) == latest.statistics.units
+        counts.append(latest.statistics.units)
+    assert counts == [own, 2 * own, own, 2 * own]
+
+
+def test_days_that_hold_the_same_units_are_no_surer_than_one_of_them():
+    world = replace(NULL["mild"], kinds=(Kind(1.0, 1), Kind(0.0, 2)))
+    log = world.draw(2000, np.random.default_rng(0))
+    plan = world.plan(10).model_copy(update={"by_day": True, "betting": "averaged"})
+    again = log.only(np.tile(np.arange(2000), 10))
+    statistics = statistics_of(plan, again.rows(plan), again.unit, {DAY: np.repeat(np.arange(10), 2000)})
+    findings = judge(Evidence(plan=plan, settings=world.gate, statistics=statistics)).findings
+    lift = Estimators(plan, statistics).steady_lift(plan.comparisons[0])
+    (across,) = (rule for rule in findings if rule.check == "lift_across_days")
+    assert across.observed == pytest.approx(lift.value - 1.645 * lift.stderr * 0.9**0.5, rel=0.01)

@@ -98,6 +98,7 @@ def measured_evidence(planned: Evidence, settings: Gating, rows: Log, rivals: Ri
     update = {
         "statistics": found["candidate"].statistics,
         "segments": merge_cells(cells)[1],
+        "latest_logger": rivals.logger.latest,
         "baseline": baseline and baseline.model_copy(update={"own": found["baseline"], "beside": found["beside"]}),
     }
     return planned.model_copy(update=update), statistics_to_parquet(cells, {"candidate": planned.plan})

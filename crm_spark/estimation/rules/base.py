@@ -79,6 +79,7 @@ class Evidence(Record):
     rule_set: int = LATEST_RULE_SET
     trial: Trial | None = None
     online: OnlinePlan = OnlinePlan()
+    latest_logger: str | None = None  # a value of `logs.logger`
 
     @property
     def alpha(self) -> float:

@@ -40,7 +40,9 @@ def _across_days(required: Requirement, evidence: Evidence, days: Days) -> Itera
         return
     alpha = evidence.alpha_of_a_look if differ else 1 - evidence.settings.confidence
     lifts = np.array([one.value for one in days.lifts(periods)])
-    lower = float(lifts.mean() - quantile(1 - alpha, len(lifts)) * lifts.std(ddof=1) / math.sqrt(len(lifts)))
+    by_days = quantile(1 - alpha, len(lifts)) * lifts.std(ddof=1) / math.sqrt(len(lifts))
+    by_units = quantile(1 - alpha, evidence.statistics.units) * math.sqrt(days.shared_variance())
+    lower = float(lifts.mean() - math.hypot(by_days, by_units))
     message = (
         f"Over {len(lifts)} days or runs of days, the {required.subject} ranges from {lifts.min():.3g} to "
         f"{lifts.max():.3g}, so on other days it averages at least {lower:.4g}."
@@ -66,12 +68,13 @@ def _champion_logs_now(evidence: Evidence) -> bool:
 def _over_the_latest_logger(required: Requirement, evidence: Evidence, days: Days) -> Iterator[Rule]:
     if (latest := days.latest_logger()) is None:
         return
-    first_day, statistics = latest
-    lift, lower = Estimators(evidence.plan, statistics).steady_lift(required.comparison), None
-    by_day, count = days.weather(statistics) or (0.0, statistics.units)
-    if lift.value is not None and lift.stderr is not None and count > 1:
-        stderr = math.sqrt((lift.stderr * days.spanning_factor()) ** 2 + by_day)
-        lower = lift.value - quantile(1 - evidence.alpha_of_a_look, count) * stderr
+    first_day, lower = latest.first_day, None
+    if latest.statistics.units > 1:
+        lift = Estimators(evidence.plan, latest.statistics).steady_lift(required.comparison)
+        by_day, count = days.weather(latest) or (0.0, latest.statistics.units)
+        if lift.value is not None and lift.variance is not None and count > 1:
+            by_unit = lift.variance * (1.0 if first_day is None else days.spanning_factor())
+            lower = lift.value - quantile(1 - evidence.alpha_of_a_look, count) * math.sqrt(by_unit + by_day)
     rows = (
         "Several policies logged these rows. On the latest one's"
         if first_day is None
