@@ -117,7 +117,7 @@ class World:
         if self.rollout is None or self.later_logger is None:
             return np.full(len(self.loggers), 1 / len(self.loggers))
         later = np.where(np.arange(self.days) < self.later_logger[0], self.rollout, 1.0)
-        return np.concatenate([1 - later, later]) / self.days
+        return np.asarray(np.concatenate([1 - later, later]) / self.days)
 
     def day_of(self, spell: Integers) -> Integers:
         return spell % (self.days or 1)
