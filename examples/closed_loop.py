@@ -30,7 +30,7 @@ Policy = Callable[[pd.DataFrame], pd.DataFrame]
 FIRST_DAY = pd.Timestamp("2026-03-01", tz="UTC")
 ROWS_A_DAY, HISTORY_DAYS, WINDOW_DAYS = 8000, 3, 3
 EXPLORATION = 0.2
-BROKEN_DAY = 5  # on which even guesses are always paid
+BROKEN_DAY = 7  # on which even guesses are always paid
 
 
 class Traffic:

@@ -41,9 +41,10 @@ def _power(logs: int, seed: int) -> Table:
 
 
 def _years(years: int, seed: int) -> Table:
-    yield ["Policy", "Schedule", "8 nights", "32 nights", "365 nights"]
+    yield ["Policy", "Schedule", "15 nights", "45 nights", "365 nights"]
     better = BETTER_WORLDS[1]
-    for name, world in (("Equal", replace(better, rewards=(0.8,) * 4)), ("Better", better)):
+    equal = replace(better, rewards=(0.8,) * 4)
+    for name, world in (("Equal", equal), ("Equal, days differ", replace(equal, day_spread=0.02)), ("Better", better)):
         yield from ([name, one, *_figures(rates)] for one, rates in year_rates(world, ROWS_A_DAY, years, seed).items())
 
 

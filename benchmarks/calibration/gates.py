@@ -26,12 +26,13 @@ def aimed(plan: Plan, pilot: Log, units: int, has_model: bool = False) -> tuple[
 def gate_evidence(world: World, units: int, rng: np.random.Generator) -> tuple[Evidence, Log]:
     """With a pilot of the same size, on the same days."""
     shifts, plan = world.day_shifts(rng), world.plan(world.heaviest(int(OTHER_FOLDS * units), rng))
+    world = world.after(shifts)
     (plan, pilot), log = (
         aimed(plan, world.draw(units, rng, shifts), units, world.has_model),
         world.draw(units, rng, shifts),
     )
     settings = settle_guardrail_bounds(world.gate, plan, pilot)
-    return Evidence(plan=plan, settings=settings, statistics=log.statistics(plan)), log
+    return Evidence(plan=plan, settings=settings, statistics=log.statistics(plan), shares_days=True), log
 
 
 def evaluate_evidence(log: Log) -> Evidence:

@@ -51,11 +51,13 @@ class World:
     margin: float = 0.0
     days: int = 0
     day_spread: float = 0.0  # of each action's own shift on a day
+    learns_luck: bool = False  # the candidate favours the action that was luckiest on the log's own days
     complaint_spread: float = 0.0  # the same for complaints
     later_logger: tuple[int, Numbers] | None = None  # from this day on
     drifts: bool = False  # towards the later logger, a little each day until that one
     rollout: float | None = None  # the later logger's share of the rows before that day. A column then names its rows
     decimals: int | None = None  # to which propensities are rounded
+    understated: float = 0.0  # the share by which every propensity is too small
     settings: tuple[tuple[str, Any], ...] = ()  # of the gate
 
     @property
@@ -129,6 +131,11 @@ class World:
     def day_shifts(self, rng: np.random.Generator) -> Floats:
         return rng.normal(size=(self.days or 1, len(self.logger)))
 
+    def after(self, day_shifts: Floats) -> "World":
+        """With the candidate that training on those days would give."""
+        luckiest = np.eye(len(self.logger))[day_shifts.sum(0).argmax()]
+        return replace(self, candidate=tuple(0.9 * luckiest + 0.1 / len(luckiest))) if self.learns_luck else self
+
     def cells(self, day_shifts: Floats) -> tuple["Log", Floats]:
         """Every row that can occur, and its chance."""
         amounts, chances = np.array([0.0, *self.amounts[0]]), np.array([1.0, *self.amounts[1]])
@@ -198,7 +205,7 @@ class Log:
         ours, theirs, propensity = (
             np.array(world.candidate),
             np.array(world.champion or world.logger),
-            loggers[self.spell, self.action],
+            loggers[self.spell, self.action] * (1 - world.understated),
         )
 
         def means(sign: int) -> tuple[Any, ...]:

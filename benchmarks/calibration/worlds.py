@@ -26,6 +26,11 @@ def _known(world: World) -> World:
     return replace(world, name=f"{world.name}, known logger", is_known=True)
 
 
+def _mended(share: float) -> tuple[float, ...]:
+    """The last two actions stand for a rare kind of context."""
+    return 0.496, 0.496, 0.008 * (1 - share), 0.008 * share
+
+
 def _mild(name: str, rewards: tuple[float, ...], units: int = 20_000, **more: object) -> World:
     return replace(World(name, MILD, MILD_CANDIDATE, rewards, units), **more)  # type: ignore[arg-type]
 
@@ -80,10 +85,32 @@ NULL_WORLDS = (
     _heavy_guardrail,
     _known(_heavy_guardrail),
     _mild("effects that vary by day", FLAT, 10_000_000, days=14, day_spread=0.02),
+    _mild("the candidate learned its days' luck", FLAT, 1_000_000, days=14, day_spread=0.02, learns_luck=True),
     _improved,
     replace(_improved, name="the logger improved, and effects vary by day", units=1_000_000, day_spread=0.02),
     replace(_improved, name="the logger improved, named, on few rows", units=2000, rollout=0.0),
     replace(_improved, name="a named rollout, and effects vary by day", units=10**7, day_spread=0.02, rollout=0.05),
+    World(
+        "a named logger that dropped a bad action",
+        (0.5, 0.3, 0.2),
+        (0.325, 0.67, 0.005),
+        (0.3, 0.31, 0.0),
+        200_000,
+        days=14,
+        later_logger=(7, (0.48, 0.52, 0.0)),
+        rollout=0.0,
+    ),
+    World(
+        "a named logger that mends the champion in 1% of rows",
+        _mended(0.5),
+        _mended(0.7),
+        (0.05, 0.05, 0.05, 0.35),
+        500_000,
+        champion=_mended(0.5),
+        days=14,
+        later_logger=(10, _mended(0.8)),
+        rollout=0.0,
+    ),
     World(
         "days that matter more since the logger changed",
         (0.16, 0.44, 0.2, 0.2),
@@ -120,6 +147,15 @@ NULL_WORLDS = (
         margin=0.02,
         days=14,
         complaint_spread=0.02,
+    ),
+    # The first three actions stand for a tenth of the contexts. Each propensity is logged 1% too small.
+    World(
+        "a third logged as 0.33",
+        (1 / 30,) * 3 + (0.3,) * 3,
+        (0.096, 0.002, 0.002) + (0.3,) * 3,
+        (0.05,) * 3 + (0.5,) * 3,
+        15_000,
+        understated=0.01,
     ),
     World(
         "a guardrail, rounded propensities",

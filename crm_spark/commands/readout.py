@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
-from crm_spark.estimation.online import Design, read_out, total_terms, unit_terms
+from crm_spark.estimation.online import Design, by_row_terms, read_out, total_terms, unit_terms
 from crm_spark.estimation.sizing import design_for
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.checks.scan import RowCheck
@@ -54,7 +54,7 @@ def read_test(job: Job, config: Config) -> ReadoutResult:
     decision, margins = latest_decision(job.store, challenger), tuple(one.margin for one in config.gate.guardrails)
     online, evidence = online_plan(settings, log.settings), decision.evidence if decision else None
     design = design_for(log.outcomes, margins, online, config.gate.confidence, evidence)
-    totals = _totals(log, settings, design)
+    totals = online_totals(log, settings, design)
     key = f"{profile.fingerprint}-{profile.gate_fingerprint}"
     found = read_out(design, totals, look_number(challenger, champion_uri, key, design.looks), round(totals["mixed"]))
     result = ReadoutResult(
@@ -102,7 +102,7 @@ def _arm_checks(log: Log, settings: Online, challenger: str, champion: str | Non
     return checks
 
 
-def _totals(log: Log, settings: Online, design: Design) -> dict[str, float]:
+def online_totals(log: Log, settings: Online, design: Design) -> dict[str, float]:
     names = [f"reward{index}" for index in range(len(log.outcomes))]
     treated = (log.table.column(settings.arm) == CHALLENGER_ARM).cast("double")
     units = log.frame.withColumns({"treated": treated} | dict(zip(names, log.rewards, strict=True)))
@@ -114,7 +114,10 @@ def _totals(log: Log, settings: Online, design: Design) -> dict[str, float]:
         capped = design.outcomes[0]
         rewards[0] = capped.to_reward(F.greatest(F.least(total, F.lit(capped.high)), F.lit(capped.low)))
     terms = unit_terms(F, design, share, rewards) | {"mixed": F.ceil(share) - F.floor(share)}
-    # Fewer rows would lower a total loss, so only a total reward says something.
+    # Fewer rows would lower a total loss, so losses and guardrails are judged by the row instead.
     if log.settings.unit and not (settings.total_cap or log.outcomes[0].is_loss):
         terms |= total_terms(share, total, F.col("rows"))
+    first = 0 if log.outcomes[0].is_loss and not settings.total_cap else 1
+    if log.settings.unit and (by_row := dict(list(enumerate(rewards))[first:])):
+        terms |= by_row_terms(share, by_row, F.col("rows").cast("double"))
     return dict(units.agg(*(F.sum(term).alias(name) for name, term in terms.items())).collect()[0].asDict())

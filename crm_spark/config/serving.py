@@ -24,7 +24,7 @@ class Online(OnlineDesign):
 
 
 class Advance(Section):
-    days: Annotated[int, Field(ge=3, le=365)] = 7
+    days: Annotated[int, Field(ge=3, le=365)] = 14
     test_days: Annotated[int, Field(ge=1, le=365)] = 28
     promote: bool = False
 

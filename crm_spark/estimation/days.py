@@ -14,6 +14,7 @@ from .plan import Comparison, Plan
 from .statistics import DAY, LATEST, LATEST_DAY, Statistics, added_up
 from .terms import LOGGER_MARKS
 
+DAY_SECONDS = 86400
 # More days than this are joined into runs of days, as are days with less than half of the usual rows.
 MOST_PERIODS = 30
 # In standard errors: of a step in what marks the logger, and of a fall in the lift.
@@ -21,6 +22,11 @@ CLEAR_STEP, CLEAR_FALL = 4.0, 3.0
 # Days are taken to differ where chance would make them so unlike less often than this.
 DIFFERING = 0.1
 MEDIAN_SQUARE = 0.455  # of a standard normal variable
+
+
+def day_of(until: float) -> int:
+    """The day, in UTC, of the last moment before this."""
+    return math.ceil(until / DAY_SECONDS) - 1
 
 
 def date_of(day: float) -> date:
@@ -49,10 +55,10 @@ class Days:
     def _weight(self, sums: Mapping[str, float]) -> float:
         return sums.get("mean:size", sums["units"])
 
-    def periods(self) -> dict[int, Statistics]:
+    def periods(self, after: float = -math.inf) -> dict[int, Statistics]:
         """By their first days. A test over periods counts each alike, so none is much smaller than the rest."""
-        table = self.statistics.tables.get(DAY, {})
-        usual = self.statistics.weight / max(1, min(len(table), MOST_PERIODS))
+        table = {day: sums for day, sums in self.statistics.tables.get(DAY, {}).items() if day > after}
+        usual = sum(map(self._weight, table.values())) / max(1, min(len(table), MOST_PERIODS))
         runs: list[list[int]] = []
         filled = math.inf
         for day in sorted(table):

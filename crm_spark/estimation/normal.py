@@ -31,6 +31,17 @@ def normal_interval(
     return max(-span, lift.value - margin - worse), lift.value + margin + better
 
 
+def rounding_baseline(estimators: Estimators, comparison: Comparison) -> float:
+    """The policy's own mean reward, less what a control takes off. Weights that are all too large then add nothing."""
+    control, span = comparison.control, estimators.plan.outcomes[comparison.outcome].span
+    if comparison.reference == "champion":  # both sides' weights grow alike
+        return estimators.steady_baseline(comparison)
+    if control and control.levels:  # the reward model's prediction is taken off already
+        return 0.0
+    value = estimators.logged_reward(comparison.outcome) + (estimators.steady_lift(comparison).value or 0.0) / span
+    return value - (control.level if control else 0.0)
+
+
 def unseen_events(estimators: Estimators, alpha: float) -> float:
     """The "rule of three" on [0, 1]: a log may lack this many events, each with the largest weight."""
     statistics, unevenness = estimators.statistics, 1.0

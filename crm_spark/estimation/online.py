@@ -87,6 +87,16 @@ def total_terms(treated: Any, total: Any, rows: Any) -> dict[str, Any]:
     return {f"{arm}_{name}": is_in * figure for arm, is_in in arms.items() for name, figure in figures.items()}
 
 
+def by_row_terms(treated: Any, rewards: Mapping[int, Any], rows: Any) -> dict[str, Any]:
+    """The same for the mean over rows, of each outcome whose index is given with a unit's mean reward."""
+    figures = {"count": rows, "count_count": rows * rows}
+    for index, mean in rewards.items():
+        total = mean * rows
+        figures |= {f"sum{index}": total, f"sum{index}_count": total * rows, f"sum{index}_sum": total * total}
+    arms = {"treated": treated, "control": 1 - treated}
+    return {f"{arm}_{name}": is_in * figure for arm, is_in in arms.items() for name, figure in figures.items()}
+
+
 def total_outcome(outcome: Outcome, cap: float) -> Outcome:
     name = f"a unit's total {outcome.name}, capped at {cap:g}"
     return Outcome(
@@ -113,6 +123,28 @@ def _total_lift(design: Design, totals: Mapping[str, float]) -> tuple[OnlineLift
             limit=design.limits[0] * totals["control_rows"] / counts["control"],
             bound="asymptotic",
         ),
+    )
+
+
+def _row_lift(design: Design, totals: Mapping[str, float], index: int) -> OnlineLift:
+    """Units count alike in the bets, so a harm to the few that have most of the rows would hardly show there."""
+    outcome, means, variance = design.outcomes[index], {}, 0.0
+    for arm in ("treated", "control"):
+        rows, name = totals[f"{arm}_count"], f"{arm}_sum{index}"
+        mean = means[arm] = totals[name] / rows
+        squares = totals[f"{name}_sum"] - 2 * mean * totals[f"{name}_count"] + mean**2 * totals[f"{arm}_count_count"]
+        variance += max(0.0, squares) / rows**2 * totals[arm] / (totals[arm] - 1)
+    value = outcome.span * (means["treated"] - means["control"])
+    margin = -outcome.span * float(ndtri(design.alpha)) * math.sqrt(variance)
+    return OnlineLift(
+        outcome=f"{outcome.name} for each row",
+        challenger=outcome.from_reward(means["treated"]),
+        control=outcome.from_reward(means["control"]),
+        value=value,
+        lower=value - margin,
+        upper=value + margin,
+        limit=design.limits[index],
+        bound="asymptotic",
     )
 
 
@@ -148,6 +180,8 @@ def arm_sizes_are_off(treated: float, control: float, share: float) -> bool:
 def read_out(design: Design, totals: Mapping[str, float], look: int = 1, in_both_arms: int = 0) -> Readout:
     lifts = tuple(_lift(design, totals, index) for index in range(len(design.outcomes))) + _total_lift(design, totals)
     treated, control = round(totals["treated"]), round(totals["control"])
+    by_row = [index for index in range(len(design.outcomes)) if f"control_sum{index}" in totals]
+    lifts += tuple(_row_lift(design, totals, index) for index in by_row if min(treated, control) > 1)
     unproven = ", ".join(repr(lift.outcome) for lift in lifts if lift.lower <= lift.limit)
     verdict: OnlineVerdict = "stop"
     if in_both_arms:

@@ -1,6 +1,5 @@
 """Freeze and continue: a candidate is fixed once, and rows that it never saw add to its evidence day by day."""
 
-import math
 from collections.abc import Sequence
 
 from crm_spark.findings import Finding
@@ -10,25 +9,15 @@ from .rules import Evidence
 from .rules.base import Look, Measured, Trial
 from .statistics import Cell, SegmentStatistics, Statistics, merge_cells
 
-DAY_SECONDS = 86400
 # Of α, this share goes to the candidates in turn, as 1/2, 1/6, 1/12… The rest accrues with time, so that it never ends.
 BY_NUMBER = 0.75
 MOST_DAYS_SAVED = 30
-
-
-def day_of(until: float) -> int:
-    """The day, in UTC, of the last moment before this."""
-    return math.ceil(until / DAY_SECONDS) - 1
 
 
 def alpha_for(number: int, days_since_last: float, alpha: float) -> float:
     """Over the candidates of any 365 days, these add up to α at most."""
     accrued = min(days_since_last, MOST_DAYS_SAVED) / (365 + MOST_DAYS_SAVED)
     return alpha * (BY_NUMBER / (number * (number + 1)) + (1 - BY_NUMBER) * accrued)
-
-
-def days_left(trial: Trial, until: float) -> int:
-    return max(0, trial.days - (day_of(until) - day_of(trial.frozen_at)))
 
 
 def _latest_of_each(findings: Sequence[Finding]) -> tuple[Finding, ...]:
@@ -39,7 +28,7 @@ def with_look(before: Evidence, new: Evidence, until: float) -> Evidence:
     """`new` holds the rows since the last look; or, where the trial restarts, all of its rows."""
     trial = before.trial
     assert trial is not None
-    growth = trial.rows_per_day * days_left(trial, until) / max(1, new.statistics.rows)
+    growth = trial.rows_per_day * trial.days_left(until) / max(1, new.statistics.rows)
 
     def joined(old: Statistics, added: Statistics) -> Statistics:
         old = old if before.latest_logger == new.latest_logger else old.under_an_earlier_logger()
@@ -79,6 +68,6 @@ def why_retire(trial: Trial, judgement: Judgement) -> str | None:
     failed = [rule for rule in judgement.findings if not rule.passed and rule.on_failure != "warning"]
     if final := [rule for rule in failed if rule.on_failure == "reject" or rule.limit is None]:
         return final[0].message
-    if failed and not days_left(trial, trial.looks[-1].until):
+    if failed and not trial.days_left(trial.looks[-1].until):
         return f"It did not pass in {trial.days} days. {failed[0].message}"
     return None

@@ -8,12 +8,11 @@ from matplotlib.dates import DateFormatter, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from crm_spark.estimation.days import Days, date_of
+from crm_spark.estimation.days import Days, date_of, day_of
 from crm_spark.estimation.decision import BudgetPoint, Decision
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.summary import PolicySummary
-from crm_spark.estimation.trials import day_of
 from crm_spark.results import SweepRun, Training
 
 from .text import steadiest

@@ -2,7 +2,6 @@
 
 from crm_spark.estimation.decision import SHIPPING, Decision, Explanation, in_words
 from crm_spark.estimation.summary import Lift
-from crm_spark.estimation.trials import days_left
 
 from .text import number, steadiest
 
@@ -66,7 +65,7 @@ def _next(decision: Decision, is_as_good: bool) -> str:
     if (
         (trial := decision.evidence.trial)
         and judgement.verdict == "inconclusive"
-        and days_left(trial, trial.looks[-1].until)
+        and trial.days_left(trial.looks[-1].until)
     ):
         return "Keep what is in use for now: `advance` is still adding to the evidence."
     if is_as_good and judgement.baseline and in_words(judgement.baseline.shares) == decision.lineage.incumbent:

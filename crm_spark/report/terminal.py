@@ -7,11 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from crm_spark.estimation.days import date_of
+from crm_spark.estimation.days import date_of, day_of
 from crm_spark.estimation.decision import Judgement
 from crm_spark.estimation.estimators import ESTIMATORS
 from crm_spark.estimation.summary import PolicySummary
-from crm_spark.estimation.trials import day_of
 from crm_spark.findings import Finding, Record
 from crm_spark.results import (
     AdvanceResult,

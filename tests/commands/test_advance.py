@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 START = pd.Timestamp("2026-03-01 09:00", tz="UTC")
 SETTINGS = {"train": {"objectives": "reward_model"}, "advance": {"days": 3}}
+AT_ONCE = {"gate": {"across_days": False}}  # so that the gate fold alone can make a challenger
 
 
 class Shop:
@@ -67,9 +68,9 @@ def test_a_candidate_is_frozen_gathers_new_rows_once_and_is_tested_and_promoted(
     second = advance(config, spark)
     assert (second.action, second.rows, len(second.looks)) == ("gathered", first.rows + 1500, 2)
 
-    shop.serve(0.4)
+    shop.serve(0.4, days=2)
     third = advance(config, spark)
-    assert (third.action, third.rows, aliases(client, config)) == ("challenger", first.rows + 3000, {"challenger": 1})
+    assert (third.action, third.rows, aliases(client, config)) == ("challenger", first.rows + 4500, {"challenger": 1})
     assert recompute(third.decision).verdict == "promote"
     assert "The evidence, day by day" in Path(third.report).read_text(encoding="utf-8")
 
@@ -96,10 +97,10 @@ def test_returning_units_count_once_and_a_harmful_challenger_is_withdrawn(spark,
     config = shop.config(configure, {"online": {"logs": {"path": str(tmp_path / "tests")}}}, unit="user")
     shop.serve(0.4)
     first = advance(config, spark)
-    shop.serve(0.4, days=2)
+    shop.serve(0.4, days=3)
     second = advance(config, spark)
     statistics = json.loads(Path(second.decision).read_text())["evidence"]["statistics"]
-    assert (second.action, statistics["rows"], statistics["units"]) == ("challenger", 3 * first.rows, first.rows)
+    assert (second.action, statistics["rows"], statistics["units"]) == ("challenger", 4 * first.rows, first.rows)
     assert advance(config, spark).action == "waiting"
     shop.serve(-0.3, test=OnlineTest.start(config, shop.uniform))
     withdrawn = advance(config, spark)
@@ -112,7 +113,7 @@ def test_stray_clocks_old_tests_and_bad_rows_neither_promote_nor_block(spark, co
         "online": {"logs": {"path": str(tmp_path / "tests")}, "model": None},
         "advance": {"promote": True, "test_days": 2},
     }
-    config = shop.config(configure, online)
+    config = shop.config(configure, online, AT_ONCE)
     shop.serve(0.5, days=3)
     day = pd.read_parquet(tmp_path / "log" / "1.parquet")
     day.assign(id=-day["id"], at=START + pd.Timedelta(days=20_000)).to_parquet(tmp_path / "log" / "stray.parquet")
@@ -134,7 +135,7 @@ def test_stray_clocks_old_tests_and_bad_rows_neither_promote_nor_block(spark, co
 def test_rows_from_before_the_pass_are_not_the_challengers_however_late_they_mature(spark, configure, tmp_path):
     shop = Shop(tmp_path, rows=3000)
     online = {"online": {"logs": {"path": str(tmp_path / "tests")}, "model": None}, "advance": {"test_days": 2}}
-    config = shop.config(configure, online, maturity="3d")
+    config = shop.config(configure, online, AT_ONCE, maturity="3d")
     shop.serve(0.5, days=6)
     assert advance(config, spark).action == "challenger"
     shop.serve(0.5, days=3)

@@ -24,6 +24,12 @@ from crm_spark import (
     score,
     validate,
 )
+from crm_spark.commands.readout import online_totals
+from crm_spark.config.serving import Online
+from crm_spark.estimation.online import read_out
+from crm_spark.estimation.rules.base import OnlinePlan
+from crm_spark.estimation.sizing import design_for
+from crm_spark.stages.job import open_job
 from tests import worlds
 
 pytestmark = pytest.mark.slow
@@ -76,6 +82,19 @@ def test_a_rerun_on_the_same_rows_in_any_order_adds_nothing(spark, config, first
     assert (first.reused, again.reused, again.verdict) == (False, True, "promote")
     assert (again.model_uri, again.run_id, again.decision) == (first.model_uri, first.run_id, first.decision)
     assert (again.earlier_attempts, len(client.search_model_versions(f"name = '{config.name}'"))) == (0, 1)
+
+
+def test_a_guardrail_is_read_by_the_unit_and_by_the_row(spark, configure):
+    rng = np.random.default_rng(0)
+    user = np.repeat(np.arange(400), rng.choice([1, 9], 400))
+    log = pd.DataFrame({"user": user, "arm": np.where(user % 2, "challenger", "control"), "item": "hat", "p": 1.0})
+    log = log.assign(click=rng.integers(0, 2, len(log)), complaint=rng.integers(0, 2, len(log)))
+    config = configure(log, {"gate": {"guardrails": [{"column": "complaint", "kind": "loss"}]}}, unit="user")
+    with open_job(config, spark, None, None) as job:
+        design = design_for(job.log.outcomes, (0.0,), OnlinePlan(looks=1), 0.95, None)
+        by_row = read_out(design, online_totals(job.log, Online(), design)).lifts[-1]
+    means = log.groupby("arm")["complaint"].mean()
+    assert (by_row.outcome, by_row.value) == ("complaint for each row", approx(means["control"] - means["challenger"]))
 
 
 def test_promotion_waits_for_the_online_test_and_is_recorded(config, first, read, aliases, client, monkeypatch):

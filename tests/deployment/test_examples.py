@@ -13,11 +13,12 @@ from tests.deployment.services import HOST
 
 
 def test_the_closed_loop_promotes_only_better_policies(start, home):
-    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "7")
+    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "8")
     assert process.popen.wait(900) == 0, process.output[-4000:]
     nights = json.loads((home / "loop/nights.json").read_text())
-    assert [night["action"] for night in nights[:4]] == ["trained", "challenger", "promoted", "trained"]
-    assert nights[2]["true_loss"] < nights[0]["true_loss"] - 0.2
+    steps = [night["action"] for night in nights if night["action"] != "gathered"]
+    assert steps[:3] == ["trained", "challenger", "promoted"]
+    assert nights[-1]["true_loss"] < nights[0]["true_loss"] - 0.2
     for before, after in pairwise(nights):
         change = after["true_loss"] - before["true_loss"]
         assert change < 0 if after["action"] == "promoted" else change == 0
@@ -37,4 +38,4 @@ def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):
     process = start(home / "examples/nightly.sh", config, *options, TODAY="2026-03-30")
     assert process.popen.wait(400) == 0, process.output[-4000:]
     assert json.loads((home / "nightly/validate.json").read_text())["rows"] == 28 * 200
-    assert json.loads((home / "nightly/advance.json").read_text())["action"] == "challenger"
+    assert json.loads((home / "nightly/advance.json").read_text())["action"] == "trained"

@@ -16,7 +16,7 @@ from crm_spark.estimation.estimators import Estimators
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.normal import unseen_events
 from crm_spark.estimation.rules import Evidence
-from crm_spark.estimation.rules.base import Trial
+from crm_spark.estimation.rules.base import Look, Trial
 from crm_spark.estimation.statistics import DAY, LATEST, LATEST_DAY, Statistics
 from crm_spark.estimation.trials import alpha_for, with_look
 
@@ -43,7 +43,8 @@ def test_with_the_loggers_distribution_the_gate_has_nearly_a_normal_tests_power(
 def test_an_equal_policy_seldom_passes_in_a_year_and_a_better_one_soon_does():
     better = replace(BETTER["dense rewards, known logger"], units=5000)
     assert Nights(replace(better, rewards=(0.8,) * 4), 100, 0).advancing()[-1].mean() <= 0.07
-    assert Nights(better, 20, 0).advancing()[7].mean() > 0.7
+    assert Nights(replace(better, rewards=(0.8,) * 4, day_spread=0.03), 100, 0).advancing()[-1].mean() <= 0.1
+    assert Nights(better, 20, 0).advancing()[14].mean() > 0.7
 
 
 def test_any_years_candidates_share_the_error_rate():
@@ -117,3 +118,25 @@ def test_days_that_hold_the_same_units_are_no_surer_than_one_of_them():
     lift = Estimators(plan, statistics).steady_lift(plan.comparisons[0])
     (across,) = (rule for rule in findings if rule.check == "lift_across_days")
     assert across.observed == pytest.approx(lift.value - 1.645 * lift.stderr * 0.9**0.5, rel=0.01)
+
+
+def test_a_trial_is_tested_on_days_that_training_never_read_and_hardest_before_its_last_look():
+    evidence = gate_evidence(BETTER["dense rewards over 14 days, known logger"], 10**6, np.random.default_rng(0))[0]
+
+    def across_days(frozen_on, days, shares_days=True):
+        looks = (Look(until=14 * 86400, rows=0),)
+        fixed = {"number": 1, "alpha": 0.02, "rows_per_day": 1, "settings_key": "", "looks": looks}
+        trial = Trial(days=days, frozen_at=(frozen_on + 1) * 86400, **fixed)
+        rules = judge(evidence.model_copy(update={"trial": trial, "shares_days": shares_days})).findings
+        return next(rule for rule in rules if rule.check == "lift_across_days")
+
+    assert (across_days(11, 14).passed, across_days(11, 14).observed) == (False, 2)
+    assert across_days(11, 14, shares_days=False).passed
+    assert across_days(6, 14).observed < across_days(6, 7).observed
+
+
+def test_days_that_differ_and_were_trained_on_get_a_warning():
+    evidence = gate_evidence(NULL["the candidate learned its days' luck"], 10**6, np.random.default_rng(0))[0]
+    for shares_days in (True, False):
+        checks = [rule.check for rule in judge(evidence.model_copy(update={"shares_days": shares_days})).findings]
+        assert ("lift_shared_days" in checks) == shares_days

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 from pytest import approx
 
-from crm_spark.estimation.online import Design, read_out, unit_terms
+from crm_spark.estimation.online import Design, by_row_terms, read_out, unit_terms
 from crm_spark.estimation.plan import Outcome
 from crm_spark.policy.arms import in_challenger_arm
 
@@ -68,3 +68,18 @@ def test_arms_follow_the_unit_in_any_type_and_each_test_draws_afresh():
     for same in (units.astype(str), units.astype(float)):
         assert (in_challenger_arm(pa.array(same), "models:/shop/1", 0.2) == first).all()
     assert (first.mean(), (first & second).mean()) == approx((0.2, 0.04), abs=0.007)
+
+
+def test_a_loss_that_falls_for_most_units_and_rises_for_most_rows_is_no_go():
+    rng, design = np.random.default_rng(0), Design(0.5, (Outcome(name="loss", is_loss=True),), (0.9,), (0.0,), looks=30)
+    is_heavy, treated = rng.random(40_000) < 0.1, rng.integers(0, 2, 40_000)
+    rows = np.where(is_heavy, 30, 1)
+    reward = 1 - rng.binomial(rows, 0.1 + treated * np.where(is_heavy, 0.04, -0.03)) / rows
+    by_unit = unit_terms(np, design, treated, [reward])
+    alone, both = (
+        read_out(design, {name: term.sum() for name, term in terms.items()})
+        for terms in (by_unit, by_unit | by_row_terms(treated, {0: reward}, rows))
+    )
+    assert (alone.verdict, both.verdict) == ("go", "stop")
+    assert both.lifts[1].challenger == pytest.approx(np.average(1 - reward, weights=rows * treated))
+    assert both.lifts[1].lower < -(3 * 0.04 - 0.9 * 0.03) / 3.9 < both.lifts[1].upper

@@ -10,7 +10,7 @@ from crm_spark.config import Config
 from crm_spark.config.serving import Online
 from crm_spark.config.stages import Reading
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
-from crm_spark.estimation.trials import DAY_SECONDS, day_of
+from crm_spark.estimation.days import DAY_SECONDS, day_of
 from crm_spark.policy.arms import CHALLENGER_ARM
 from crm_spark.results import AdvanceResult, ReadoutResult
 from crm_spark.stages.job import Job

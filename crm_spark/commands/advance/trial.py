@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from crm_spark.config import Config
 from crm_spark.config.stages import Gating, digest
 from crm_spark.errors import InvalidDataError
+from crm_spark.estimation.days import DAY_SECONDS, day_of
 from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Trial
 from crm_spark.estimation.trials import (
-    DAY_SECONDS,
     MOST_DAYS_SAVED,
     alpha_for,
-    day_of,
-    days_left,
     why_retire,
     with_figures,
     with_look,
@@ -119,7 +117,7 @@ class Trials:
                 between(self.job, None if trial.restarts else last.until, until), self._settings, uri
             )
         except InvalidDataError:
-            if not days_left(trial, until):  # so that a bad row cannot hold up the next candidate
+            if not trial.days_left(until):  # so that a bad row cannot hold up the next candidate
                 self._retired(record, decision, "Its days ran out while the log was invalid.")
             raise
         rows = of_unseen_units(contest.log, trial) if trial.restarts else contest.log

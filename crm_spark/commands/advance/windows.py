@@ -6,8 +6,8 @@ from datetime import datetime, timezone
 
 from pyspark.sql import functions as F
 
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.rules.base import Trial
-from crm_spark.estimation.trials import DAY_SECONDS
 from crm_spark.logs.roles import Log
 from crm_spark.logs.values import LATEST_SECOND
 from crm_spark.stages.job import Job

@@ -77,6 +77,7 @@ def planned_evidence(
         statistics=Statistics(),
         data_findings=tuple(plans.cap_assumption(shared.unit_cap, declared)),
         baseline=baseline,
+        shares_days=policy.spec.chooser is None and rivals.candidate.model.training.split.by == "hash",
         online=plans.online_plan(settings.online, settings.roles),
     )
 

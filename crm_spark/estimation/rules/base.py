@@ -5,6 +5,7 @@ from typing import Literal
 from crm_spark.config.gate import Gate
 from crm_spark.findings import Finding, Record, Severity
 
+from ..days import day_of
 from ..plan import Plan
 from ..statistics import SegmentStatistics, Statistics
 
@@ -65,6 +66,13 @@ class Trial(Record):
     has_gate_fold: bool = False  # the gate fold of its own training log is evidence too
     looks: tuple[Look, ...] = ()
 
+    def days_left(self, until: float) -> int:
+        return max(0, self.days - (day_of(until) - day_of(self.frozen_at)))
+
+    def alpha_across_days(self, until: float) -> float:
+        """A test over few days is weak, so half of the error rate is saved for the last look."""
+        return self.alpha / 2 / (self.days if self.days_left(until) else 1)
+
 
 class Evidence(Record):
     """All that a verdict depends on."""
@@ -80,6 +88,7 @@ class Evidence(Record):
     trial: Trial | None = None
     online: OnlinePlan = OnlinePlan()
     latest_logger: str | None = None  # a value of `logs.logger`
+    shares_days: bool = False  # the policy was trained on other rows of the gate fold's days
 
     @property
     def alpha(self) -> float:

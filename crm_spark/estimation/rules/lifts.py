@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..betting import lift_lower_bound
 from ..estimators import Estimators, quantile
-from ..normal import normal_interval, unseen_events
+from ..normal import normal_interval, rounding_baseline, unseen_events
 from .base import Bound, Evidence, Rule, rule
 from .data import usable_ess
 from .requirements import Requirement, requirements
@@ -50,13 +50,19 @@ def _bound_rule(required: Requirement, evidence: Evidence) -> Rule:
 def _second_opinions(required: Requirement, evidence: Evidence) -> Iterator[Rule]:
     """Normal bounds, for what betting assumes and the log may break."""
     statistics, comparison, limit = required.statistics, required.comparison, required.limit
-    is_capped = statistics.sums.get("over_cap", 0.0) > 1e-8 * statistics.weight
+    is_capped = not required.asymptotic and statistics.sums.get("over_cap", 0.0) > 1e-8 * statistics.weight
     may_be_rounded = not evidence.plan.has_exact_propensities
-    if required.asymptotic or not (is_capped or may_be_rounded):
+    if not (is_capped or may_be_rounded):
         return
-    # Weights that are all a little too large raise the stakes' mean. The best baseline takes that out.
-    lift = Estimators(evidence.plan, statistics).steady_lift(comparison)
-    lower = (lift.value or 0.0) - quantile(1 - evidence.alpha_of_a_look, statistics.units) * (lift.stderr or 0.0)
+    # Weights that are a little too large raise the stakes' mean. One baseline takes that out where it is a few large
+    # weights, and the other where it is all of them.
+    estimators, stderrs = (
+        Estimators(evidence.plan, statistics),
+        quantile(1 - evidence.alpha_of_a_look, statistics.units),
+    )
+    baselines = [None, rounding_baseline(estimators, comparison)] if may_be_rounded else [None]
+    lifts = (estimators.steady_lift(comparison, baseline) for baseline in baselines)
+    lower = min((lift.value or 0.0) - stderrs * (lift.stderr or 0.0) for lift in lifts)
     name, opening = (
         ("uncapped", "Some units outweigh the cap; counted in full")
         if is_capped
