@@ -5,7 +5,9 @@ python -m benchmarks.calibration [--tables errors power years advice] [--logs 20
 
 import argparse
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from ..tables import publish
 from .advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
@@ -27,9 +29,10 @@ def _figures(rates: list[float]) -> list[str]:
 
 def _by_world(worlds: tuple[World, ...], logs: int, seed: int) -> Table:
     yield ["World", "Room", "Units", "Normal test", "**`gate`**", "`evaluate`"]
-    for world in worlds:
-        room = f"{world.room:+.2g}" if abs(world.room) > 2e-5 else "0"
-        yield [world.name, room, f"{world.units:,}", *_figures(promotion_rates(world, logs, seed))]
+    with ProcessPoolExecutor() as pool:
+        for world, rates in zip(worlds, pool.map(partial(promotion_rates, logs=logs, seed=seed), worlds), strict=True):
+            room = f"{world.room:+.2g}" if abs(world.room) > 2e-5 else "0"
+            yield [world.name, room, f"{world.units:,}", *_figures(rates)]
 
 
 def _errors(logs: int, seed: int) -> Table:
