@@ -117,7 +117,7 @@ def main() -> None:
         {
             "policy": {"hidden": [128], "exploration": EXPLORATION},
             "train": {"epochs": 15},
-            "advance": {"promote": True},
+            "advance": {"promote": True, "days": 3},
         },
     )
     local = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "2"}

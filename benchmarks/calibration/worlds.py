@@ -86,6 +86,7 @@ NULL_WORLDS = (
     _known(_heavy_guardrail),
     _mild("effects that vary by day", FLAT, 10_000_000, days=14, day_spread=0.02),
     _mild("the candidate learned its days' luck", FLAT, 1_000_000, days=14, day_spread=0.02, learns_luck=True),
+    replace(_unsupported, name="missing support, and effects vary by day", units=10**6, days=14, day_spread=0.05),
     _improved,
     replace(_improved, name="the logger improved, and effects vary by day", units=1_000_000, day_spread=0.02),
     replace(_improved, name="the logger improved, named, on few rows", units=2000, rollout=0.0),

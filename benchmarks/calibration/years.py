@@ -10,7 +10,6 @@ from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.estimators import quantile
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rules.base import Trial
-from crm_spark.estimation.rules.days import FEWEST_TRIAL_DAYS
 from crm_spark.estimation.stakes import stake_name
 from crm_spark.estimation.terms import row_terms, unit_totals
 from crm_spark.estimation.trials import MOST_DAYS_SAVED, alpha_for
@@ -43,7 +42,7 @@ class Nights:
         """At some look."""
         lifts = np.array([one.sum(0) @ self._totals[f"mean:{stake_name(self._comparison)}"] for one in days])
         holds = np.zeros(self._years, bool)
-        for count in range(FEWEST_TRIAL_DAYS, len(days) + 1):
+        for count in range(trial.fewest_days, len(days) + 1):
             stderrs = quantile(1 - trial.alpha_across_days(count * DAY_SECONDS), count)
             holds |= lifts[:count].mean(0) > stderrs * lifts[:count].std(0, ddof=1) / count**0.5
         return holds

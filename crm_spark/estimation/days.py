@@ -11,7 +11,8 @@ from scipy.special import chdtrc
 from .estimators import Estimate, Estimators
 from .estimators.base import steady_terms
 from .plan import Comparison, Plan
-from .statistics import DAY, LATEST, LATEST_DAY, Statistics, added_up
+from .readings import Reading
+from .statistics import DAY, LATEST, LATEST_DAY, Statistics, Table, added_up
 from .terms import LOGGER_MARKS
 
 DAY_SECONDS = 86400
@@ -42,7 +43,7 @@ def _statistics(entries: Sequence[Mapping[str, float]]) -> Statistics:
 class LatestLogger:
     first_day: int | None  # None where a column names its rows
     statistics: Statistics
-    days: list[dict[str, float]]  # the totals of its own rows
+    days: Table  # the totals of its own rows
     other_days: list[dict[str, float]]  # on which it logged nothing
 
 
@@ -55,9 +56,9 @@ class Days:
     def _weight(self, sums: Mapping[str, float]) -> float:
         return sums.get("mean:size", sums["units"])
 
-    def periods(self, after: float = -math.inf) -> dict[int, Statistics]:
+    def periods(self, after: float = -math.inf, days: Table | None = None) -> dict[int, Statistics]:
         """By their first days. A test over periods counts each alike, so none is much smaller than the rest."""
-        table = {day: sums for day, sums in self.statistics.tables.get(DAY, {}).items() if day > after}
+        table = {day: sums for day, sums in (days or self.statistics.tables.get(DAY, {})).items() if day > after}
         usual = sum(map(self._weight, table.values())) / max(1, min(len(table), MOST_PERIODS))
         runs: list[list[int]] = []
         filled = math.inf
@@ -88,14 +89,14 @@ class Days:
         if 0 in named:
             own = self.statistics.tables.get(LATEST_DAY, {})
             rows = _statistics([named[1]]) if own else Statistics()
-            return LatestLogger(None, rows, list(own.values()), [table[day] for day in table if day not in own])
+            return LatestLogger(None, rows, own, [table[day] for day in table if day not in own])
         days = every_day = sorted(table)
         while step := self._step([table[day] for day in days], has_changed=days != every_day):
             days = days[step:]
         if days == every_day:
             return None
         since, before = [table[day] for day in days], [table[day] for day in every_day[: -len(days)]]
-        return LatestLogger(days[0], _statistics(since), since, before)
+        return LatestLogger(days[0], _statistics(since), dict(zip(days, since, strict=True)), before)
 
     def _step(self, entries: Sequence[Mapping[str, float]], has_changed: bool) -> int:
         """The number of days before the clearest change, or 0.
@@ -133,7 +134,7 @@ class Days:
         None unless days differ. Each is compared only with those on its own side of the change.
         """
         each_side = []
-        for side in filter(None, (latest.other_days, latest.days)):
+        for side in filter(None, (latest.other_days, list(latest.days.values()))):
             whole, *each = self.lifts([_statistics(side), *(_statistics([one]) for one in side)])
             weights = np.array([self._weight(one) for one in side])
             shares, variance = weights / weights.sum(), max(whole.variance or 0.0, 1e-18)
@@ -148,17 +149,17 @@ class Days:
         concentration = float(shares @ shares)
         return (float(max(between_days) * concentration), round(1 / concentration)) if between_days else None
 
-    def _variances(self) -> tuple[float, float]:
+    def _variances(self, reading: Reading) -> tuple[float, float]:
         """Of the lift: as added up from the days, and with each unit's days kept together."""
-        apart, together = self.lifts([_statistics(list(self.statistics.tables[DAY].values())), self.statistics])
-        return apart.variance or 0.0, together.variance or 0.0
+        apart = _statistics(list(self.statistics.tables[DAY].values()))
+        return reading.of(apart).variance or 0.0, reading.of(self.statistics).variance or 0.0
 
-    def spanning_factor(self) -> float:
+    def spanning_factor(self, reading: Reading) -> float:
         """By how much units that span days raise a variance that is added up from the days."""
-        apart, together = self._variances()
+        apart, together = self._variances(reading)
         return max(1.0, together / apart) if apart else 1.0
 
-    def shared_variance(self) -> float:
+    def shared_variance(self, reading: Reading) -> float:
         """What those units add to the lift's variance. Every day shares it, so no spread between days can show it."""
-        apart, together = self._variances()
+        apart, together = self._variances(reading)
         return max(0.0, together - apart)

@@ -7,7 +7,7 @@ from .plan import Comparison
 from .support import unseen_share
 
 
-def _unseen(estimators: Estimators, comparison: Comparison, baseline: float) -> tuple[float, float]:
+def unseen_effect(estimators: Estimators, comparison: Comparison, baseline: float) -> tuple[float, float]:
     """How much worse and how much better the lift may be, for the actions that the log does not show."""
     statistics, span = estimators.statistics, estimators.plan.outcomes[comparison.outcome].span
     ours = unseen_share(statistics)
@@ -23,23 +23,15 @@ def normal_interval(
 ) -> tuple[float, float]:
     """Each end holds with probability 1 − α."""
     baseline = estimators.steady_baseline(comparison) if baseline is None else baseline
-    lift, (worse, better) = estimators.steady_lift(comparison, baseline), _unseen(estimators, comparison, baseline)
+    lift, (worse, better) = (
+        estimators.steady_lift(comparison, baseline),
+        unseen_effect(estimators, comparison, baseline),
+    )
     span = estimators.plan.outcomes[comparison.outcome].span
     if lift.value is None or lift.stderr is None:
         return -span, span
     margin = quantile(1 - alpha, estimators.statistics.units) * lift.stderr
     return max(-span, lift.value - margin - worse), lift.value + margin + better
-
-
-def rounding_baseline(estimators: Estimators, comparison: Comparison) -> float:
-    """The policy's own mean reward, less what a control takes off. Weights that are all too large then add nothing."""
-    control, span = comparison.control, estimators.plan.outcomes[comparison.outcome].span
-    if comparison.reference == "champion":  # both sides' weights grow alike
-        return estimators.steady_baseline(comparison)
-    if control and control.levels:  # the reward model's prediction is taken off already
-        return 0.0
-    value = estimators.logged_reward(comparison.outcome) + (estimators.steady_lift(comparison).value or 0.0) / span
-    return value - (control.level if control else 0.0)
 
 
 def unseen_events(estimators: Estimators, alpha: float) -> float:

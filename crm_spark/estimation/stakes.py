@@ -27,7 +27,7 @@ def covered(xp: Namespace, gain: Array, logger: Array, reach: float) -> Array:
     return xp.minimum(xp.maximum(gain, 0.0), logger * reach)
 
 
-def _level(xp: Namespace, control: Control, rows: Rows) -> Array:
+def level_of(xp: Namespace, control: Control, rows: Rows) -> Array:
     if control.levels is None:
         return control.level
     return xp.minimum(xp.maximum(rows.expected_reward, control.levels[0]), control.levels[1])
@@ -43,7 +43,7 @@ def stake(xp: Namespace, comparison: Comparison, rows: Rows, index: int) -> Arra
         clipped = xp.minimum(weight, reach)
         return (clipped if rows.is_known is None else clipped * rows.is_known) - mean
 
-    level, gains = _level(xp, control, rows), rows.covered_gains[index]
+    level, gains = level_of(xp, control, rows), rows.covered_gains[index]
     if comparison.reference == "logger":
         return gain - surprise(rows.ratio, control.reach + 1, gains) * level
     shift = rows.ratio - rows.champion_ratio

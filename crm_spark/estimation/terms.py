@@ -12,7 +12,7 @@ from .estimators.base import REWARD, WEIGHT, lift_terms, steady_terms
 from .estimators.costs import SPENT
 from .plan import Plan
 from .rows import Array, Namespace, Rows, Term
-from .stakes import excess_terms, stake, stake_name
+from .stakes import excess_terms, level_of, stake, stake_name
 from .statistics import BUCKET, pair_name
 from .wealth import EXACT_BETS
 
@@ -52,6 +52,8 @@ def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
     for index, comparison in enumerate(plan.comparisons):
         moments |= {term: term.of_rows(xp, plan, rows) for term in lift_terms(comparison)}
         moments[stake_name(comparison)] = stake(xp, comparison, rows, index)
+        if comparison.control and comparison.control.levels:
+            sums[f"level:{comparison.key}"] = level_of(xp, comparison.control, rows)
         sums |= excess_terms(xp, comparison, rows) if plan.is_pilot else {}
 
     if rows.weight is not None:
@@ -85,6 +87,7 @@ def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
     for comparison in plan.comparisons:
         gain, control = lift_terms(comparison)
         groups += [[gain, control], [WEIGHT, control], list(steady_terms(comparison))]
+        groups += [[stake_name(comparison)]] if plan.by_day else []
     groups += [[term] for term in _day_terms(plan)]
     if plan.unit_cap is not None:
         groups = [[*group, "size"] for group in groups]
@@ -117,7 +120,7 @@ def kept_in(table: str, plan: Plan, totals: Iterable[str]) -> list[str]:
     """Which of the totals a table stores."""
     if table == BUCKET:
         return [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
-    lifts = [term for one in plan.comparisons for term in steady_terms(one)]
+    lifts = [term for one in plan.comparisons for term in (*lift_terms(one), stake_name(one))]
     wanted = {*lifts, *_day_terms(plan), REWARD, "size"}
     moments = (key for key in totals if key.startswith(("mean:", "product:")))
     return [key for key in moments if wanted.issuperset(key.partition(":")[2].split("*"))]

@@ -148,14 +148,14 @@ def test_rows_from_before_the_pass_are_not_the_challengers_however_late_they_mat
 
 def test_a_named_logger_is_followed_from_look_to_look(spark, configure, tmp_path):
     shop = Shop(tmp_path)
-    config, found = shop.config(configure, {"advance": {"days": 9}}, logger="by"), []
-    for day, name in enumerate(("old", "new", "new"), start=1):
+    config, found = shop.config(configure, logger="by"), []
+    for day, name in enumerate(("old", "new", "new", "new"), start=1):
         shop.serve(0.4)
         pd.read_parquet(path := tmp_path / "log" / f"{day}.parquet").assign(by=name).to_parquet(path)
         found.append(json.loads(Path(advance(config, spark).decision).read_text()))
     evidence, rules = found[-1]["evidence"], found[-1]["judgement"]["findings"]
-    assert [day["units"] for day in evidence["statistics"]["tables"]["latest_day"].values()] == [1500, 1500]
-    assert (evidence["latest_logger"], evidence["statistics"]["tables"]["latest"]["1"]["units"]) == ("new", 3000)
+    assert [day["units"] for day in evidence["statistics"]["tables"]["latest_day"].values()] == [1500] * 3
+    assert (evidence["latest_logger"], evidence["statistics"]["tables"]["latest"]["1"]["units"]) == ("new", 4500)
     assert [rule["passed"] for rule in rules if rule["check"] == "lift_lately"] == [True]
 
 

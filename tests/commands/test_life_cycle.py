@@ -84,12 +84,13 @@ def test_a_rerun_on_the_same_rows_in_any_order_adds_nothing(spark, config, first
     assert (again.earlier_attempts, len(client.search_model_versions(f"name = '{config.name}'"))) == (0, 1)
 
 
-def test_a_guardrail_is_read_by_the_unit_and_by_the_row(spark, configure):
+def test_a_guardrail_is_read_by_the_unit_and_by_the_row(spark, configure, tmp_path):
     rng = np.random.default_rng(0)
     user = np.repeat(np.arange(400), rng.choice([1, 9], 400))
     log = pd.DataFrame({"user": user, "arm": np.where(user % 2, "challenger", "control"), "item": "hat", "p": 1.0})
     log = log.assign(click=rng.integers(0, 2, len(log)), complaint=rng.integers(0, 2, len(log)))
-    config = configure(log, {"gate": {"guardrails": [{"column": "complaint", "kind": "loss"}]}}, unit="user")
+    log.to_parquet(path := tmp_path / "log.parquet")
+    config = configure(path, {"gate": {"guardrails": [{"column": "complaint", "kind": "loss"}]}}, unit="user")
     with open_job(config, spark, None, None) as job:
         design = design_for(job.log.outcomes, (0.0,), OnlinePlan(looks=1), 0.95, None)
         by_row = read_out(design, online_totals(job.log, Online(), design)).lifts[-1]

@@ -15,6 +15,7 @@ from crm_spark.estimation.decision import judge
 from crm_spark.estimation.estimators import Estimators
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.normal import unseen_events
+from crm_spark.estimation.readings import despite_rounding
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Look, Trial
 from crm_spark.estimation.statistics import DAY, LATEST, LATEST_DAY, Statistics
@@ -111,11 +112,11 @@ def test_a_trial_keeps_the_latest_loggers_rows_until_another_takes_over():
 def test_days_that_hold_the_same_units_are_no_surer_than_one_of_them():
     world = replace(NULL["mild"], kinds=(Kind(1.0, 1), Kind(0.0, 2)))
     log = world.draw(2000, np.random.default_rng(0))
-    plan = world.plan(10).model_copy(update={"by_day": True, "betting": "averaged"})
+    plan = world.plan(10).model_copy(update={"by_day": True, "has_exact_propensities": True, "betting": "averaged"})
     again = log.only(np.tile(np.arange(2000), 10))
     statistics = statistics_of(plan, again.rows(plan), again.unit, {DAY: np.repeat(np.arange(10), 2000)})
     findings = judge(Evidence(plan=plan, settings=world.gate, statistics=statistics)).findings
-    lift = Estimators(plan, statistics).steady_lift(plan.comparisons[0])
+    lift = Estimators(plan, statistics).lift(plan.comparisons[0])
     (across,) = (rule for rule in findings if rule.check == "lift_across_days")
     assert across.observed == pytest.approx(lift.value - 1.645 * lift.stderr * 0.9**0.5, rel=0.01)
 
@@ -130,8 +131,10 @@ def test_a_trial_is_tested_on_days_that_training_never_read_and_hardest_before_i
         rules = judge(evidence.model_copy(update={"trial": trial, "shares_days": shares_days})).findings
         return next(rule for rule in rules if rule.check == "lift_across_days")
 
-    assert (across_days(11, 14).passed, across_days(11, 14).observed) == (False, 2)
-    assert across_days(11, 14, shares_days=False).passed
+    assert (across_days(8, 14).passed, across_days(8, 14).observed) == (False, 5)
+    assert across_days(6, 14).passed
+    assert across_days(6, 14).message.startswith("Over 7 days")
+    assert across_days(6, 14, shares_days=False).message.startswith("Over 14 days")
     assert across_days(6, 14).observed < across_days(6, 7).observed
 
 
@@ -140,3 +143,26 @@ def test_days_that_differ_and_were_trained_on_get_a_warning():
     for shares_days in (True, False):
         checks = [rule.check for rule in judge(evidence.model_copy(update={"shares_days": shares_days})).findings]
         assert ("lift_shared_days" in checks) == shares_days
+
+
+@pytest.mark.parametrize("name", ["predictable rewards, known logger", "champion as good, known logger", "mild"])
+def test_weights_that_are_all_too_large_add_nothing_to_the_reading_for_rounding(name):
+    world = replace(NULL[name], understated=0.03)
+    evidence = gate_evidence(world, 10**8, np.random.default_rng(0))[0]
+    estimators = Estimators(evidence.plan, evidence.statistics)
+    for comparison in evidence.plan.comparisons:
+        truth = world.lift if comparison.reference == "champion" or not world.champion else None
+        found = despite_rounding(estimators, comparison).of(evidence.statistics).value
+        assert truth is None or found == pytest.approx(truth, abs=3e-4)
+
+
+def test_a_trial_needs_three_days_of_the_latest_logger():
+    def lately(first_day):
+        world = replace(BETTER["better than a logger that improved"], rollout=0.0, units=10**7)
+        world = replace(world, later_logger=(first_day, world.later_logger[1]))
+        looks = (Look(until=14 * 86400, rows=0),)
+        trial = Trial(number=1, alpha=0.02, days=14, frozen_at=0, rows_per_day=1, settings_key="", looks=looks)
+        evidence = gate_evidence(world, world.units, np.random.default_rng(0))[0].model_copy(update={"trial": trial})
+        return next(rule.passed for rule in judge(evidence).findings if rule.check == "lift_lately")
+
+    assert (lately(12), lately(11)) == (False, True)

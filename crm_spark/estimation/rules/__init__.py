@@ -9,6 +9,7 @@ from .data import data_rule, data_rules, usable_ess, weight_rules
 from .days import day_rules
 from .first_set import first_lift_rules
 from .lifts import lift_rules, second_opinion_rules
+from .loggers import logger_rules
 from .requirements import Requirement, requirements, segment_label, settle_guardrail_bounds
 
 __all__ = [
@@ -21,7 +22,7 @@ Verdict = Literal["promote", "reject", "inconclusive"]
 # A decision is recomputed by the set that made it, so a released set never changes: add the next one.
 RULE_SETS: dict[int, tuple[Callable[[Evidence], Iterable[Rule]], ...]] = {
     1: (data_rules, weight_rules, first_lift_rules),
-    2: (data_rules, weight_rules, lift_rules, second_opinion_rules, day_rules, budget_rules),
+    2: (data_rules, weight_rules, lift_rules, second_opinion_rules, day_rules, logger_rules, budget_rules),
 }
 
 

@@ -12,6 +12,7 @@ from ..statistics import SegmentStatistics, Statistics
 Consequence = Literal["reject", "inconclusive", "warning"]
 Bound = Literal["finite_sample", "asymptotic"]
 LATEST_RULE_SET = 2
+WEEK = 7
 
 
 class Rule(Finding):
@@ -69,9 +70,15 @@ class Trial(Record):
     def days_left(self, until: float) -> int:
         return max(0, self.days - (day_of(until) - day_of(self.frozen_at)))
 
+    @property
+    def fewest_days(self) -> int:
+        """Before it may pass: weekdays alone say little of weekends."""
+        return min(WEEK, self.days)
+
     def alpha_across_days(self, until: float) -> float:
         """A test over few days is weak, so half of the error rate is saved for the last look."""
-        return self.alpha / 2 / (self.days if self.days_left(until) else 1)
+        earlier_looks = self.days - self.fewest_days
+        return self.alpha / 2 / (earlier_looks if earlier_looks and self.days_left(until) else 1)
 
 
 class Evidence(Record):

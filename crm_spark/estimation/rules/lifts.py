@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from ..betting import lift_lower_bound
 from ..estimators import Estimators, quantile
-from ..normal import normal_interval, rounding_baseline, unseen_events
+from ..normal import normal_interval, unseen_events
+from ..readings import despite_rounding
+from ..statistics import Mean
 from .base import Bound, Evidence, Rule, rule
 from .data import usable_ess
 from .requirements import Requirement, requirements
@@ -54,15 +56,13 @@ def _second_opinions(required: Requirement, evidence: Evidence) -> Iterator[Rule
     may_be_rounded = not evidence.plan.has_exact_propensities
     if not (is_capped or may_be_rounded):
         return
-    # Weights that are a little too large raise the stakes' mean. One baseline takes that out where it is a few large
-    # weights, and the other where it is all of them.
-    estimators, stderrs = (
-        Estimators(evidence.plan, statistics),
-        quantile(1 - evidence.alpha_of_a_look, statistics.units),
-    )
-    baselines = [None, rounding_baseline(estimators, comparison)] if may_be_rounded else [None]
-    lifts = (estimators.steady_lift(comparison, baseline) for baseline in baselines)
-    lower = min((lift.value or 0.0) - stderrs * (lift.stderr or 0.0) for lift in lifts)
+    estimators = Estimators(evidence.plan, statistics)
+    # The baseline of least variance follows the largest weights, which rounding changes most.
+    steady = estimators.steady_lift(comparison)
+    lifts = [Mean(steady.value or 0.0, steady.variance)]
+    lifts += [despite_rounding(estimators, comparison).of(statistics)] if may_be_rounded else []
+    stderrs = quantile(1 - evidence.alpha_of_a_look, statistics.units)
+    lower = min(lift.value - stderrs * math.sqrt(lift.variance or 0.0) for lift in lifts)
     name, opening = (
         ("uncapped", "Some units outweigh the cap; counted in full")
         if is_capped

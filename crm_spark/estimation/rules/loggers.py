@@ -1,0 +1,66 @@
+"""The rule on a logger that changed. A bound speaks of the log's mixture, but a promotion replaces today's logger."""
+
+import math
+from collections.abc import Iterator
+
+from ..days import Days, LatestLogger, date_of
+from ..estimators import Estimators, quantile
+from ..readings import Reading, readings
+from ..statistics import DAY, LATEST
+from ..terms import STRAYED
+from .base import Evidence, Rule, rule
+from .data import usable_ess
+from .days import FEWEST_TRIAL_DAYS, has_days, last_trained_day, lower_across
+from .requirements import Requirement, requirements
+
+# Two policies that explore alike give many rows the same propensity, so nearly all must match.
+STRAY_SHARE = 0.01
+
+
+def logger_rules(evidence: Evidence) -> Iterator[Rule]:
+    if not has_days(evidence) or _champion_logs_now(evidence):
+        return
+    for required in (one for one in requirements(evidence) if one.is_main and one.comparison.reference == "logger"):
+        days = Days(evidence.plan, evidence.statistics, required.comparison)
+        if latest := days.latest_logger():
+            yield _over_the_latest(required, latest, _lower_since(required, evidence, days, latest))
+
+
+def _champion_logs_now(evidence: Evidence) -> bool:
+    """Then the comparison with it, on every row, is the one with the latest logger."""
+    table, named = evidence.statistics.tables[DAY], evidence.statistics.tables.get(LATEST, {})
+    if 1 in named:
+        return named[1].get(f"mean:{STRAYED}") == 0
+    last = table[max(table)]
+    return last.get(f"mean:{STRAYED}", math.inf) <= STRAY_SHARE * last.get("mean:size", last["units"])
+
+
+def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float | None) -> Rule:
+    rows = (
+        "Several policies logged these rows. On the latest one's"
+        if latest.first_day is None
+        else f"The logger, or the lift, changed on {date_of(latest.first_day)}. Since then"
+    )
+    found = "there are too few rows or days to judge." if lower is None else f"the lift is at least {lower:.4g}."
+    passed = lower is not None and lower > required.limit
+    return rule("lift_lately", passed, "inconclusive", f"{rows}, {found}", lower, required.limit, "asymptotic")
+
+
+def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> float | None:
+    rows = latest.statistics
+    if rows.units < 2 or usable_ess(Estimators(evidence.plan, rows)) < evidence.settings.min_ess:
+        return None
+    if trial := evidence.trial:
+        periods, alpha = days.periods(last_trained_day(evidence), latest.days), trial.alpha_across_days
+        if len(periods) < FEWEST_TRIAL_DAYS:
+            return None
+        return lower_across(required, days, list(periods.values()), alpha(trial.looks[-1].until))
+    by_day, count = days.weather(latest) or (0.0, rows.units)
+    if count < 2:
+        return None
+
+    def lower(reading: Reading) -> float:
+        lift, spanning = reading.of(rows), 1.0 if latest.first_day is None else days.spanning_factor(reading)
+        return lift.value - quantile(1 - evidence.alpha, count) * math.sqrt((lift.variance or 0.0) * spanning + by_day)
+
+    return min(map(lower, readings(Estimators(days.plan, days.statistics), required.comparison, required.asymptotic)))
