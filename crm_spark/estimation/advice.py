@@ -24,7 +24,10 @@ OBSTACLES = {
     "propensity_audit": "Mend the propensities: more rows will not.",
     "normaliser_high": "Find out why the weights average more than 1: more rows will not mend that.",
     "feature_after_action": "Remove the feature that the action decides: more rows will not mend it.",
-    "lift_lately": "The lift is not shown on the latest rows. Train on rows from after the change.",
+    "lift_lately": (
+        "The lift is not shown over the latest logger. Train on its rows, and log more of its days. If logs.logger "
+        "changes every day or two, give it a name that lasts."
+    ),
 }
 # Another bound is named where it would need this many times fewer rows.
 WORTH_NAMING = 3.0

@@ -56,9 +56,9 @@ class Days:
     def _weight(self, sums: Mapping[str, float]) -> float:
         return sums.get("mean:size", sums["units"])
 
-    def periods(self, after: float = -math.inf, days: Table | None = None) -> dict[int, Statistics]:
+    def periods(self, after: float = -math.inf) -> dict[int, Statistics]:
         """By their first days. A test over periods counts each alike, so none is much smaller than the rest."""
-        table = {day: sums for day, sums in (days or self.statistics.tables.get(DAY, {})).items() if day > after}
+        table = {day: sums for day, sums in self.statistics.tables.get(DAY, {}).items() if day > after}
         usual = sum(map(self._weight, table.values())) / max(1, min(len(table), MOST_PERIODS))
         runs: list[list[int]] = []
         filled = math.inf
@@ -162,4 +162,5 @@ class Days:
     def shared_variance(self, reading: Reading) -> float:
         """What those units add to the lift's variance. Every day shares it, so no spread between days can show it."""
         apart, together = self._variances(reading)
-        return max(0.0, together - apart)
+        count = len(self.statistics.tables[DAY])
+        return max(0.0, together - apart) * count / max(1, count - 1)

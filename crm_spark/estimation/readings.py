@@ -8,6 +8,7 @@ from .normal import unseen_effect
 from .plan import Comparison
 from .stakes import stake_name
 from .statistics import Mean, Statistics
+from .terms import UNCONTROLLED
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def despite_rounding(whole: Estimators, comparison: Comparison) -> Reading:
     lift = (whole.steady_lift(over_logger).value or 0.0) / plan.outcomes[comparison.outcome].span
     value = whole.logged_reward(comparison.outcome) + lift
     # A reward model's levels may stay, for their power, if they were taken off every weight in full.
-    if control and control.levels and comparison is over_logger and statistics.maxima["w"] <= control.reach + 1:
+    has_levels = comparison is over_logger and statistics.sums.get(UNCONTROLLED) == 0
+    if control and control.levels and has_levels and statistics.maxima["w"] <= control.reach + 1:
         level = statistics.sums[f"level:{comparison.key}"] / statistics.weight
         return _centred(whole, comparison, stake_name(comparison), value - level)
     return _centred(whole, comparison, lift_terms(comparison)[0], value)

@@ -27,6 +27,7 @@ LOGGER_MARKS = (
     Term("propensity", lambda xp, plan, rows: rows.propensity),
     Term("overlap", lambda xp, plan, rows: xp.minimum(rows.ratio * rows.propensity, 1.0)),
 )
+UNCONTROLLED = "uncontrolled"  # rows whose logger is not known
 # 0 in every row that the champion logged.
 STRAYED = Term(
     "strayed",
@@ -54,6 +55,7 @@ def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
         moments[stake_name(comparison)] = stake(xp, comparison, rows, index)
         if comparison.control and comparison.control.levels:
             sums[f"level:{comparison.key}"] = level_of(xp, comparison.control, rows)
+            sums[UNCONTROLLED] = w * 0.0 if rows.is_known is None else 1 - rows.is_known
         sums |= excess_terms(xp, comparison, rows) if plan.is_pilot else {}
 
     if rows.weight is not None:

@@ -118,7 +118,7 @@ def test_days_that_hold_the_same_units_are_no_surer_than_one_of_them():
     findings = judge(Evidence(plan=plan, settings=world.gate, statistics=statistics)).findings
     lift = Estimators(plan, statistics).lift(plan.comparisons[0])
     (across,) = (rule for rule in findings if rule.check == "lift_across_days")
-    assert across.observed == pytest.approx(lift.value - 1.645 * lift.stderr * 0.9**0.5, rel=0.01)
+    assert across.observed == pytest.approx(lift.value - 1.645 * lift.stderr, rel=0.01)
 
 
 def test_a_trial_is_tested_on_days_that_training_never_read_and_hardest_before_its_last_look():
@@ -166,3 +166,17 @@ def test_a_trial_needs_three_days_of_the_latest_logger():
         return next(rule.passed for rule in judge(evidence).findings if rule.check == "lift_lately")
 
     assert (lately(12), lately(11)) == (False, True)
+
+
+def test_an_asymptotic_bound_sees_the_action_that_only_the_latest_logger_lacks():
+    world = replace(NULL["a named logger that dropped a bad action"], units=10**7, settings=(("bound", "asymptotic"),))
+    assert promotion_rates(world, logs=20)[1] <= 0.2
+
+
+def test_a_reward_models_levels_do_not_stand_in_for_rows_of_an_unknown_logger():
+    evidence, log = gate_evidence(NULL["predictable rewards, known logger"], 20_000, np.random.default_rng(0))
+    plan, terms = evidence.plan, []
+    for is_known in (None, log.bucket % 2 * 1.0):
+        statistics = statistics_of(plan, replace(log.rows(plan), is_known=is_known), copies=log.copies)
+        terms.append(next(iter(despite_rounding(Estimators(plan, statistics), plan.comparisons[0]).terms)))
+    assert [term.partition(":")[0] for term in terms] == ["controlled", "gain"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..days import Days, LatestLogger, date_of
 from ..estimators import Estimators, quantile
@@ -10,7 +11,7 @@ from ..statistics import DAY, LATEST
 from ..terms import STRAYED
 from .base import Evidence, Rule, rule
 from .data import usable_ess
-from .days import FEWEST_TRIAL_DAYS, has_days, last_trained_day, lower_across
+from .days import ENOUGH_PERIODS, FEWEST_TRIAL_DAYS, has_days, last_trained_day, lower_across
 from .requirements import Requirement, requirements
 
 # Two policies that explore alike give many rows the same propensity, so nearly all must match.
@@ -29,8 +30,8 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
 def _champion_logs_now(evidence: Evidence) -> bool:
     """Then the comparison with it, on every row, is the one with the latest logger."""
     table, named = evidence.statistics.tables[DAY], evidence.statistics.tables.get(LATEST, {})
-    if 1 in named:
-        return named[1].get(f"mean:{STRAYED}") == 0
+    if named:
+        return named.get(1, {}).get(f"mean:{STRAYED}") == 0
     last = table[max(table)]
     return last.get(f"mean:{STRAYED}", math.inf) <= STRAY_SHARE * last.get("mean:size", last["units"])
 
@@ -50,11 +51,13 @@ def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: 
     rows = latest.statistics
     if rows.units < 2 or usable_ess(Estimators(evidence.plan, rows)) < evidence.settings.min_ess:
         return None
+    own = replace(days, statistics=rows.model_copy(update={"tables": {DAY: latest.days}}))
+    periods = list(own.periods(last_trained_day(evidence)).values())
+    # Unnamed rows were added up from days, so only the whole log shows the units that span those.
+    sources = [own] if latest.first_day is None else [own, days]
     if trial := evidence.trial:
-        periods, alpha = days.periods(last_trained_day(evidence), latest.days), trial.alpha_across_days
-        if len(periods) < FEWEST_TRIAL_DAYS:
-            return None
-        return lower_across(required, days, list(periods.values()), alpha(trial.looks[-1].until))
+        alpha, is_enough = trial.alpha_across_days(trial.looks[-1].until), len(periods) >= FEWEST_TRIAL_DAYS
+        return min(lower_across(required, one, periods, alpha) for one in sources) if is_enough else None
     by_day, count = days.weather(latest) or (0.0, rows.units)
     if count < 2:
         return None
@@ -63,4 +66,8 @@ def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: 
         lift, spanning = reading.of(rows), 1.0 if latest.first_day is None else days.spanning_factor(reading)
         return lift.value - quantile(1 - evidence.alpha, count) * math.sqrt((lift.variance or 0.0) * spanning + by_day)
 
-    return min(map(lower, readings(Estimators(days.plan, days.statistics), required.comparison, required.asymptotic)))
+    by_rows = map(lower, readings(Estimators(own.plan, rows), required.comparison, required.asymptotic))
+    by_days = [
+        lower_across(required, one, periods, evidence.alpha) for one in sources if len(periods) >= ENOUGH_PERIODS
+    ]
+    return min([*by_rows, *by_days])
