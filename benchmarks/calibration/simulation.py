@@ -78,7 +78,8 @@ class World:
     def room(self) -> float:
         """Above the limit that the gate must show it to clear. A promotion is an error unless this is positive."""
         if self.complaints:
-            return float(self.margin - np.subtract(self.candidate, self.logger) @ self.complaints)
+            latest = self.later_logger[1] if self.later_logger else self.logger
+            return float(self.margin - np.subtract(self.candidate, latest) @ self.complaints)
         return self.lift - self.gate.min_lift
 
     @cached_property

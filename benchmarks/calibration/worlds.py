@@ -112,6 +112,17 @@ NULL_WORLDS = (
         later_logger=(10, _mended(0.8)),
         rollout=0.0,
     ),
+    _mild(
+        "complaints that only the latest logger avoids",
+        (0.3, 0.3, 0.3, 0.6),
+        200_000,
+        complaints=(0.1, 0.3, 0.1, 0.1),
+        margin=0.02,
+        days=14,
+        later_logger=(10, (0.3, 0.4, 0.2, 0.1)),
+        rollout=0.0,
+        logger=(0.1, 0.7, 0.1, 0.1),
+    ),
     World(
         "days that matter more since the logger changed",
         (0.16, 0.44, 0.2, 0.2),

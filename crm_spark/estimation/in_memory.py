@@ -43,6 +43,7 @@ def statistics_of(
             by_unit(np.unique(unit, return_inverse=True)[1] * len(values) + index) if is_split else (whole, first)
         )
         sums = {key: np.bincount(index[at], totals[key] * times[at]) for key in kept_in(name, plan, totals)}
+        sums |= {key: np.bincount(index, terms.sums[key] * times) for key in kept_in(name, plan, terms.sums)}
         sums["units"] = np.bincount(index[at], times[at])
         listed = np.column_stack(list(sums.values())).tolist()
         return {int(value): dict(zip(sums, one, strict=True)) for value, one in zip(values, listed, strict=True)}

@@ -1,14 +1,16 @@
 """Ways to read a lift from some rows' totals, each of which stays sober under one flaw of the log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .estimators import Estimators
-from .estimators.base import WEIGHT, lift_terms, steady_terms
+from .estimators.base import SHIFT, WEIGHT, lift_terms, steady_terms
 from .normal import unseen_effect
 from .plan import Comparison
 from .stakes import stake_name
 from .statistics import Mean, Statistics
 from .terms import UNCONTROLLED
+
+LEAST_NORMALISER = 1e-9
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,11 @@ class Reading:
 
     terms: dict[str, float]
     offset: float = 0.0
+    widening: float = 1.0  # of the standard error
 
     def of(self, statistics: Statistics) -> Mean:
         mean = statistics.mean(self.terms)
-        return Mean(mean.value + self.offset, mean.variance)
+        return Mean(mean.value + self.offset, mean.variance and mean.variance * self.widening**2)
 
 
 def _centred(whole: Estimators, comparison: Comparison, gain: str, baseline: float, less: float = 0.0) -> Reading:
@@ -38,19 +41,22 @@ def despite_unseen_actions(whole: Estimators, comparison: Comparison, is_asympto
 
 
 def despite_rounding(whole: Estimators, comparison: Comparison) -> Reading:
-    """Around the policy's own mean reward, weights that are too large add as much as they take away."""
-    plan, statistics, control = whole.plan, whole.statistics, comparison.control
-    over_logger = next(
-        one for one in plan.comparisons if (one.outcome, one.reference) == (comparison.outcome, "logger")
-    )
-    lift = (whole.steady_lift(over_logger).value or 0.0) / plan.outcomes[comparison.outcome].span
-    value = whole.logged_reward(comparison.outcome) + lift
+    """SNIPS: around the policy's own mean reward, weights that are too large add as much as they take away."""
+    statistics, control, outcome = whole.statistics, comparison.control, comparison.outcome
+    over_logger = next(one for one in whole.plan.comparisons if (one.outcome, one.reference) == (outcome, "logger"))
+    gain, logged = lift_terms(over_logger)[0], whole.logged_reward(outcome)
+    ours = max(LEAST_NORMALISER, statistics.average(WEIGHT))
+    if comparison is not over_logger:
+        theirs = max(LEAST_NORMALISER, ours - statistics.average(SHIFT))
+        paired = _centred(whole, comparison, lift_terms(comparison)[0], (statistics.average(gain) + logged) / ours)
+        return Reading({term: factor / theirs for term, factor in paired.terms.items()}, 0.0, max(1.0, theirs / ours))
+    term: str = gain
     # A reward model's levels may stay, for their power, if they were taken off every weight in full.
-    has_levels = comparison is over_logger and statistics.sums.get(UNCONTROLLED) == 0
-    if control and control.levels and has_levels and statistics.maxima["w"] <= control.reach + 1:
-        level = statistics.sums[f"level:{comparison.key}"] / statistics.weight
-        return _centred(whole, comparison, stake_name(comparison), value - level)
-    return _centred(whole, comparison, lift_terms(comparison)[0], value)
+    level = statistics.sums.get(f"level:{comparison.key}")
+    if control and level and not statistics.sums[UNCONTROLLED] and statistics.maxima["w"] <= control.reach + 1:
+        term, logged = stake_name(comparison), logged - level / statistics.weight
+    centred = _centred(whole, comparison, term, (statistics.average(term) + logged) / ours)
+    return replace(centred, widening=max(1.0, 1 / ours))
 
 
 def readings(whole: Estimators, comparison: Comparison, is_asymptotic: bool) -> list[Reading]:

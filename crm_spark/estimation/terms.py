@@ -4,7 +4,7 @@ A scan computes `row_terms`, adds them up within each unit, computes `unit_total
 independent, each row is a unit.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from .estimators import estimators_for
@@ -118,11 +118,12 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
     return totals
 
 
-def kept_in(table: str, plan: Plan, totals: Iterable[str]) -> list[str]:
+def kept_in(table: str, plan: Plan, totals: Collection[str]) -> list[str]:
     """Which of the totals a table stores."""
     if table == BUCKET:
         return [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
     lifts = [term for one in plan.comparisons for term in (*lift_terms(one), stake_name(one))]
     wanted = {*lifts, *_day_terms(plan), REWARD, "size"}
     moments = (key for key in totals if key.startswith(("mean:", "product:")))
-    return [key for key in moments if wanted.issuperset(key.partition(":")[2].split("*"))]
+    guardrails = [key for key in totals if key.startswith("reward:")]
+    return [*guardrails, *(key for key in moments if wanted.issuperset(key.partition(":")[2].split("*")))]

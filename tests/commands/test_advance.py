@@ -100,7 +100,8 @@ def test_returning_units_count_once_and_a_harmful_challenger_is_withdrawn(spark,
     shop.serve(0.4, days=3)
     second = advance(config, spark)
     statistics = json.loads(Path(second.decision).read_text())["evidence"]["statistics"]
-    assert (second.action, statistics["rows"], statistics["units"]) == ("challenger", 4 * first.rows, first.rows)
+    assert first.rows == 0 and 350 < (units := statistics["units"]) < 550  # the gate fold's
+    assert (second.action, statistics["rows"], statistics["units"]) == ("challenger", 3 * units, units)
     assert advance(config, spark).action == "waiting"
     shop.serve(-0.3, test=OnlineTest.start(config, shop.uniform))
     withdrawn = advance(config, spark)

@@ -75,7 +75,8 @@ class Trials:
             settings_key=self._settings_key,
             restarts=bool(log.settings.unit),
             # An earlier decision that read these rows is why this candidate exists, so they would not be fresh.
-            has_gate_fold=not (previous or earlier_attempts(job.store, gate_sketch(log), "")),
+            # And where units come back, their old days would hide what their new days share.
+            has_gate_fold=not (previous or log.settings.unit or earlier_attempts(job.store, gate_sketch(log), "")),
         )
         units = sizes["select"].units * (
             1 if trial.restarts else days * trial.rows_per_day / max(1, sizes["select"].rows)

@@ -61,7 +61,5 @@ def of_unseen_units(log: Log, trial: Trial) -> Log:
     seen = log.frame.where(~is_new & ~in_gate).select("unit").distinct()
     new = log.frame.where(is_new)
     if new.join(seen, "unit", "left_semi").count() > RETURNING_SHARE * new.count():
-        return log.where(in_gate & (is_new | F.lit(trial.has_gate_fold)))
-    return replace(
-        log, frame=log.frame.where(is_new | (in_gate & F.lit(trial.has_gate_fold))).join(seen, "unit", "left_anti")
-    )
+        return log.where(in_gate & is_new)
+    return replace(log, frame=new.join(seen, "unit", "left_anti"))

@@ -21,7 +21,9 @@ STRAY_SHARE = 0.01
 def logger_rules(evidence: Evidence) -> Iterator[Rule]:
     if not has_days(evidence) or _champion_logs_now(evidence):
         return
-    for required in (one for one in requirements(evidence) if one.is_main and one.comparison.reference == "logger"):
+    for required in (
+        one for one in requirements(evidence) if not one.is_segment and one.comparison.reference == "logger"
+    ):
         days = Days(evidence.plan, evidence.statistics, required.comparison)
         if latest := days.latest_logger():
             yield _over_the_latest(required, latest, _lower_since(required, evidence, days, latest))
@@ -42,9 +44,15 @@ def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float |
         if latest.first_day is None
         else f"The logger, or the lift, changed on {date_of(latest.first_day)}. Since then"
     )
-    found = "there are too few rows or days to judge." if lower is None else f"the lift is at least {lower:.4g}."
+    found = (
+        "there are too few rows or days to judge."
+        if lower is None
+        else f"the {required.subject} is at least {lower:.4g}."
+    )
     passed = lower is not None and lower > required.limit
-    return rule("lift_lately", passed, "inconclusive", f"{rows}, {found}", lower, required.limit, "asymptotic")
+    return rule(
+        f"{required.check}_lately", passed, "inconclusive", f"{rows}, {found}", lower, required.limit, "asymptotic"
+    )
 
 
 def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> float | None:
