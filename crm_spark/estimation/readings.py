@@ -1,5 +1,6 @@
 """Ways to read a lift from some rows' totals, each of which stays sober under one flaw of the log."""
 
+import math
 from dataclasses import dataclass, replace
 
 from .estimators import Estimators
@@ -49,7 +50,11 @@ def despite_rounding(whole: Estimators, comparison: Comparison) -> Reading:
     if comparison is not over_logger:
         theirs = max(LEAST_NORMALISER, ours - statistics.average(SHIFT))
         paired = _centred(whole, comparison, lift_terms(comparison)[0], (statistics.average(gain) + logged) / ours)
-        return Reading({term: factor / theirs for term, factor in paired.terms.items()}, 0.0, max(1.0, theirs / ours))
+        reading = Reading({term: factor / theirs for term, factor in paired.terms.items()})
+        # The champion's own value is lower by the lift, so its weights add at most this much noise.
+        lift, noise = reading.of(statistics), statistics.mean({WEIGHT: 1, SHIFT: -1}).variance or 0.0
+        added = abs(lift.value) / theirs * math.sqrt(noise / lift.variance) if lift.variance else 0.0
+        return replace(reading, widening=max(1.0, theirs / ours) + added)
     term: str = gain
     # A reward model's levels may stay, for their power, if they were taken off every weight in full.
     level = statistics.sums.get(f"level:{comparison.key}")

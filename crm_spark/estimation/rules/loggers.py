@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..days import Days, LatestLogger, date_of
 from ..estimators import Estimators, quantile
+from ..normal import unseen_events
 from ..readings import Reading, readings
 from ..statistics import DAY, LATEST
 from ..terms import STRAYED
@@ -26,7 +27,9 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
     ):
         days = Days(evidence.plan, evidence.statistics, required.comparison)
         if latest := days.latest_logger():
-            yield _over_the_latest(required, latest, _lower_since(required, evidence, days, latest))
+            lower = _lower_since(required, evidence, days, latest)
+            allowance = 0.0 if lower is None else _for_missing_rows(required, evidence, latest)
+            yield _over_the_latest(required, latest, None if lower is None else lower - allowance)
 
 
 def _champion_logs_now(evidence: Evidence) -> bool:
@@ -53,6 +56,15 @@ def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float |
     return rule(
         f"{required.check}_lately", passed, "inconclusive", f"{rows}, {found}", lower, required.limit, "asymptotic"
     )
+
+
+def _for_missing_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
+    """No exact bound covers these rows alone, and a normal one cannot see the few costly ones that they may lack."""
+    comparison, alpha = required.comparison, evidence.alpha_of_a_look
+    rows = latest.statistics.model_copy(update={"maxima": evidence.statistics.maxima})
+    actions = math.log(1 / alpha) * comparison.most_lost / rows.units if comparison.control else 0.0
+    events = unseen_events(Estimators(evidence.plan, rows), alpha) if comparison.outcome else 0.0
+    return evidence.plan.outcomes[comparison.outcome].span * max(actions, events)
 
 
 def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> float | None:
