@@ -90,7 +90,9 @@ def test_a_guardrail_is_read_by_the_unit_and_by_the_row(spark, configure, tmp_pa
     log = pd.DataFrame({"user": user, "arm": np.where(user % 2, "challenger", "control"), "item": "hat", "p": 1.0})
     log = log.assign(click=rng.integers(0, 2, len(log)), complaint=rng.integers(0, 2, len(log)))
     log.to_parquet(path := tmp_path / "log.parquet")
-    config = configure(path, {"gate": {"guardrails": [{"column": "complaint", "kind": "loss"}]}}, unit="user")
+    config = configure(
+        path, {"gate": {"guardrails": [{"column": "complaint", "kind": "loss", "margin": 0}]}}, unit="user"
+    )
     with open_job(config, spark, None, None) as job:
         design = design_for(job.log.outcomes, (0.0,), OnlinePlan(looks=1), 0.95, None)
         by_row = read_out(design, online_totals(job.log, Online(), design)).lifts[-1]
