@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..days import Days, LatestLogger, date_of
 from ..estimators import Estimators, quantile
-from ..normal import unseen_events
+from ..normal import normal_interval, unseen_events
 from ..readings import Reading, readings
 from ..statistics import DAY, LATEST
 from ..terms import STRAYED
@@ -27,9 +27,10 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
     ):
         days = Days(evidence.plan, evidence.statistics, required.comparison)
         if latest := days.latest_logger():
-            lower = _lower_since(required, evidence, days, latest)
-            allowance = 0.0 if lower is None else _for_missing_rows(required, evidence, latest)
-            yield _over_the_latest(required, latest, None if lower is None else lower - allowance)
+            if (lower := _lower_since(required, evidence, days, latest)) is not None:
+                lower -= _for_missing_rows(required, evidence, latest)
+                lower = min(lower, _from_all_rows(required, evidence, latest))
+            yield _over_the_latest(required, latest, lower)
 
 
 def _champion_logs_now(evidence: Evidence) -> bool:
@@ -62,9 +63,21 @@ def _for_missing_rows(required: Requirement, evidence: Evidence, latest: LatestL
     """No exact bound covers these rows alone, and a normal one cannot see the few costly ones that they may lack."""
     comparison, alpha = required.comparison, evidence.alpha_of_a_look
     rows = latest.statistics.model_copy(update={"maxima": evidence.statistics.maxima})
-    actions = math.log(1 / alpha) * comparison.most_lost / rows.units if comparison.control else 0.0
+    actions = math.log(1 / alpha) * comparison.most_lost / rows.units
     events = unseen_events(Estimators(evidence.plan, rows), alpha) if comparison.outcome else 0.0
     return evidence.plan.outcomes[comparison.outcome].span * max(actions, events)
+
+
+def _from_all_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
+    """A normal bound misses the harm of an action that the latest logger has dropped, but earlier rows show it."""
+    comparison, alpha = required.comparison, evidence.alpha_of_a_look
+    if not (required.asymptotic and comparison.outcome):
+        return math.inf
+    whole, units = Estimators(evidence.plan, evidence.statistics), latest.statistics.units
+    mean = Estimators(evidence.plan, latest.statistics).logged_reward(comparison.outcome)
+    highest = mean + quantile(1 - alpha, units) * math.sqrt(max(0.0, mean * (1 - mean)) / units)
+    improved = evidence.plan.outcomes[comparison.outcome].span * (highest - whole.logged_reward(comparison.outcome))
+    return normal_interval(whole, comparison, alpha)[0] - improved
 
 
 def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> float | None:
