@@ -13,7 +13,7 @@ from .estimators.costs import SPENT
 from .plan import Plan
 from .rows import Array, Namespace, Rows, Term
 from .stakes import excess_terms, level_of, stake, stake_name
-from .statistics import BUCKET, pair_name
+from .statistics import BUCKET, LATEST, pair_name
 from .wealth import EXACT_BETS
 
 WEIGHT_EDGES = (0.1, 0.5, 2.0, 5.0, 10.0, 30.0, 100.0, 1000.0)
@@ -120,10 +120,15 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
 
 def kept_in(table: str, plan: Plan, totals: Collection[str]) -> list[str]:
     """Which of the totals a table stores."""
+    stakes = [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
     if table == BUCKET:
-        return [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
+        return stakes
     lifts = [term for one in plan.comparisons for term in (*lift_terms(one), stake_name(one))]
     wanted = {*lifts, *_day_terms(plan), REWARD, "size"}
     moments = (key for key in totals if key.startswith(("mean:", "product:")))
     guardrails = [key for key in totals if key.startswith("reward:")]
-    return [*guardrails, *(key for key in moments if wanted.issuperset(key.partition(":")[2].split("*")))]
+    return [
+        *(stakes if table == LATEST else ()),
+        *guardrails,
+        *(key for key in moments if wanted.issuperset(key.partition(":")[2].split("*"))),
+    ]

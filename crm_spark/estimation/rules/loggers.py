@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..betting import lift_lower_bound
 from ..days import Days, LatestLogger, date_of
 from ..estimators import Estimators, quantile
-from ..normal import normal_interval, unseen_events
+from ..normal import unseen_events
 from ..readings import Reading, readings
 from ..statistics import DAY, LATEST
 from ..terms import STRAYED
@@ -28,9 +29,10 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
         days = Days(evidence.plan, evidence.statistics, required.comparison)
         if latest := days.latest_logger():
             if (lower := _lower_since(required, evidence, days, latest)) is not None:
-                lower -= _for_missing_rows(required, evidence, latest)
-                lower = min(lower, _from_all_rows(required, evidence, latest))
+                lower = _despite_missing_rows(required, evidence, latest, lower)
             yield _over_the_latest(required, latest, lower)
+            if required.asymptotic and required.comparison.outcome and latest.statistics.units:
+                yield _from_all_rows(required, evidence, latest)
 
 
 def _champion_logs_now(evidence: Evidence) -> bool:
@@ -59,25 +61,29 @@ def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float |
     )
 
 
-def _for_missing_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
-    """No exact bound covers these rows alone, and a normal one cannot see the few costly ones that they may lack."""
-    comparison, alpha = required.comparison, evidence.alpha_of_a_look
+def _despite_missing_rows(required: Requirement, evidence: Evidence, latest: LatestLogger, normal: float) -> float:
+    """A normal bound cannot see the few costly rows that a log may lack. Only named rows have their own wealth."""
+    plan, comparison, alpha = evidence.plan, required.comparison, evidence.alpha_of_a_look
     rows = latest.statistics.model_copy(update={"maxima": evidence.statistics.maxima})
+    if latest.first_day is None and not required.asymptotic:
+        fixed_bets = plan.model_copy(update={"betting": "averaged"})
+        return min(normal, lift_lower_bound(fixed_bets, rows, comparison, alpha))
     actions = math.log(1 / alpha) * comparison.most_lost / rows.units
-    events = unseen_events(Estimators(evidence.plan, rows), alpha) if comparison.outcome else 0.0
-    return evidence.plan.outcomes[comparison.outcome].span * max(actions, events)
+    events = unseen_events(Estimators(plan, rows), alpha) if comparison.outcome else 0.0
+    return normal - plan.outcomes[comparison.outcome].span * max(actions, events)
 
 
-def _from_all_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
+def _from_all_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> Rule:
     """A normal bound misses the harm of an action that the latest logger has dropped, but earlier rows show it."""
-    comparison, alpha = required.comparison, evidence.alpha_of_a_look
-    if not (required.asymptotic and comparison.outcome):
-        return math.inf
-    whole, units = Estimators(evidence.plan, evidence.statistics), latest.statistics.units
-    mean = Estimators(evidence.plan, latest.statistics).logged_reward(comparison.outcome)
-    highest = mean + quantile(1 - alpha, units) * math.sqrt(max(0.0, mean * (1 - mean)) / units)
-    improved = evidence.plan.outcomes[comparison.outcome].span * (highest - whole.logged_reward(comparison.outcome))
-    return normal_interval(whole, comparison, alpha)[0] - improved
+    plan, outcome = evidence.plan, required.comparison.outcome
+    whole, own = Estimators(plan, evidence.statistics), Estimators(plan, latest.statistics)
+    improved = plan.outcomes[outcome].span * (own.logged_reward(outcome) - whole.logged_reward(outcome))
+    lift = (whole.steady_lift(required.comparison).value or 0.0) - improved
+    message = (
+        f"Judged from all rows against the latest logger's own mean, the {required.subject} is about {lift:.4g}. "
+        "A rate that has changed for every action moves this too."
+    )
+    return rule(f"{required.check}_overall", lift > required.limit, "inconclusive", message, lift, required.limit)
 
 
 def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> float | None:
