@@ -28,7 +28,7 @@ OBSTACLES = {
         "The lift is not shown over the latest logger. Train on its rows, and log more of its days. If logs.logger "
         "changes every day or two, give it a name that lasts."
     ),
-    "guardrail_overall": "A guardrail's rate has changed with the logger. Judge the policy on rows from after that.",
+    "guardrail_earlier": "A guardrail's rate has changed with the logger. Judge the policy on rows from after that.",
     "guardrail_lately": "A guardrail is not shown to hold against the latest logger. Log more of its days.",
 }
 # Another bound is named where it would need this many times fewer rows.

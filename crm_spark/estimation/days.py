@@ -45,6 +45,7 @@ class LatestLogger:
     statistics: Statistics
     days: Table  # the totals of its own rows
     other_days: list[dict[str, float]]  # on which it logged nothing
+    other_rows: Statistics
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,18 @@ class Days:
         if 0 in named:
             own = self.statistics.tables.get(LATEST_DAY, {})
             rows = _statistics([named[1]]) if own else Statistics()
-            return LatestLogger(None, rows, own, [table[day] for day in table if day not in own])
+            return LatestLogger(
+                None, rows, own, [table[day] for day in table if day not in own], _statistics([named[0]])
+            )
         days = every_day = sorted(table)
         while step := self._step([table[day] for day in days], has_changed=days != every_day):
             days = days[step:]
         if days == every_day:
             return None
         since, before = [table[day] for day in days], [table[day] for day in every_day[: -len(days)]]
-        return LatestLogger(days[0], _statistics(since), dict(zip(days, since, strict=True)), before)
+        return LatestLogger(
+            days[0], _statistics(since), dict(zip(days, since, strict=True)), before, _statistics(before)
+        )
 
     def _step(self, entries: Sequence[Mapping[str, float]], has_changed: bool) -> int:
         """The number of days before the clearest change, or 0.

@@ -31,8 +31,13 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
             if (lower := _lower_since(required, evidence, days, latest)) is not None:
                 lower = _despite_missing_rows(required, evidence, latest, lower)
             yield _over_the_latest(required, latest, lower)
-            if required.asymptotic and required.comparison.outcome and latest.statistics.units:
-                yield _from_all_rows(required, evidence, latest)
+            if (
+                required.asymptotic
+                and required.comparison.outcome
+                and latest.statistics.units
+                and latest.other_rows.units > 1
+            ):
+                yield _from_earlier_rows(required, evidence, latest)
 
 
 def _champion_logs_now(evidence: Evidence) -> bool:
@@ -73,17 +78,19 @@ def _despite_missing_rows(required: Requirement, evidence: Evidence, latest: Lat
     return normal - plan.outcomes[comparison.outcome].span * max(actions, events)
 
 
-def _from_all_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> Rule:
+def _from_earlier_rows(required: Requirement, evidence: Evidence, latest: LatestLogger) -> Rule:
     """A normal bound misses the harm of an action that the latest logger has dropped, but earlier rows show it."""
     plan, outcome = evidence.plan, required.comparison.outcome
-    whole, own = Estimators(plan, evidence.statistics), Estimators(plan, latest.statistics)
-    improved = plan.outcomes[outcome].span * (own.logged_reward(outcome) - whole.logged_reward(outcome))
-    lift = (whole.steady_lift(required.comparison).value or 0.0) - improved
+    earlier, own = Estimators(plan, latest.other_rows), Estimators(plan, latest.statistics)
+    improved = plan.outcomes[outcome].span * (own.logged_reward(outcome) - earlier.logged_reward(outcome))
+    found = earlier.steady_lift(required.comparison)
+    # A few earlier rows must not block a policy by their noise.
+    lift = (found.value or 0.0) - improved + (found.stderr or 0.0)
     message = (
-        f"Judged from all rows against the latest logger's own mean, the {required.subject} is about {lift:.4g}. "
-        "A rate that has changed for every action moves this too."
+        f"Judged from the earlier loggers' rows against the latest one's mean, the {required.subject} is about "
+        f"{lift:.4g} at best. A rate that has changed for every action moves this too."
     )
-    return rule(f"{required.check}_overall", lift > required.limit, "inconclusive", message, lift, required.limit)
+    return rule(f"{required.check}_earlier", lift > required.limit, "inconclusive", message, lift, required.limit)
 
 
 def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> float | None:
