@@ -24,6 +24,8 @@ from crm_spark.estimation.trials import alpha_for, with_look
 NULL, BETTER = ({world.name: world for world in worlds} for worlds in (NULL_WORLDS, BETTER_WORLDS))
 # A normal test errs far more often than 5% in these.
 TRAPS = ("rare bad action", "missing support", "effects that vary by day", "the logger improved on day 10 of 14")
+# Only a safeguard covers these.
+UNGUARANTEED = ("complaints on an action that the latest logger dropped",)
 
 
 @pytest.mark.parametrize("name", NULL)
@@ -31,7 +33,7 @@ def test_a_policy_that_is_no_better_is_seldom_promoted(name):
     """Of 30 logs, a gate at exactly 5% would promote over 5 once in 300 seeds."""
     normal, ours, _ = promotion_rates(NULL[name], logs=30)
     assert NULL[name].room < 2e-5
-    assert ours <= 5 / 30
+    assert ours <= (10 if name in UNGUARANTEED else 5) / 30
     assert normal > 0.3 or name not in TRAPS
 
 
@@ -180,3 +182,15 @@ def test_a_reward_models_levels_do_not_stand_in_for_rows_of_an_unknown_logger():
         statistics = statistics_of(plan, replace(log.rows(plan), is_known=is_known), copies=log.copies)
         terms.append(next(iter(despite_rounding(Estimators(plan, statistics), plan.comparisons[0]).terms)))
     assert [term.partition(":")[0] for term in terms] == ["controlled", "gain"]
+
+
+def test_a_few_rows_that_match_the_champion_do_not_make_it_the_latest_logger():
+    world = replace(NULL["a named logger that mends the champion in 1% of rows"], units=3 * 10**6)
+    evidence = gate_evidence(world, world.units, np.random.default_rng(0))[0]
+    tables, passed = evidence.statistics.tables, []
+    for rows in (100, 10**5):
+        matching = {name: one * rows / tables[LATEST][0]["units"] for name, one in tables[LATEST][0].items()}
+        statistics = evidence.statistics.model_copy(update={"tables": tables | {LATEST: {0: matching, 1: matching}}})
+        findings = judge(evidence.model_copy(update={"statistics": statistics})).findings
+        passed += [rule.passed for rule in findings if rule.check == "lift_lately"]
+    assert passed == [False, True]

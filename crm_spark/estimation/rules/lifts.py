@@ -19,7 +19,7 @@ def lift_rules(evidence: Evidence) -> Iterator[Rule]:
             message = f"There are {required.statistics.rows} rows for the {required.subject}: too few to judge."
             yield rule(required.check, False, "inconclusive", message, None, required.limit)
             continue
-        yield _bound_rule(required, evidence)
+        yield bound_rule(required, evidence)
         yield _harm_rule(required, evidence)
 
 
@@ -28,7 +28,7 @@ def second_opinion_rules(evidence: Evidence) -> Iterator[Rule]:
         yield from _second_opinions(required, evidence)
 
 
-def _bound_rule(required: Requirement, evidence: Evidence) -> Rule:
+def bound_rule(required: Requirement, evidence: Evidence) -> Rule:
     plan, statistics, comparison, limit = evidence.plan, required.statistics, required.comparison, required.limit
     estimators, alpha, span = (
         Estimators(plan, statistics),

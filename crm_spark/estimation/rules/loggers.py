@@ -8,12 +8,13 @@ from ..betting import lift_lower_bound
 from ..days import Days, LatestLogger, date_of
 from ..estimators import Estimators, quantile
 from ..normal import unseen_events
-from ..readings import Reading, readings
-from ..statistics import DAY, LATEST
+from ..readings import Reading, despite_rounding, readings
+from ..statistics import DAY
 from ..terms import STRAYED
 from .base import Evidence, Rule, rule
 from .data import usable_ess
 from .days import ENOUGH_PERIODS, FEWEST_TRIAL_DAYS, has_days, last_trained_day, lower_across
+from .lifts import bound_rule
 from .requirements import Requirement, requirements
 
 # Two policies that explore alike give many rows the same propensity, so nearly all must match.
@@ -21,32 +22,45 @@ STRAY_SHARE = 0.01
 
 
 def logger_rules(evidence: Evidence) -> Iterator[Rule]:
-    if not has_days(evidence) or _champion_logs_now(evidence):
-        return
-    for required in (
-        one for one in requirements(evidence) if not one.is_segment and one.comparison.reference == "logger"
-    ):
-        days = Days(evidence.plan, evidence.statistics, required.comparison)
-        if latest := days.latest_logger():
-            if (lower := _lower_since(required, evidence, days, latest)) is not None:
-                lower = _despite_missing_rows(required, evidence, latest, lower)
-            yield _over_the_latest(required, latest, lower)
-            if (
-                required.asymptotic
-                and required.comparison.outcome
-                and latest.statistics.units
-                and latest.other_rows.units > 1
-            ):
-                yield _from_earlier_rows(required, evidence, latest)
+    whole = [one for one in requirements(evidence) if has_days(evidence) and not one.is_segment]
+    over_champion = {one.comparison.outcome: one for one in whole if one.comparison.reference == "champion"}
+    for required in (one for one in whole if one.comparison.reference == "logger"):
+        days, paired = (
+            Days(evidence.plan, evidence.statistics, required.comparison),
+            over_champion.get(required.comparison.outcome),
+        )
+        if (latest := days.latest_logger()) is None:
+            continue
+        if paired and _is_like_the_champion(evidence, latest):
+            if latest.first_day is None:
+                yield _over_the_latest(required, latest, _through_the_champion(paired, evidence, latest))
+            continue
+        if (lower := _lower_since(required, evidence, days, latest)) is not None:
+            lower = _despite_missing_rows(required, evidence, latest, lower)
+        yield _over_the_latest(required, latest, lower)
+        if (
+            required.asymptotic
+            and required.comparison.outcome
+            and latest.statistics.units
+            and latest.other_rows.units > 1
+        ):
+            yield _from_earlier_rows(required, evidence, latest)
 
 
-def _champion_logs_now(evidence: Evidence) -> bool:
-    """Then the comparison with it, on every row, is the one with the latest logger."""
-    table, named = evidence.statistics.tables[DAY], evidence.statistics.tables.get(LATEST, {})
-    if named:
-        return named.get(1, {}).get(f"mean:{STRAYED}") == 0
-    last = table[max(table)]
+def _is_like_the_champion(evidence: Evidence, latest: LatestLogger) -> bool:
+    """Then the comparison with it, on every row, stands for the one with the latest logger."""
+    if latest.first_day is None:
+        return latest.statistics.means.get(STRAYED) == 0
+    last = latest.days[max(latest.days)]
     return last.get(f"mean:{STRAYED}", math.inf) <= STRAY_SHARE * last.get("mean:size", last["units"])
+
+
+def _through_the_champion(paired: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
+    """Rows that all match the champion can still hide a rare context in which their logger does better."""
+    hidden = math.log(1 / evidence.alpha_of_a_look) * (evidence.plan.unit_cap or 1.0) / latest.statistics.weight
+    return (bound_rule(paired, evidence).observed or 0.0) - evidence.plan.outcomes[
+        paired.comparison.outcome
+    ].span * hidden
 
 
 def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float | None) -> Rule:
@@ -82,10 +96,11 @@ def _from_earlier_rows(required: Requirement, evidence: Evidence, latest: Latest
     """A normal bound misses the harm of an action that the latest logger has dropped, but earlier rows show it."""
     plan, outcome = evidence.plan, required.comparison.outcome
     earlier, own = Estimators(plan, latest.other_rows), Estimators(plan, latest.statistics)
-    improved = plan.outcomes[outcome].span * (own.logged_reward(outcome) - earlier.logged_reward(outcome))
-    found = earlier.steady_lift(required.comparison)
-    # A few earlier rows must not block a policy by their noise.
-    lift = (found.value or 0.0) - improved + (found.stderr or 0.0)
+    span, rate = plan.outcomes[outcome].span, own.logged_reward(outcome)
+    snips = despite_rounding(earlier, required.comparison).of(latest.other_rows).value
+    # A harmless policy's noise is allowed for, so that a few earlier rows do not block it.
+    noise = math.sqrt(max(0.0, rate * (1 - rate)) * (1 / max(1.0, usable_ess(earlier)) + 1 / latest.statistics.units))
+    lift = snips + span * (earlier.logged_reward(outcome) - rate + noise)
     message = (
         f"Judged from the earlier loggers' rows against the latest one's mean, the {required.subject} is about "
         f"{lift:.4g} at best. A rate that has changed for every action moves this too."
