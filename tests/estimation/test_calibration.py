@@ -18,7 +18,7 @@ from crm_spark.estimation.normal import unseen_events
 from crm_spark.estimation.readings import despite_rounding
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Look, Trial
-from crm_spark.estimation.statistics import DAY, LATEST, LATEST_DAY, Statistics
+from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, LATEST_DAY, Statistics
 from crm_spark.estimation.trials import alpha_for, with_look
 
 NULL, BETTER = ({world.name: world for world in worlds} for worlds in (NULL_WORLDS, BETTER_WORLDS))
@@ -194,3 +194,16 @@ def test_a_few_rows_that_match_the_champion_do_not_make_it_the_latest_logger():
         findings = judge(evidence.model_copy(update={"statistics": statistics})).findings
         passed += [rule.passed for rule in findings if rule.check == "lift_lately"]
     assert passed == [False, True]
+
+
+def test_a_unit_beyond_the_cap_is_one_chance_to_differ_from_the_champion():
+    world = replace(NULL["champion as good"], kinds=(Kind(1.0, 20),), settings=(("max_unit_weight", 1),), days=1)
+    evidence, log = gate_evidence(world, 1000, np.random.default_rng(0))
+    rows, is_latest = log.rows(evidence.plan), (log.unit < 100) * 1
+    rows = replace(rows, champion_ratio=np.where(is_latest, 1.0, rows.champion_ratio))
+    keys = {BUCKET: log.bucket, DAY: is_latest, LATEST: is_latest, LATEST_DAY: 1 + 0 * is_latest}
+    statistics = statistics_of(evidence.plan, rows, log.unit, keys)
+    found = {
+        rule.check: rule.observed for rule in judge(evidence.model_copy(update={"statistics": statistics})).findings
+    }
+    assert found["champion_lift"] - found["lift_lately"] == pytest.approx(np.log(20) / 100)

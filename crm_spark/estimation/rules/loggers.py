@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..betting import lift_lower_bound
 from ..days import Days, LatestLogger, date_of
 from ..estimators import Estimators, quantile
+from ..estimators.base import WEIGHT
 from ..normal import unseen_events
 from ..readings import Reading, despite_rounding, readings
 from ..statistics import DAY
@@ -19,6 +20,7 @@ from .requirements import Requirement, requirements
 
 # Two policies that explore alike give many rows the same propensity, so nearly all must match.
 STRAY_SHARE = 0.01
+LIKE_THE_CHAMPION = "The latest logger's rows all match the champion. Allowing for contexts that they lack"
 
 
 def logger_rules(evidence: Evidence) -> Iterator[Rule]:
@@ -33,7 +35,9 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
             continue
         if paired and _is_like_the_champion(evidence, latest):
             if latest.first_day is None:
-                yield _over_the_latest(required, latest, _through_the_champion(paired, evidence, latest))
+                yield _over_the_latest(
+                    required, latest, _through_the_champion(paired, evidence, latest), LIKE_THE_CHAMPION
+                )
             continue
         if (lower := _lower_since(required, evidence, days, latest)) is not None:
             lower = _despite_missing_rows(required, evidence, latest, lower)
@@ -57,14 +61,14 @@ def _is_like_the_champion(evidence: Evidence, latest: LatestLogger) -> bool:
 
 def _through_the_champion(paired: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
     """Rows that all match the champion can still hide a rare context in which their logger does better."""
-    hidden = math.log(1 / evidence.alpha_of_a_look) * (evidence.plan.unit_cap or 1.0) / latest.statistics.weight
+    hidden = math.log(1 / evidence.alpha_of_a_look) / latest.statistics.sums.get("share", latest.statistics.units)
     return (bound_rule(paired, evidence).observed or 0.0) - evidence.plan.outcomes[
         paired.comparison.outcome
     ].span * hidden
 
 
-def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float | None) -> Rule:
-    rows = (
+def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float | None, rows: str = "") -> Rule:
+    rows = rows or (
         "Several policies logged these rows. On the latest one's"
         if latest.first_day is None
         else f"The logger, or the lift, changed on {date_of(latest.first_day)}. Since then"
@@ -100,7 +104,8 @@ def _from_earlier_rows(required: Requirement, evidence: Evidence, latest: Latest
     snips = despite_rounding(earlier, required.comparison).of(latest.other_rows).value
     # A harmless policy's noise is allowed for, so that a few earlier rows do not block it.
     noise = math.sqrt(max(0.0, rate * (1 - rate)) * (1 / max(1.0, usable_ess(earlier)) + 1 / latest.statistics.units))
-    lift = snips + span * (earlier.logged_reward(outcome) - rate + noise)
+    shown = min(1.0, latest.other_rows.average(WEIGHT))  # the share of the policy's choices that those rows speak of
+    lift = shown * (snips + span * (earlier.logged_reward(outcome) - rate + noise))
     message = (
         f"Judged from the earlier loggers' rows against the latest one's mean, the {required.subject} is about "
         f"{lift:.4g} at best. A rate that has changed for every action moves this too."
