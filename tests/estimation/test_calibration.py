@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from benchmarks.calibration.gates import gate_evidence, promotion_rates
-from benchmarks.calibration.simulation import Kind
+from benchmarks.calibration.simulation import Kind, World
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
 from crm_spark.estimation.days import Days
@@ -207,3 +207,11 @@ def test_a_unit_beyond_the_cap_is_one_chance_to_differ_from_the_champion():
         rule.check: rule.observed for rule in judge(evidence.model_copy(update={"statistics": statistics})).findings
     }
     assert found["champion_lift"] - found["lift_lately"] == pytest.approx(np.log(20) / 100)
+
+
+def test_rounding_that_brings_a_noisy_actions_weight_to_1_does_not_hide_its_noise():
+    world = World("", (0.5, 0.5), (0.49, 0.51), (0.5, 0.0), 20_000, understated=0.02, settings=(("min_lift", -0.005),))
+    evidence = gate_evidence(world, world.units, np.random.default_rng(0))[0]
+    reading = despite_rounding(Estimators(evidence.plan, evidence.statistics), evidence.plan.comparisons[0])
+    # Of (w / S − 1) (r − β), which is ±0.02 times the centred reward.
+    assert reading.of(evidence.statistics).variance >= 0.95 * 0.02**2 * 0.25 * 0.75 / 20_000

@@ -58,7 +58,8 @@ def _protected(protected: Protected, evidence: Evidence) -> Iterator[tuple[str, 
         # The config holds 1 as text, and a column of fractions spells it 1.0.
         named = [pair for pair in found if wanted is None or spelled(pair[0]) in (wanted, f"{wanted}.0")]
         yield from (
-            (segment_label(value), rows) for value, rows in named or ([(wanted, Statistics())] if wanted else [])
+            (segment_label(value), rows)
+            for value, rows in named or ([] if wanted is None else [(wanted, Statistics())])
         )
 
 
