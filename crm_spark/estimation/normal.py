@@ -36,9 +36,8 @@ def normal_interval(
 
 def unseen_events(estimators: Estimators, alpha: float) -> float:
     """The "rule of three" on [0, 1]: a log may lack this many events, each with the largest weight."""
-    statistics, unevenness = estimators.statistics, 1.0
-    if "size" in statistics.means and statistics.rows == statistics.units:  # of the row weights
-        unevenness += statistics.comoments["size*size"] / statistics.units / statistics.means["size"] ** 2
+    statistics = estimators.statistics
+    unevenness = statistics.unevenness if statistics.rows == statistics.units else 1.0  # of the row weights
     unit_ess = max(1.0, estimators.unit_ess())
     together = max(1.0, estimators.ess() / unit_ess)  # where a unit keeps its action, its rows go missing together
     heaviest = max(1.0, statistics.maxima["w"]) * unevenness * together / statistics.rows

@@ -64,7 +64,7 @@ def despite_rounding(whole: Estimators, comparison: Comparison) -> Reading:
     # The noise is that of weights divided by their mean, which differ from these by at most this much.
     rate, variance = whole.logged_reward(outcome), centred.of(statistics).variance
     of_reward = whole.plan.outcomes[outcome].span ** 2 * max(0.0, rate * (1 - rate)) / statistics.units
-    added = abs(1 - 1 / ours) * math.sqrt(of_reward / variance) if variance else 0.0
+    added = abs(1 - 1 / ours) * math.sqrt(of_reward * statistics.unevenness / variance) if variance else 0.0
     return replace(centred, widening=max(1.0, 1 / ours) + added)
 
 

@@ -75,6 +75,11 @@ class Statistics(Record):
         """The sum of the row weights."""
         return self.units * self.means.get("size", 1.0)
 
+    @property
+    def unevenness(self) -> float:
+        """Kish's factor: by how much units of unequal size can raise a mean's variance."""
+        return 1 + self.comoments.get("size*size", 0.0) / self.units / self.means.get("size", 1.0) ** 2
+
     def average(self, term: str) -> float:
         """The weighted mean over rows."""
         return self.means[term] / self.means.get("size", 1.0)

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from benchmarks.calibration.gates import gate_evidence, promotion_rates
-from benchmarks.calibration.simulation import Kind, World
+from benchmarks.calibration.simulation import Kind
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
 from crm_spark.estimation.days import Days
@@ -15,7 +15,9 @@ from crm_spark.estimation.decision import judge
 from crm_spark.estimation.estimators import Estimators
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.normal import unseen_events
+from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.readings import despite_rounding
+from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Look, Trial
 from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, LATEST_DAY, Statistics
@@ -209,9 +211,13 @@ def test_a_unit_beyond_the_cap_is_one_chance_to_differ_from_the_champion():
     assert found["champion_lift"] - found["lift_lately"] == pytest.approx(np.log(20) / 100)
 
 
-def test_rounding_that_brings_a_noisy_actions_weight_to_1_does_not_hide_its_noise():
-    world = World("", (0.5, 0.5), (0.49, 0.51), (0.5, 0.0), 20_000, understated=0.02, settings=(("min_lift", -0.005),))
-    evidence = gate_evidence(world, world.units, np.random.default_rng(0))[0]
-    reading = despite_rounding(Estimators(evidence.plan, evidence.statistics), evidence.plan.comparisons[0])
-    # Of (w / S − 1) (r − β), which is ±0.02 times the centred reward.
-    assert reading.of(evidence.statistics).variance >= 0.95 * 0.02**2 * 0.25 * 0.75 / 20_000
+@pytest.mark.parametrize("heaviest", [1.0, 100.0])
+def test_rounding_that_brings_a_noisy_actions_weight_to_1_does_not_hide_its_noise(heaviest):
+    rng, plan = np.random.default_rng(0), Plan(unit_cap=heaviest)
+    action, weight = rng.integers(0, 2, 20_000), np.where(rng.random(20_000) < 0.02, heaviest, 1.0)
+    ratio, reward = np.array([0.49, 0.51])[action] / 0.49, (rng.random(20_000) < 0.5) * (1.0 - action)
+    statistics = statistics_of(plan, Rows(ratio=ratio, rewards=(reward,), weight=weight))
+    found = despite_rounding(Estimators(plan, statistics), plan.comparisons[0]).of(statistics)
+    terms = (ratio / np.average(ratio, weights=weight) - 1) * (reward - np.average(reward, weights=ratio * weight))
+    noise = np.square(weight * (terms - np.average(terms, weights=weight))).sum() / weight.sum() ** 2
+    assert noise <= found.variance <= 10 * noise
