@@ -47,6 +47,10 @@ class LatestLogger:
     other_days: list[dict[str, float]]  # on which it logged nothing
     other_rows: Statistics
 
+    @property
+    def is_named(self) -> bool:
+        return self.first_day is None
+
 
 @dataclass(frozen=True)
 class Days:

@@ -78,13 +78,14 @@ def unit_terms(xp: Any, design: Design, treated: Any, rewards: Sequence[Any]) ->
     return terms
 
 
-def total_terms(treated: Any, total: Any, rows: Any) -> dict[str, Any]:
-    """The same for each unit's total feedback, which has no known range."""
-    arms, figures = (
-        {"treated": treated, "control": 1 - treated},
-        {"total": total, "square": total * total, "rows": rows},
-    )
+def _by_arm(treated: Any, figures: Mapping[str, Any]) -> dict[str, Any]:
+    arms = {"treated": treated, "control": 1 - treated}
     return {f"{arm}_{name}": is_in * figure for arm, is_in in arms.items() for name, figure in figures.items()}
+
+
+def total_terms(treated: Any, total: Any, rows: Any) -> dict[str, Any]:
+    """What to add up for each unit's total feedback, which has no known range."""
+    return _by_arm(treated, {"total": total, "square": total * total, "rows": rows})
 
 
 def by_row_terms(treated: Any, rewards: Mapping[int, Any], rows: Any) -> dict[str, Any]:
@@ -93,8 +94,7 @@ def by_row_terms(treated: Any, rewards: Mapping[int, Any], rows: Any) -> dict[st
     for index, mean in rewards.items():
         total = mean * rows
         figures |= {f"sum{index}": total, f"sum{index}_count": total * rows, f"sum{index}_sum": total * total}
-    arms = {"treated": treated, "control": 1 - treated}
-    return {f"{arm}_{name}": is_in * figure for arm, is_in in arms.items() for name, figure in figures.items()}
+    return _by_arm(treated, figures)
 
 
 def total_outcome(outcome: Outcome, cap: float) -> Outcome:

@@ -11,7 +11,7 @@ from .stakes import stake_name
 from .statistics import Mean, Statistics
 from .terms import UNCONTROLLED
 
-LEAST_NORMALISER = 1e-9
+LEAST_DIVISOR = 1e-9
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ def despite_rounding(whole: Estimators, comparison: Comparison) -> Reading:
     statistics, control, outcome = whole.statistics, comparison.control, comparison.outcome
     over_logger = next(one for one in whole.plan.comparisons if (one.outcome, one.reference) == (outcome, "logger"))
     gain, logged = lift_terms(over_logger)[0], whole.logged_reward(outcome)
-    ours = max(LEAST_NORMALISER, statistics.average(WEIGHT))
+    ours = max(LEAST_DIVISOR, statistics.average(WEIGHT))
     if comparison is not over_logger:
-        theirs = max(LEAST_NORMALISER, ours - statistics.average(SHIFT))
+        theirs = max(LEAST_DIVISOR, ours - statistics.average(SHIFT))
         paired = _centred(whole, comparison, lift_terms(comparison)[0], (statistics.average(gain) + logged) / ours)
         reading = Reading({term: factor / theirs for term, factor in paired.terms.items()})
         # The champion's own value is lower by the lift, so its weights add at most this much noise.

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 
 from crm_spark.cluster.aggregation import Subject, aggregate
 from crm_spark.errors import ConfigError
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, LATEST_DAY, Cell
@@ -114,7 +115,7 @@ def measure(
 def _table_keys(log: Log, logger: Logger, plans: Mapping[str, Plan]) -> dict[str, Column]:
     keys = {BUCKET: bucket(log)} if any(plan.betting == "aimed" for plan in plans.values()) else {}
     if any(plan.by_day for plan in plans.values()):
-        keys[DAY] = F.floor(F.col("time") / 86400)
+        keys[DAY] = F.floor(F.col("time") / DAY_SECONDS)
         if logger.is_latest is not None:
             keys |= {LATEST: logger.is_latest.cast("long"), LATEST_DAY: F.when(logger.is_latest, keys[DAY])}
     return keys

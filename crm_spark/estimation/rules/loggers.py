@@ -27,33 +27,27 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
     whole = [one for one in requirements(evidence) if has_days(evidence) and not one.is_segment]
     over_champion = {one.comparison.outcome: one for one in whole if one.comparison.reference == "champion"}
     for required in (one for one in whole if one.comparison.reference == "logger"):
-        days, paired = (
-            Days(evidence.plan, evidence.statistics, required.comparison),
-            over_champion.get(required.comparison.outcome),
-        )
+        days = Days(evidence.plan, evidence.statistics, required.comparison)
         if (latest := days.latest_logger()) is None:
             continue
-        if paired and _is_like_the_champion(evidence, latest):
-            if latest.first_day is None:
-                yield _over_the_latest(
-                    required, latest, _through_the_champion(paired, evidence, latest), LIKE_THE_CHAMPION
-                )
-            continue
-        if (lower := _lower_since(required, evidence, days, latest)) is not None:
-            lower = _despite_missing_rows(required, evidence, latest, lower)
-        yield _over_the_latest(required, latest, lower)
-        if (
-            required.asymptotic
-            and required.comparison.outcome
-            and latest.statistics.units
-            and latest.other_rows.units > 1
-        ):
-            yield _from_earlier_rows(required, evidence, latest)
+        paired = over_champion.get(required.comparison.outcome)
+        if not (paired and _is_like_the_champion(latest)):
+            yield from _on_its_own_rows(required, evidence, days, latest)
+        elif latest.is_named:
+            yield _over_the_latest(required, latest, _through_the_champion(paired, evidence, latest), LIKE_THE_CHAMPION)
 
 
-def _is_like_the_champion(evidence: Evidence, latest: LatestLogger) -> bool:
+def _on_its_own_rows(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> Iterator[Rule]:
+    if (lower := _lower_since(required, evidence, days, latest)) is not None:
+        lower = _despite_missing_rows(required, evidence, latest, lower)
+    yield _over_the_latest(required, latest, lower)
+    if required.asymptotic and required.comparison.outcome and latest.statistics.units and latest.other_rows.units > 1:
+        yield _from_earlier_rows(required, evidence, latest)
+
+
+def _is_like_the_champion(latest: LatestLogger) -> bool:
     """Then the comparison with it, on every row, stands for the one with the latest logger."""
-    if latest.first_day is None:
+    if latest.is_named:
         return latest.statistics.means.get(STRAYED) == 0
     last = latest.days[max(latest.days)]
     return last.get(f"mean:{STRAYED}", math.inf) <= STRAY_SHARE * last.get("mean:size", last["units"])
@@ -62,9 +56,8 @@ def _is_like_the_champion(evidence: Evidence, latest: LatestLogger) -> bool:
 def _through_the_champion(paired: Requirement, evidence: Evidence, latest: LatestLogger) -> float:
     """Rows that all match the champion can still hide a rare context in which their logger does better."""
     hidden = math.log(1 / evidence.alpha_of_a_look) / latest.statistics.sums.get("share", latest.statistics.units)
-    return (bound_rule(paired, evidence).observed or 0.0) - evidence.plan.outcomes[
-        paired.comparison.outcome
-    ].span * hidden
+    span = evidence.plan.outcomes[paired.comparison.outcome].span
+    return (bound_rule(paired, evidence).observed or 0.0) - span * hidden
 
 
 def _over_the_latest(required: Requirement, latest: LatestLogger, lower: float | None, rows: str = "") -> Rule:
@@ -88,7 +81,7 @@ def _despite_missing_rows(required: Requirement, evidence: Evidence, latest: Lat
     """A normal bound cannot see the few costly rows that a log may lack. Only named rows have their own wealth."""
     plan, comparison, alpha = evidence.plan, required.comparison, evidence.alpha_of_a_look
     rows = latest.statistics.model_copy(update={"maxima": evidence.statistics.maxima})
-    if latest.first_day is None and not required.asymptotic:
+    if latest.is_named and not required.asymptotic:
         fixed_bets = plan.model_copy(update={"betting": "averaged"})
         return min(normal, lift_lower_bound(fixed_bets, rows, comparison, alpha))
     actions = math.log(1 / alpha) * comparison.most_lost / rows.units
@@ -120,7 +113,7 @@ def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: 
     own = replace(days, statistics=rows.model_copy(update={"tables": {DAY: latest.days}}))
     periods = list(own.periods(last_trained_day(evidence)).values())
     # Unnamed rows were added up from days, so only the whole log shows the units that span those.
-    sources = [own] if latest.first_day is None else [own, days]
+    sources = [own] if latest.is_named else [own, days]
     if trial := evidence.trial:
         alpha, is_enough = trial.alpha_across_days(trial.looks[-1].until), len(periods) >= FEWEST_TRIAL_DAYS
         return min(lower_across(required, one, periods, alpha) for one in sources) if is_enough else None
@@ -129,7 +122,7 @@ def _lower_since(required: Requirement, evidence: Evidence, days: Days, latest: 
         return None
 
     def lower(reading: Reading) -> float:
-        lift, spanning = reading.of(rows), 1.0 if latest.first_day is None else days.spanning_factor(reading)
+        lift, spanning = reading.of(rows), 1.0 if latest.is_named else days.spanning_factor(reading)
         return lift.value - quantile(1 - evidence.alpha, count) * math.sqrt((lift.variance or 0.0) * spanning + by_day)
 
     by_rows = map(lower, readings(Estimators(own.plan, rows), required.comparison, required.asymptotic))
