@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from tests import worlds
-from tests.deployment.services import HOST, MlflowServer, Process, fetch, free_port, wait_for
+from tests.deployment.services import HOST, VARIABLES, MlflowServer, Process, fetch, free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
 SPARK_HOME = Path(pyspark.__file__).parent
@@ -33,7 +33,8 @@ def home(tmp_path_factory):
     for name in ("with", "without"):
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / name], check=True)
     (wheel,) = home.glob("*.whl")
-    subprocess.run([*pip, "--python", home / "with/bin/python", "install", "--no-deps", wheel], check=True)
+    install = [*pip, "--python", home / "with/bin/python", "install", "--no-deps", wheel]
+    subprocess.run(install, check=True, cwd=home, env=VARIABLES)
     for packages in home.glob("with*/lib/*/site-packages"):
         (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.move(home / "source/jobs", home)
@@ -45,7 +46,7 @@ def home(tmp_path_factory):
 def start(home):
     started, numbers = [], itertools.count()
     folders = [home / "with/bin", SPARK_HOME / "bin", Path(sys.executable).parent, os.environ["PATH"]]
-    environment = os.environ | {
+    environment = VARIABLES | {
         "PATH": os.pathsep.join(map(str, folders)),
         "SPARK_HOME": str(SPARK_HOME),
         "SPARK_LOCAL_IP": HOST,
@@ -55,7 +56,6 @@ def start(home):
         "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
-    environment.pop("PYTHONPATH", None)
 
     def start(*arguments, **variables):
         started.append(Process(arguments, home / f"{next(numbers)}.log", environment | variables))

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 
 HOST = "127.0.0.1"
+# With the checkout on its path, pip takes the package for installed, and a job imports the source.
+VARIABLES = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYSPARK_PYTHON")}
 
 
 def free_port():

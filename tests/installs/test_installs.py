@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.deployment.services import HOST, Process, fetch, free_port, wait_for
+from tests.deployment.services import HOST, VARIABLES, Process, fetch, free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
-VARIABLES = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYSPARK_PYTHON")}
 
 
 def environment_with(folder, *requirements):
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-    subprocess.run([folder / "venv/bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder)
+    subprocess.run(
+        [folder / "venv/bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder, env=VARIABLES
+    )
     return folder / "venv/bin"
 
 
