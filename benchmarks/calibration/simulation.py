@@ -57,6 +57,7 @@ class World:
     drifts: bool = False  # towards the later logger, a little each day until that one
     rollout: float | None = None  # the later logger's share of the rows before that day. A column then names its rows
     decimals: int | None = None  # to which propensities are rounded
+    is_exact: bool = False  # the config says that they are not
     understated: float = 0.0  # the share by which every propensity is too small
     settings: tuple[tuple[str, Any], ...] = ()  # of the gate
 
@@ -98,6 +99,7 @@ class World:
             unit_cap=(self.gate.max_unit_weight or heaviest) if self.has_units or self.keep_zeros < 1 else None,
             betting="aimed",
             by_day=bool(self.days),
+            has_exact_propensities=self.is_exact,
         )
 
     def heaviest(self, units: int, rng: np.random.Generator) -> float:

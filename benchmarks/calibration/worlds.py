@@ -26,6 +26,10 @@ def _known(world: World) -> World:
     return replace(world, name=f"{world.name}, known logger", is_known=True)
 
 
+def _exact(world: World) -> World:
+    return replace(world, name=f"{world.name}, exact propensities", is_exact=True)
+
+
 def _mended(share: float) -> tuple[float, ...]:
     """The last two actions stand for a rare kind of context."""
     return 0.496, 0.496, 0.008 * (1 - share), 0.008 * share
@@ -61,6 +65,7 @@ NULL_WORLDS = (
     _known(_rare_bad),
     _heavy,
     _known(_heavy),
+    _exact(_heavy),
     _unsupported,
     _known(_unsupported),
     _mild("unequal units", FLAT, 5000, kinds=UNEQUAL),
@@ -245,7 +250,8 @@ BETTER_WORLDS = (
     _known(_zipf),
     _known(replace(_dense, name="dense rewards over 14 days", days=14)),
     replace(_improved, name="better than a logger that improved", later_logger=(10, (0.3, 0.42, 0.14, 0.14))),
-    replace(_heavy, rewards=(0.5, 0.63788, 0.5, 0.05)),
+    (_heavy_better := replace(_heavy, rewards=(0.5, 0.63788, 0.5, 0.05))),
+    _exact(_heavy_better),
     replace(
         _improved,
         name="a rare guardrail unharmed, over a named logger",

@@ -84,6 +84,7 @@ class Propensity(Section):
     by_stratum: Annotated[dict[Id, Shares], Field(min_length=1, max_length=1000)] | None = None
     of_action: Id | None = None  # the column is this action's probability in every row, and there is one other
     scale: Literal["linear", "log"] = "linear"
+    exact: bool = False  # the user vouches that the column was never rounded
     floor: Annotated[float, Field(gt=0, le=1)] | None = None
     distribution: Text | None = None
     actions: tuple[Text, ...] | Text | None = None  # the ids that `distribution` follows, or a column of them
@@ -92,6 +93,10 @@ class Propensity(Section):
     def logged_column(self) -> str:
         """Where a served policy's propensities go, also if the first log had a design and no column."""
         return self.column or "propensity"
+
+    @property
+    def may_be_rounded(self) -> bool:
+        return bool(self.column) and not self.exact
 
     @model_validator(mode="after")
     def _one_way(self) -> "Propensity":

@@ -11,6 +11,7 @@ from .betting import expected_gap
 from .estimators import Estimators
 from .estimators.base import REWARD, lift_terms
 from .normal import normal_interval, unseen_events
+from .readings import despite_rounding
 from .rules import Evidence, Requirement, Rule, Verdict, requirements, usable_ess
 from .sizing import OnlineTestSize, Sizing
 from .stakes import stake_name
@@ -31,6 +32,10 @@ OBSTACLES = {
     "guardrail_earlier": "A guardrail's rate has changed with the logger. Judge the policy on rows from after that.",
     "guardrail_lately": "A guardrail is not shown to hold against the latest logger. Log more of its days.",
 }
+MAY_BE_ROUNDED = (
+    "The bound is cleared, but rounded propensities could account for that. If they were logged in full, and not "
+    "cut to a few decimals, say so with `logs.propensity.exact: true`."
+)
 # Another bound is named where it would need this many times fewer rows.
 WORTH_NAMING = 3.0
 
@@ -77,6 +82,8 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
         return Advice(message=" ".join(sentences))
     if "budget" in failed:
         sentences.append("The policy is not shown to keep the budget. Train under it, so that it leaves a margin.")
+    if any(f"{one.check}_normalised" in failed and one.check not in failed for one in requirements(evidence)):
+        sentences.append(MAY_BE_ROUNDED)
     if evidence.trial:
         return Advice(message=" ".join([*sentences, "Run `advance` again when there are new rows."]))
     needed = None if is_blocked or "budget" in failed else _rows_needed(evidence, rules, log_rows)
@@ -211,10 +218,21 @@ def _growth(required: Requirement, lift: float, evidence: Evidence) -> float:
             gap = scale * expected_gap(variance, units * growth, alpha, is_aimed)
         return float(gap + ndtri(evidence.settings.power) * stderr / math.sqrt(growth) - (lift - required.limit))
 
-    growth = 1.0
+    growth = _growth_despite_rounding(required, lift, evidence)
     while shortfall(growth) > 0 and growth < MAX_GROWTH:
         growth *= 1.05
     return growth
+
+
+def _growth_despite_rounding(required: Requirement, lift: float, evidence: Evidence) -> float:
+    """The same for the second opinion on rounding, which can be the noisier of the two."""
+    if evidence.plan.has_exact_propensities or lift <= required.limit:
+        return 1.0
+    estimators = Estimators(evidence.plan, required.statistics)
+    # Without its widening, which fades as the rows grow.
+    variance = required.statistics.mean(despite_rounding(estimators, required.comparison).terms).variance or 0.0
+    stderrs = ndtri(1 - evidence.alpha) + ndtri(evidence.settings.power)
+    return max(1.0, float(variance * (stderrs / (lift - required.limit)) ** 2))
 
 
 def _caution(required: Requirement, estimators: Estimators, stderr: float) -> float:

@@ -99,7 +99,7 @@ class Plan(Record):
     skips_first_bucket: bool = False  # because its rows chose the controls
     is_pilot: bool = False  # also measure what choosing a control needs
     by_day: bool = False
-    has_exact_propensities: bool = False  # they come from a design, so none was rounded
+    has_exact_propensities: bool = False  # by their design, or on the user's word, none was rounded
 
     def comparison(self, reference: Reference, outcome: int = 0) -> Comparison | None:
         return next((one for one in self.comparisons if (one.reference, one.outcome) == (reference, outcome)), None)

@@ -36,10 +36,10 @@ def cap_assumption(cap: float | None, declared: float | None) -> list[Finding]:
 def plan_for(log: Log, cap: float | None) -> Plan:
     """Each outcome, against the logger."""
     first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
-    pivot, is_designed = float(first[len(first) // 2]) if first else 0.0, not log.settings.propensity.column
+    pivot, is_exact = float(first[len(first) // 2]) if first else 0.0, not log.settings.propensity.may_be_rounded
     costs = log.costs and CostPlan(highest=max(log.costs.by_action.values()), budget=log.costs.budget)
     return plan_without_rows(log.outcomes).model_copy(
-        update={"pivot": pivot, "unit_cap": cap, "has_exact_propensities": is_designed, "costs": costs}
+        update={"pivot": pivot, "unit_cap": cap, "has_exact_propensities": is_exact, "costs": costs}
     )
 
 

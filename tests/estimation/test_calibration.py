@@ -221,3 +221,16 @@ def test_rounding_that_brings_a_noisy_actions_weight_to_1_does_not_hide_its_nois
     terms = (ratio / np.average(ratio, weights=weight) - 1) * (reward - np.average(reward, weights=ratio * weight))
     noise = np.square(weight * (terms - np.average(terms, weights=weight))).sum() / weight.sum() ** 2
     assert noise <= found.variance <= 10 * noise
+
+
+def test_exact_propensities_give_back_the_power_that_the_rule_on_rounding_costs_and_the_advice_says_so():
+    rounded, exact = BETTER["heavy tail"], BETTER["heavy tail, exact propensities"]
+    rng, held_back = np.random.default_rng(0), 0
+    for _ in range(20):
+        evidence = gate_evidence(rounded, rounded.units, rng)[0]
+        plan = evidence.plan.model_copy(update={"has_exact_propensities": exact.is_exact})
+        wary, trusting = judge(evidence), judge(evidence.model_copy(update={"plan": plan}))
+        is_held_back = (wary.verdict, trusting.verdict) == ("inconclusive", "promote")
+        assert ("logs.propensity.exact" in wary.next_step.message) == is_held_back
+        held_back += is_held_back
+    assert held_back >= 2

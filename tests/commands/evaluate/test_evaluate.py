@@ -109,3 +109,11 @@ def test_a_fitted_reward_model_makes_the_estimate_tighter(spark, configure):
         assert found[name].doubly_robust.low < truth < found[name].doubly_robust.high
         assert found[name].direct.value == approx(truth, abs=0.07)
         assert found[name].doubly_robust.stderr < 0.85 * found[name].ips.stderr
+
+
+def test_propensities_that_are_declared_exact_get_no_rule_on_rounding(spark, configure):
+    def rules(**propensity):
+        found = evaluate(configure(LOG, asking(), propensity=propensity), spark).policies["mine"]
+        return {rule.check for rule in found.findings}
+
+    assert rules(exact=False) - rules(exact=True) == {"lift_normalised"}
