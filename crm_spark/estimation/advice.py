@@ -112,7 +112,8 @@ def _shortcuts(evidence: Evidence, failed: set[str]) -> list[str]:
     if ours < WORTH_NAMING * normal or normal >= MAX_GROWTH:
         return []
     sentences, logged = [], estimators.logged_reward()
-    if plan.unit_cap is not None and plan.unit_cap > 10 * statistics.means["size"] and evidence.online.looks:
+    may_cap_units = evidence.online.looks and math.isclose(statistics.weight, statistics.rows)  # so no row weights
+    if plan.unit_cap is not None and plan.unit_cap > 10 * statistics.means["size"] and may_cap_units:
         sentences.append(
             f"The bound allows for units of {plan.unit_cap:g} rows. A lower `gate.max_unit_weight` would count heavy "
             "units for less, and could miss a harm to them."
@@ -228,9 +229,11 @@ def _growth_despite_rounding(required: Requirement, lift: float, evidence: Evide
     """The same for the second opinion on rounding, which can be the noisier of the two."""
     if evidence.plan.has_exact_propensities or lift <= required.limit:
         return 1.0
-    estimators = Estimators(evidence.plan, required.statistics)
-    # Without its widening, which fades as the rows grow.
-    variance = required.statistics.mean(despite_rounding(estimators, required.comparison).terms).variance or 0.0
+    reading = despite_rounding(Estimators(evidence.plan, required.statistics), required.comparison)
+    # This widening comes of S being off 1 by chance, which more rows mend.
+    if required.comparison.reference == "logger" and not unseen_share(required.statistics):
+        reading = replace(reading, widening=1.0)
+    variance = reading.of(required.statistics).variance or 0.0
     stderrs = ndtri(1 - evidence.alpha) + ndtri(evidence.settings.power)
     return max(1.0, float(variance * (stderrs / (lift - required.limit)) ** 2))
 

@@ -43,29 +43,51 @@ def despite_unseen_actions(whole: Estimators, comparison: Comparison, is_asympto
 
 def despite_rounding(whole: Estimators, comparison: Comparison) -> Reading:
     """SNIPS: around the policy's own mean reward, weights that are too large add as much as they take away."""
+    return (_snips_over_logger if comparison.reference == "logger" else _snips_over_champion)(whole, comparison)
+
+
+def _snips_over_logger(whole: Estimators, comparison: Comparison) -> Reading:
     statistics, control, outcome = whole.statistics, comparison.control, comparison.outcome
-    over_logger = next(one for one in whole.plan.comparisons if (one.outcome, one.reference) == (outcome, "logger"))
-    gain, logged = lift_terms(over_logger)[0], whole.logged_reward(outcome)
-    ours = max(LEAST_DIVISOR, statistics.average(WEIGHT))
-    if comparison is not over_logger:
-        theirs = max(LEAST_DIVISOR, ours - statistics.average(SHIFT))
-        paired = _centred(whole, comparison, lift_terms(comparison)[0], (statistics.average(gain) + logged) / ours)
-        reading = Reading({term: factor / theirs for term, factor in paired.terms.items()})
-        # The champion's own value is lower by the lift, so its weights add at most this much noise.
-        lift, noise = reading.of(statistics), statistics.mean({WEIGHT: 1, SHIFT: -1}).variance or 0.0
-        added = abs(lift.value) / theirs * math.sqrt(noise / lift.variance) if lift.variance else 0.0
-        return replace(reading, widening=max(1.0, theirs / ours) + added)
-    term: str = gain
+    term: str = lift_terms(comparison)[0]
+    logged, ours = whole.logged_reward(outcome), max(LEAST_DIVISOR, statistics.average(WEIGHT))
     # A reward model's levels may stay, for their power, if they were taken off every weight in full.
     level = statistics.sums.get(f"level:{comparison.key}")
     if control and level and not statistics.sums[UNCONTROLLED] and statistics.maxima["w"] <= control.reach + 1:
         term, logged = stake_name(comparison), logged - level / statistics.weight
     centred = _centred(whole, comparison, term, (statistics.average(term) + logged) / ours)
     # The noise is that of weights divided by their mean, which differ from these by at most this much.
-    rate, variance = whole.logged_reward(outcome), centred.of(statistics).variance
-    of_reward = whole.plan.outcomes[outcome].span ** 2 * max(0.0, rate * (1 - rate)) / statistics.units
-    added = abs(1 - 1 / ours) * math.sqrt(of_reward * statistics.unevenness / variance) if variance else 0.0
-    return replace(centred, widening=max(1.0, 1 / ours) + added)
+    return _widened(whole, centred, max(1.0, 1 / ours), abs(1 - 1 / ours) * _stderr_of_logged(whole, outcome))
+
+
+def _snips_over_champion(whole: Estimators, comparison: Comparison) -> Reading:
+    statistics, outcome = whole.statistics, comparison.outcome
+    over_logger = next(one for one in whole.plan.comparisons if (one.outcome, one.reference) == (outcome, "logger"))
+    gain, ours = lift_terms(over_logger)[0], max(LEAST_DIVISOR, statistics.average(WEIGHT))
+    theirs = max(LEAST_DIVISOR, ours - statistics.average(SHIFT))
+    value = (statistics.average(gain) + whole.logged_reward(outcome)) / ours
+    paired = _centred(whole, comparison, lift_terms(comparison)[0], value)
+    reading = Reading({term: factor / theirs for term, factor in paired.terms.items()})
+    # The champion's own value is lower by the lift, so its weights add at most this much noise.
+    added = abs(reading.of(statistics).value) / theirs * _stderr(statistics.mean({WEIGHT: 1, SHIFT: -1}))
+    # Where their mean weights differ, the noise of an action that both take no longer cancels.
+    own = _stderr(_centred(whole, over_logger, gain, value).of(statistics)) + _stderr_of_logged(whole, outcome)
+    return _widened(whole, reading, max(1.0, theirs / ours), added + abs(1 / ours - 1 / theirs) * own)
+
+
+def _widened(whole: Estimators, reading: Reading, factor: float, added: float) -> Reading:
+    stderr = _stderr(reading.of(whole.statistics))
+    return replace(reading, widening=factor + (added / stderr if stderr else 0.0))
+
+
+def _stderr(mean: Mean) -> float:
+    return math.sqrt(mean.variance or 0.0)
+
+
+def _stderr_of_logged(whole: Estimators, outcome: int) -> float:
+    """At most: it is that of a column of 0 and 1."""
+    rate, statistics = whole.logged_reward(outcome), whole.statistics
+    variance = max(0.0, rate * (1 - rate)) * statistics.unevenness / statistics.units
+    return whole.plan.outcomes[outcome].span * math.sqrt(variance)
 
 
 def readings(whole: Estimators, comparison: Comparison, is_asymptotic: bool) -> list[Reading]:

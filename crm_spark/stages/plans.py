@@ -23,12 +23,17 @@ def unit_cap(log: Log, largest_unit: float, declared: float | None = None) -> fl
     if not log.is_clustered:
         return None
     scale = 10.0 ** (8 - math.floor(math.log10(largest_unit)))
-    return declared or round(largest_unit * scale) / scale
+    heaviest = round(largest_unit * scale) / scale
+    # A unit's weight then depends on which rows were kept, so cutting it would undo the weights.
+    return max(declared or 0.0, heaviest) if log.settings.weight else declared or heaviest
 
 
 def cap_assumption(cap: float | None, declared: float | None) -> list[Finding]:
-    if cap is None or declared:
+    if cap is None or cap == declared:
         return []
+    if declared:
+        message = f"gate.max_unit_weight was raised from {declared:g} to the heaviest unit seen, {cap:g}."
+        return [info("unit_cap_raised", message, "With logs.weight, a lower cap would bias the lift.")]
     message = f"The bounds assume that no unit outweighs the heaviest one seen ({cap:g})."
     return [info("unit_cap_assumed", message, "If heavier ones exist, set gate.max_unit_weight.")]
 

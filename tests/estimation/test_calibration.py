@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from benchmarks.calibration.gates import gate_evidence, promotion_rates
-from benchmarks.calibration.simulation import Kind
+from benchmarks.calibration.simulation import Kind, World
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
 from crm_spark.estimation.days import Days
@@ -234,3 +234,18 @@ def test_exact_propensities_give_back_the_power_that_the_rule_on_rounding_costs_
         assert ("logs.propensity.exact" in wary.next_step.message) == is_held_back
         held_back += is_held_back
     assert held_back >= 2
+
+
+def test_rounding_does_not_hide_the_noise_of_a_rare_action_that_the_champion_shares():
+    logger = (0.0051, *[0.0149] * 30, *[0.0051] * 40)
+    world = World(
+        "shared",
+        (*logger, 1 - sum(logger)),
+        (0.5, *[0.025] * 10, *[0.0125] * 20, *[0.0] * 41),
+        (0.8, *[0.7] * 10, *[0.9] * 20, *[0.8] * 40, 0.1),
+        10**6,
+        champion=(0.5, *[0.0] * 30, *[0.0125] * 40, 0.0),
+        decimals=2,
+    )
+    assert world.lift == pytest.approx(0)
+    assert promotion_rates(world, logs=60)[1] <= 2 / 60

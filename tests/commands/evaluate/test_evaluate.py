@@ -117,3 +117,11 @@ def test_propensities_that_are_declared_exact_get_no_rule_on_rounding(spark, con
         return {rule.check for rule in found.findings}
 
     assert rules(exact=False) - rules(exact=True) == {"lift_normalised"}
+
+
+@pytest.mark.parametrize(("declared", "cap", "notes"), [(2, 10, {"unit_cap_raised"}), (25, 25, set())])
+def test_a_cap_on_units_never_undoes_the_row_weights(spark, configure, declared, cap, notes):
+    log, settings = LOG | {"kept": np.where(LOG["click"], 1, 10)}, asking() | {"gate": {"max_unit_weight": declared}}
+    result = evaluate(configure(log, settings, weight="kept"), spark)
+    assert result.policies["mine"].unit_cap == cap
+    assert {one.check for one in result.findings if one.check.startswith("unit_cap")} == notes
