@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 import numpy as np
@@ -97,6 +97,17 @@ class Days:
             return LatestLogger(
                 None, rows, own, [table[day] for day in table if day not in own], _statistics([named[0]])
             )
+        return self._since_the_last_step()
+
+    def latest_loggers(self) -> list[LatestLogger]:
+        """One name may cover a policy that changes, so its own days are searched for a step too."""
+        if (latest := self.latest_logger()) is None:
+            return []
+        own = replace(self, statistics=latest.statistics.model_copy(update={"tables": {DAY: latest.days}}))
+        return [latest, *filter(None, [own._since_the_last_step() if latest.is_named else None])]
+
+    def _since_the_last_step(self) -> LatestLogger | None:
+        table = self.statistics.tables.get(DAY, {})
         days = every_day = sorted(table)
         while step := self._step([table[day] for day in days], has_changed=days != every_day):
             days = days[step:]

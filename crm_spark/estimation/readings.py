@@ -1,6 +1,7 @@
 """Ways to read a lift from some rows' totals, each of which stays sober under one flaw of the log."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .estimators import Estimators
@@ -21,6 +22,8 @@ class Reading:
     terms: dict[str, float]
     offset: float = 0.0
     widening: float = 1.0  # of the standard error
+    # What it leaves out of a part's lift, up to a constant. It is 0 where the weights average 1.
+    omitted: Callable[[Statistics], float] = lambda part: 0.0
 
     def of(self, statistics: Statistics) -> Mean:
         mean = statistics.mean(self.terms)
@@ -54,7 +57,10 @@ def _snips_over_logger(whole: Estimators, comparison: Comparison) -> Reading:
     level = statistics.sums.get(f"level:{comparison.key}")
     if control and level and not statistics.sums[UNCONTROLLED] and statistics.maxima["w"] <= control.reach + 1:
         term, logged = stake_name(comparison), logged - level / statistics.weight
-    centred = _centred(whole, comparison, term, (statistics.average(term) + logged) / ours)
+    centred = replace(
+        _centred(whole, comparison, term, (statistics.average(term) + logged) / ours),
+        omitted=lambda part: (1 / ours - 1) * _logged(whole, outcome, part),
+    )
     # The noise is that of weights divided by their mean, which differ from these by at most this much.
     return _widened(whole, centred, max(1.0, 1 / ours), abs(1 - 1 / ours) * _stderr_of_logged(whole, outcome))
 
@@ -66,12 +72,16 @@ def _snips_over_champion(whole: Estimators, comparison: Comparison) -> Reading:
     theirs = max(LEAST_DIVISOR, ours - statistics.average(SHIFT))
     value = (statistics.average(gain) + whole.logged_reward(outcome)) / ours
     paired = _centred(whole, comparison, lift_terms(comparison)[0], value)
-    reading = Reading({term: factor / theirs for term, factor in paired.terms.items()})
+    own, gap = _centred(whole, over_logger, gain, value), 1 / ours - 1 / theirs
+    reading = Reading(
+        {term: factor / theirs for term, factor in paired.terms.items()},
+        omitted=lambda part: gap * (own.of(part).value + _logged(whole, outcome, part)),
+    )
     # The champion's own value is lower by the lift, so its weights add at most this much noise.
     added = abs(reading.of(statistics).value) / theirs * _stderr(statistics.mean({WEIGHT: 1, SHIFT: -1}))
     # Where their mean weights differ, the noise of an action that both take no longer cancels.
-    own = _stderr(_centred(whole, over_logger, gain, value).of(statistics)) + _stderr_of_logged(whole, outcome)
-    return _widened(whole, reading, max(1.0, theirs / ours), added + abs(1 / ours - 1 / theirs) * own)
+    added += abs(gap) * (_stderr(own.of(statistics)) + _stderr_of_logged(whole, outcome))
+    return _widened(whole, reading, max(1.0, theirs / ours), added)
 
 
 def _widened(whole: Estimators, reading: Reading, factor: float, added: float) -> Reading:
@@ -81,6 +91,10 @@ def _widened(whole: Estimators, reading: Reading, factor: float, added: float) -
 
 def _stderr(mean: Mean) -> float:
     return math.sqrt(mean.variance or 0.0)
+
+
+def _logged(whole: Estimators, outcome: int, part: Statistics) -> float:
+    return whole.plan.outcomes[outcome].span * Estimators(whole.plan, part).logged_reward(outcome)
 
 
 def _stderr_of_logged(whole: Estimators, outcome: int) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
-from benchmarks.calibration.gates import gate_evidence, promotion_rates
+from benchmarks.calibration.gates import gate_evidence, promotes, promotion_rates
 from benchmarks.calibration.simulation import Kind, World
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
@@ -249,3 +249,24 @@ def test_rounding_does_not_hide_the_noise_of_a_rare_action_that_the_champion_sha
     )
     assert world.lift == pytest.approx(0)
     assert promotion_rates(world, logs=60)[1] <= 2 / 60
+
+
+def test_rounding_does_not_hide_a_lift_that_falls_on_good_days():
+    world = World("days", (1 / 7,) * 7, (0.25, *[0.125] * 6), (0.4,) * 7, 14_000_000, days=14, day_spread=1, decimals=2)
+    rng, plan, promoted = np.random.default_rng(0), world.plan(1).model_copy(update={"betting": "averaged"}), 0
+    for _ in range(40):
+        shifts = 0.08 * rng.normal(size=(14, 1)) * [1 - 0.02 / (0.25 - 1 / 7), *[1] * 6]
+        statistics = world.draw(world.units, rng, shifts).statistics(plan)
+        promoted += promotes(Evidence(plan=plan, settings=world.gate, statistics=statistics))
+    assert promoted <= 5
+
+
+def test_a_logger_that_improves_under_one_name_is_noticed_beside_a_second_name():
+    world = NULL["the logger improved on day 10 of 14"]
+    evidence, log = gate_evidence(world, world.units, np.random.default_rng(0))
+    is_latest = np.arange(len(log.spell)) > 0
+    keys = {BUCKET: log.bucket, DAY: log.spell, LATEST: is_latest * 1, LATEST_DAY: np.where(is_latest, log.spell, -1)}
+    statistics = statistics_of(evidence.plan, log.rows(evidence.plan), None, keys, log.copies)
+    del statistics.tables[LATEST_DAY][-1]
+    findings = judge(evidence.model_copy(update={"statistics": statistics})).findings
+    assert [rule.passed for rule in findings if rule.check == "lift_lately"] == [True, False]

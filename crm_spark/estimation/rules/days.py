@@ -64,7 +64,8 @@ def _over_a_logs_days(required: Requirement, evidence: Evidence, days: Days) -> 
 def lower_across(required: Requirement, days: Days, periods: list[Statistics], alpha: float) -> float:
     def lower(reading: Reading) -> float:
         lifts = np.array([reading.of(one).value for one in periods])
-        by_days = quantile(1 - alpha, len(lifts)) * reading.widening * lifts.std(ddof=1) / math.sqrt(len(lifts))
+        spread = reading.widening * lifts.std(ddof=1) + np.std([reading.omitted(one) for one in periods], ddof=1)
+        by_days = quantile(1 - alpha, len(lifts)) * spread / math.sqrt(len(lifts))
         by_units = quantile(1 - alpha, days.statistics.units) * math.sqrt(days.shared_variance(reading))
         return float(lifts.mean() - math.hypot(by_days, by_units))
 

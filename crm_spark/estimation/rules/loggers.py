@@ -28,13 +28,13 @@ def logger_rules(evidence: Evidence) -> Iterator[Rule]:
     over_champion = {one.comparison.outcome: one for one in whole if one.comparison.reference == "champion"}
     for required in (one for one in whole if one.comparison.reference == "logger"):
         days = Days(evidence.plan, evidence.statistics, required.comparison)
-        if (latest := days.latest_logger()) is None:
-            continue
         paired = over_champion.get(required.comparison.outcome)
-        if not (paired and _is_like_the_champion(latest)):
-            yield from _on_its_own_rows(required, evidence, days, latest)
-        elif latest.is_named:
-            yield _over_the_latest(required, latest, _through_the_champion(paired, evidence, latest), LIKE_THE_CHAMPION)
+        for latest in days.latest_loggers():
+            if not (paired and _is_like_the_champion(latest)):
+                yield from _on_its_own_rows(required, evidence, days, latest)
+            elif latest.is_named:
+                lower = _through_the_champion(paired, evidence, latest)
+                yield _over_the_latest(required, latest, lower, LIKE_THE_CHAMPION)
 
 
 def _on_its_own_rows(required: Requirement, evidence: Evidence, days: Days, latest: LatestLogger) -> Iterator[Rule]:
