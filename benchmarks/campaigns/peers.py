@@ -61,7 +61,7 @@ class Peers:
         from econml.policy import DRPolicyForest
 
         models = self._nuisance_models("model_regression", "model_propensity")
-        forest = DRPolicyForest(**models, max_depth=4, min_samples_leaf=200, n_jobs=1, random_state=self._seed)
+        forest = DRPolicyForest(**models, max_depth=4, min_samples_leaf=200, n_jobs=-1, random_state=self._seed)
         return np.asarray(forest.fit(self._reward, self._action, X=self._numbers).predict_proba(self._other_numbers))
 
     def causal_forest(self) -> Floats:
@@ -69,7 +69,7 @@ class Peers:
 
         settings = {"discrete_treatment": True, "min_samples_leaf": 200, "inference": False, "max_features": 0.4}
         models = self._nuisance_models("model_y", "model_t")
-        forest = CausalForestDML(**models, **settings, n_jobs=1, random_state=self._seed)
+        forest = CausalForestDML(**models, **settings, n_jobs=-1, random_state=self._seed)
         effects = forest.fit(self._reward, self._action, X=self._numbers).const_marginal_effect(self._other_numbers)
         return np.column_stack([np.zeros(len(effects)), effects])
 

@@ -15,6 +15,7 @@ from crm_spark.policy.forms import build_network
 from crm_spark.policy.network import Perceptron
 from crm_spark.policy.spec import Spec
 
+from .bilinear import suits_bilinear
 from .recipe import WARM_START, Member, Recipe, Schedule
 from .sweep import without_hidden_layers
 from .table import why_not_a_table
@@ -136,6 +137,7 @@ def recipe_for(
             main,
             linear_rival=rival,
             hidden_if_noisy=NARROW_HIDDEN if _may_narrow(spec) else None,
+            tries_bilinear=suits_bilinear(spec),
             is_table=_may_narrow(spec) and not why_not_a_table(spec),
         )
     return main

@@ -31,9 +31,9 @@ def mean_over(shard: Shard, of_rows: Callable[[LoggedBatch], Tensor], count: int
     return sums[:-1] / sums[-1] if ranks.add_up(sums)[-1] else None
 
 
-def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard) -> Trained:
-    """For the weights of an `Effects` network. Ranks may round differently, so all take the first's."""
-    weights, spec = unpack(ranks.from_first(pack(weights, {})))[0], template.model_copy(update=EFFECTS)
+def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard, shape: Shape = EFFECTS) -> Trained:
+    """Ranks may round differently, so all take the first's."""
+    weights, spec = unpack(ranks.from_first(pack(weights, {})))[0], template.model_copy(update=shape)
     network, distribution = build_network(spec), build_distribution(spec)
 
     def score(batch: LoggedBatch) -> Tensor:
@@ -41,4 +41,4 @@ def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard
 
     with CPU:
         found = mean_over(held_out.on_cpu(), score, 1)
-    return Trained(member, weights, [], 0.0, None if found is None else float(found), False, EFFECTS)
+    return Trained(member, weights, [], 0.0, None if found is None else float(found), False, shape)

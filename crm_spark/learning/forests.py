@@ -29,7 +29,7 @@ class Forest:
 
 
 FORESTS = {
-    "sure splits": Forest(DEPTH, 8.0, 0.45, 0.7),  # finds steps, and leaves the rest alone
+    "sure splits": Forest(DEPTH, 9.0, 0.45, 1.0),  # finds steps, and leaves the rest alone
     "random splits": Forest(3, 0.0, 0.001, 0.8, splits_at_random=True),  # smooth, for the faintest signals
     "free splits": Forest(4, 0.0, 1.0, 0.6),  # finds columns that matter only together
 }
@@ -69,11 +69,11 @@ def grow(
         noise = float(np.square(weights * score / unit).sum() / weights.sum())
         own = {"min_gain_to_split": forest.least_gain * noise, "seed": seed + action}
         grown = lightgbm.train(settings | own, rows, TREES).dump_model()["tree_info"]
-        trees += [_complete(one["tree_structure"], unit / TREES, action) for one in grown if one["num_leaves"] > 1]
+        trees += [complete_tree(one["tree_structure"], unit / TREES, action) for one in grown if one["num_leaves"] > 1]
     return joined(trees)
 
 
-def _complete(root: Mapping[str, Any], factor: float, action: int) -> Weights:
+def complete_tree(root: Mapping[str, Any], factor: float, action: int) -> Weights:
     """A leaf above the lowest level becomes a node that sends every row to copies of it."""
     level, nodes = [root], []
     for _ in range(DEPTH):

@@ -19,7 +19,7 @@ from .normaliser import NormaliserCheck
 from .outcome import SweepOutcome, Trained, best_of
 from .recipe import Recipe
 from .shard import Shard
-from .sweep import Sweep, narrow_recipe, policy_schedule, train_sweep
+from .sweep import BILINEAR, Sweep, narrow_recipe, policy_schedule, train_sweep
 
 # A policy is refitted by going on for this share of the epochs that it was kept after.
 FURTHER_SHARE = 1 / 3
@@ -98,8 +98,10 @@ class Refit(Learner):
         if "form" in self.chosen.shape:
             return next(one for one in sweep.on_table(spec) if one.member == self.chosen.member)
         models = [one for one in self.parts if one.member.traits.is_reward_model]
-        recipe = replace(self.recipe, reward_models=tuple(one.member for one in models), warm_starts=())
-        fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in models])
+        stepped = [one for one in models if one.member != BILINEAR]
+        recipe = replace(self.recipe, reward_models=tuple(one.member for one in stepped), warm_starts=())
+        fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in stepped])
+        fitted += [sweep.bilinear(spec) for _ in models[len(stepped) :]]
         voters = [
             replace(one, weights={k: v.to(fitted[0].weights[k].device) for k, v in one.weights.items()})
             for one in self.parts[len(models) :]

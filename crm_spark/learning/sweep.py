@@ -15,6 +15,7 @@ from crm_spark.policy.spec import Spec
 
 from . import ranks
 from .advantages import Advantages
+from .bilinear import fit_bilinear
 from .blending import blend_of_models, blend_with_policies, stacked
 from .checkpoints import Checkpoints
 from .direct import as_trained
@@ -36,7 +37,9 @@ LINEAR_SHARE, SUPERVISED_SHARE = 0.1, 0.5
 START_SCALE = 30.0
 # And then moves slowly, since it can fit that noise far sooner than it can improve on the start.
 NOISY_RATE_FACTOR, EFFECTS_RATE_FACTOR, NOISY_EPOCHS = 0.02, 0.001, 2
-ADDITIVE, SINGLE_ACTION = (Member(REWARD_MODEL, model=name) for name in ("additive", "single action"))
+ADDITIVE, SINGLE_ACTION, BILINEAR = (
+    Member(REWARD_MODEL, model=name) for name in ("additive", "single action", "bilinear")
+)
 
 
 def without_hidden_layers(spec: Spec) -> Spec:
@@ -85,6 +88,8 @@ class Sweep:
             self.supervised("linear", without_hidden_layers(spec), rival, (0, LINEAR_SHARE)) if rival else ([], None)
         )
         is_noisy = (best := best_of(linear[0])) is not None and best.finds_only_noise(spec)
+        if is_noisy and recipe.tries_bilinear:
+            linear[0].append(self.bilinear(without_hidden_layers(spec)))
         hidden, shares = recipe.hidden_if_noisy if is_noisy else None, (LINEAR_SHARE if rival else 0, share)
         spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
         models, warm = self.supervised("supervised", spec, recipe, shares)
@@ -122,6 +127,11 @@ class Sweep:
             advantages = Advantages.of(spec, Table.of(spec, self._train))
             fitted = {ADDITIVE: advantages.weights(advantages.additive()), SINGLE_ACTION: advantages.weights(None)}
             return [as_trained(spec, member, weights, self._held_out) for member, weights in fitted.items()]
+
+    def bilinear(self, spec: Spec) -> Trained:
+        with CPU:
+            fitted = as_trained(spec, BILINEAR, fit_bilinear(spec, self._train), self._held_out, {})
+        return replace(fitted, weights={name: one.to(self._train.device) for name, one in fitted.weights.items()})
 
     def supervised(
         self, stage: str, spec: Spec, recipe: Recipe, shares: tuple[float, float], stop_at: Sequence[float] = ()

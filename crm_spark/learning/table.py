@@ -1,6 +1,6 @@
 """A log of plain columns as arrays. Every rank gets the same bounded sample, whatever the number of workers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +56,7 @@ class Table:
 
     @classmethod
     def of(cls, spec: Spec, shard: Shard) -> "Table":
-        rows = _sample(spec, shard)
+        rows = sample_of(spec, shard, spec.inputs.dense_width)
         batch = Batch.from_arrow(rows)
         dense, numbers = (
             batch.context.dense.numpy(),
@@ -74,17 +74,22 @@ class Table:
         )
 
 
-def _sample(spec: Spec, shard: Shard) -> pa.RecordBatch:
-    """Of a large log, the rows with an unusual reward are kept most often, since they say the most."""
+def sample_of(
+    spec: Spec, shard: Shard, width: int, narrow: Callable[[pa.RecordBatch], pa.RecordBatch] = lambda rows: rows
+) -> pa.RecordBatch:
+    """Of a large log, the rows with an unusual reward are kept most often, since they say the most.
+
+    `width` is how many numbers a row holds, once `narrow` has taken out what is not needed.
+    """
 
     def surprise(rows: pa.RecordBatch) -> Floats:
         return np.asarray(np.abs(1 - rows["loss"].to_numpy().astype(float) - spec.reward_mean) + 1e-12)
 
     own = [float(shard.rows), sum(float(surprise(rows).sum()) for rows in shard.blocks())]
     count, total = ranks.add_up(torch.tensor(own, dtype=torch.float64)).tolist()
-    share, sink = min(SAMPLE_ROWS, SAMPLE_NUMBERS // spec.inputs.dense_width) / count, pa.BufferOutputStream()
+    share, sink = min(SAMPLE_ROWS, SAMPLE_NUMBERS // width) / count, pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, shard.schema) as writer:
-        for rows in shard.blocks():
+        for rows in map(narrow, shard.blocks()):
             chance = np.minimum(
                 1.0, share * (1 + surprise(rows) * count / total) / 2 if share < 1 else np.ones(len(rows))
             )

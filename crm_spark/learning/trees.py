@@ -24,6 +24,7 @@ from .checkpoints import Checkpoints, State, pack, part_of, under, unpack
 from .direct import as_trained
 from .forests import FORESTS, binned, grow, joined
 from .outcome import SweepOutcome, Trained
+from .pairs import pair_effects
 from .recipe import Member
 from .shard import Shard
 from .table import FOLDS, Floats, Table, why_not_a_table
@@ -59,8 +60,10 @@ class TreeLearner(Learner):
         checkpoints: Checkpoints | None,
     ) -> SweepOutcome:
         advantages = Advantages.of(template.spec, Table.of(template.spec, train))
-        folds = _fit_folds(advantages, self._seed, on_progress, checkpoints)
-        trees = as_trained(template.spec, Member(REWARD_MODEL, model="trees"), _mixed(advantages, folds), held_out)
+        pairs, explained = pair_effects(advantages)
+        advantages = replace(advantages, scores=advantages.scores - explained)
+        weights = _mixed(advantages, _fit_folds(advantages, self._seed, on_progress, checkpoints), pairs)
+        trees = as_trained(template.spec, Member(REWARD_MODEL, model="trees"), weights, held_out)
         return SweepOutcome([], [], others=[replace(trees, precedence=2)])
 
     def again(self, outcome: SweepOutcome, chosen: Trained) -> Learner:
@@ -130,7 +133,7 @@ def shares_by_evidence(products: Floats, noise: float) -> Floats:
     return np.where(shares < LEAST_SHARE, 0.0, shares)
 
 
-def _mixed(advantages: Advantages, folds: list[State]) -> Weights:
+def _mixed(advantages: Advantages, folds: list[State], pairs: Weights) -> Weights:
     """The folds' models are averaged, so every row has a part in the result."""
     scores, weight, fitted = advantages.scores, advantages.table.weight, [one for one in folds if len(one) > 1]
     if not fitted:
@@ -145,4 +148,4 @@ def _mixed(advantages: Advantages, folds: list[State]) -> Weights:
         for one in fitted
         if share and (trees := part_of(f"forest{index}", one))
     ]
-    return advantages.weights(Additive(mean, tables, np.empty(0))) | joined(forests)
+    return advantages.weights(Additive(mean, tables, np.empty(0))) | joined([*forests, pairs])

@@ -80,7 +80,7 @@ class OneOfMany(Distribution):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         # Zero predicts the mean, and rewards that fill little of their range still need outputs of order one.
-        self._gain = min(1.0, self._spread / (self._mean * (1 - self._mean)))
+        self.gain = min(1.0, self._spread / (self._mean * (1 - self._mean)))
         self._usual_logit = math.log(self._mean / (1 - self._mean))
 
     def votes(self, outputs: Tensor, batch: Batch) -> Tensor:
@@ -129,11 +129,11 @@ class OneOfMany(Distribution):
         return self._logit(self._at_logged(outputs, batch) * (batch.logged >= 0) + outputs[..., -1])
 
     def _logit(self, scores: Tensor) -> Tensor:
-        return scores * self._gain + self._usual_logit
+        return scores * self.gain + self._usual_logit
 
     def outputs_for(self, logits: Tensor, level: Tensor) -> Tensor:
         """Those of a reward model that gives the actions these logits, and any other action the `level`."""
-        return torch.cat([logits - level, level - self._usual_logit], dim=2) / self._gain
+        return torch.cat([logits - level, level - self._usual_logit], dim=2) / self.gain
 
     @staticmethod
     def _scores(outputs: Tensor, batch: Batch) -> Tensor:

@@ -12,9 +12,11 @@ from crm_spark.config.stages import Fitting
 from crm_spark.folder import Folder
 from crm_spark.learning import forests
 from crm_spark.learning import table as table_module
+from crm_spark.learning.advantages import Advantages
 from crm_spark.learning.checkpoints import Checkpoints
 from crm_spark.learning.learners import NetworkLearner
 from crm_spark.learning.outcome import SweepOutcome
+from crm_spark.learning.pairs import pair_effects
 from crm_spark.learning.table import Table
 from crm_spark.learning.trees import TreeLearner
 from crm_spark.objectives.base import TrainFold
@@ -91,11 +93,19 @@ class Campaign:
         return (value - rates.mean()) / (rates.max(1).mean() - rates.mean()), error
 
 
-@pytest.mark.parametrize(("effect", "least"), [("steps", 0.9), ("together", 0.65), ("shops", 0.85), ("none", 0.97)])
+@pytest.mark.parametrize(("effect", "least"), [("steps", 0.9), ("together", 0.9), ("shops", 0.85), ("none", 0.97)])
 def test_trees_find_small_effects_beside_a_large_base_rate_and_invent_none(tmp_path, effect, least):
     campaign = Campaign(tmp_path, effect)
     share, error = campaign.judged(*campaign.fit(TreeLearner)[2].values())
     assert (share > least, error < 0.04) == (True, True), (share, error)
+
+
+@pytest.mark.parametrize(("effect", "is_found"), [("together", True), ("steps", False), ("none", False)])
+def test_a_pair_of_columns_gets_an_effect_only_where_it_has_one(tmp_path, effect, is_found):
+    campaign = Campaign(tmp_path, effect)
+    spec = campaign.template.spec
+    trees, _ = pair_effects(Advantages.of(spec, Table.of(spec, campaign.shards[0])))
+    assert bool(trees) == is_found
 
 
 def test_the_stored_arrays_predict_what_lightgbm_does():
@@ -104,7 +114,7 @@ def test_the_stored_arrays_predict_what_lightgbm_does():
     settings = {"max_depth": forests.DEPTH, "num_leaves": 12, "verbosity": -1, "boost_from_average": False}
     booster = lightgbm.train(settings, lightgbm.Dataset(inputs, np.sin(inputs).prod(1)), 5)
     trees = forests.joined(
-        [forests._complete(one["tree_structure"], 1.0, 1) for one in booster.dump_model()["tree_info"]]
+        [forests.complete_tree(one["tree_structure"], 1.0, 1) for one in booster.dump_model()["tree_info"]]
     )
     assert tree_values(trees, torch.from_numpy(inputs), 2).numpy() == approx(
         np.outer(booster.predict(inputs), [0, 1]), abs=1e-6
