@@ -175,3 +175,10 @@ def test_two_runs_at_once_leave_one_version(spark, configure, client, tmp_path, 
         uris = set(pool.map(attempt, [config, config if share_output else load_config(config, {"output": tmp_path})]))
     assert uris - {None} == {f"models:/{config.name}/1"}
     assert len(client.search_model_versions(f"name = '{config.name}'")) == 1
+
+
+def test_units_that_are_split_by_time_are_said_to_be_only_the_new_ones(spark, configure):
+    log = LOG | {"at": np.datetime64("2026-03-01") + LOG["id"] // 200, "user": np.where(LOG["id"] % 4, LOG["id"], 0)}
+    config = configure(log, GREEDY, {"split": {"by": "time"}}, id="id", features="bit", time="at", unit="user")
+    found = {rule.check: rule.on_failure for rule in run(config, spark).findings if not rule.passed}
+    assert found["new_units_only"] == "warning"

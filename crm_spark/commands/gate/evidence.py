@@ -25,6 +25,13 @@ from crm_spark.tracking.registry import Pinned
 
 from .baseline import best_constant
 
+NEW_UNITS_ONLY = warning(
+    "new_units_only",
+    "A split by time judges only the units that first appear late in the log. The lift and the cost on units that "
+    "come back, which may hold most of the rows, are not measured and can be quite different.",
+    "To judge all units, set split.by: hash, or use `advance`.",
+)
+
 
 @dataclass(frozen=True)
 class Rivals:
@@ -71,13 +78,16 @@ def planned_evidence(
     if shares:
         own, beside = plans.of_feedback_alone(plans.for_target(shared, targets["baseline"])), pilots["beside"].plan
         baseline = BaselineEvidence(shares=shares, own=Measured(plan=own), beside=Measured(plan=beside))
+    is_by_time = rivals.candidate.model.training.split.by == "time"
+    # Earlier units keep their later rows, so training read the gate fold's days too.
+    has_new_units_only = is_by_time and bool(log.settings.unit and sizes["train"].rows)
     return Evidence(
         plan=plans.with_diagnostics(plan, settings.diagnostics, sizes["gate"].rows, has_model),
         settings=settle_guardrail_bounds(settings.gate, plan, pilots["candidate"].statistics),
         statistics=Statistics(),
-        data_findings=tuple(plans.cap_assumption(shared.unit_cap, declared)),
+        data_findings=(*plans.cap_assumption(shared.unit_cap, declared), *[NEW_UNITS_ONLY] * has_new_units_only),
         baseline=baseline,
-        shares_days=policy.spec.chooser is None and rivals.candidate.model.training.split.by == "hash",
+        shares_days=policy.spec.chooser is None and (has_new_units_only or not is_by_time),
         online=plans.online_plan(settings.online, settings.roles),
     )
 
