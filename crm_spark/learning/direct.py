@@ -18,6 +18,7 @@ from .recipe import Member
 from .shard import LoggedBatch, Shard
 
 BATCH_ROWS = 2048
+CLEAR_STDERRS = 1.5
 EFFECTS: Shape = {"form": "effects", "hidden": ()}
 
 
@@ -31,14 +32,27 @@ def mean_over(shard: Shard, of_rows: Callable[[LoggedBatch], Tensor], count: int
     return sums[:-1] / sums[-1] if ranks.add_up(sums)[-1] else None
 
 
+def squared_errors(spec: Spec, weights: Weights) -> Callable[[LoggedBatch], Tensor]:
+    network, distribution = build_network(spec), build_distribution(spec)
+    return lambda batch: (
+        distribution.logged_reward(network(weights, batch.inputs), batch.inputs) - 1 + batch.loss
+    ).square()
+
+
+def is_clearly_lower(
+    errors: Callable[[LoggedBatch], Tensor], than: Callable[[LoggedBatch], Tensor], held_out: Shard
+) -> bool:
+    def gains(batch: LoggedBatch) -> Tensor:
+        gain = than(batch) - errors(batch)
+        return torch.cat([gain, gain.square() * batch.weight])
+
+    found, rows = mean_over(held_out, gains, 2), ranks.add_up(torch.tensor(held_out.rows))
+    return found is not None and bool(found[0] > CLEAR_STDERRS * (found[1] / rows).sqrt())
+
+
 def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard, shape: Shape = EFFECTS) -> Trained:
     """Ranks may round differently, so all take the first's."""
     weights, spec = unpack(ranks.from_first(pack(weights, {})))[0], template.model_copy(update=shape)
-    network, distribution = build_network(spec), build_distribution(spec)
-
-    def score(batch: LoggedBatch) -> Tensor:
-        return -(distribution.logged_reward(network(weights, batch.inputs), batch.inputs) - 1 + batch.loss).square()
-
     with CPU:
-        found = mean_over(held_out.on_cpu(), score, 1)
-    return Trained(member, weights, [], 0.0, None if found is None else float(found), False, shape)
+        found = mean_over(held_out.on_cpu(), squared_errors(spec, weights), 1)
+    return Trained(member, weights, [], 0.0, None if found is None else -float(found), False, shape)

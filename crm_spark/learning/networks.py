@@ -97,11 +97,11 @@ class Refit(Learner):
     def _models(self, sweep: Sweep, spec: Spec) -> Trained:
         if "form" in self.chosen.shape:
             return next(one for one in sweep.on_table(spec) if one.member == self.chosen.member)
+        if self.chosen.member == BILINEAR:
+            return sweep.bilinear(spec)
         models = [one for one in self.parts if one.member.traits.is_reward_model]
-        stepped = [one for one in models if one.member != BILINEAR]
-        recipe = replace(self.recipe, reward_models=tuple(one.member for one in stepped), warm_starts=())
-        fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in stepped])
-        fitted += [sweep.bilinear(spec) for _ in models[len(stepped) :]]
+        recipe = replace(self.recipe, reward_models=tuple(one.member for one in models), warm_starts=())
+        fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in models])
         voters = [
             replace(one, weights={k: v.to(fitted[0].weights[k].device) for k, v in one.weights.items()})
             for one in self.parts[len(models) :]

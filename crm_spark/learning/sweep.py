@@ -18,7 +18,7 @@ from .advantages import Advantages
 from .bilinear import fit_bilinear
 from .blending import blend_of_models, blend_with_policies, stacked
 from .checkpoints import Checkpoints
-from .direct import as_trained
+from .direct import as_trained, is_clearly_lower, squared_errors
 from .hardware import CPU, computing_on
 from .loop import Loop
 from .losses import Counterfactual, Supervised
@@ -88,12 +88,14 @@ class Sweep:
             self.supervised("linear", without_hidden_layers(spec), rival, (0, LINEAR_SHARE)) if rival else ([], None)
         )
         is_noisy = (best := best_of(linear[0])) is not None and best.finds_only_noise(spec)
-        if is_noisy and recipe.tries_bilinear:
-            linear[0].append(self.bilinear(without_hidden_layers(spec)))
         hidden, shares = recipe.hidden_if_noisy if is_noisy else None, (LINEAR_SHARE if rival else 0, share)
         spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
         models, warm = self.supervised("supervised", spec, recipe, shares)
         best = best_of([*models, *linear[0]])
+        if best and is_noisy and recipe.tries_bilinear:
+            best_spec = without_hidden_layers(spec) if any(one is best for one in linear[0]) else spec
+            if bilinear := self._unbeaten_bilinear(best_spec, best):
+                best, linear = bilinear, ([bilinear], linear[1])
         is_linear = any(one is best for one in linear[0])
         if rival and is_linear:
             spec, recipe, (models, warm) = without_hidden_layers(spec), rival, linear
@@ -127,6 +129,13 @@ class Sweep:
             advantages = Advantages.of(spec, Table.of(spec, self._train))
             fitted = {ADDITIVE: advantages.weights(advantages.additive()), SINGLE_ACTION: advantages.weights(None)}
             return [as_trained(spec, member, weights, self._held_out) for member, weights in fitted.items()]
+
+    def _unbeaten_bilinear(self, spec: Spec, best: Trained) -> Trained | None:
+        """`best` was stopped and chosen on the held-out rows, which flatters it."""
+        flat = without_hidden_layers(spec)
+        fitted = self.bilinear(flat)
+        errors = squared_errors(spec, best.weights), squared_errors(flat, fitted.weights)
+        return None if is_clearly_lower(*errors, self._held_out) else fitted
 
     def bilinear(self, spec: Spec) -> Trained:
         with CPU:

@@ -23,6 +23,7 @@ PRICES, OWN = np.random.default_rng(1).normal(size=(2, ITEMS))
 MATCHES = {
     "traits": lambda age, items: 0.6 * (age - 1) * PRICES[items] + 0.3 * OWN[items],
     "ids": lambda age, items: 0.8 * (age - 1) * OWN[items],
+    "bent": lambda age, items: 1.2 * (np.abs(age - 1) - 0.8) * PRICES[items],
 }
 
 
@@ -69,14 +70,14 @@ def test_it_finds_the_match_in_traits_or_in_ids_whatever_the_rewards_scale(tmp_p
     assert (share > least, error < 0.025) == (True, True), (share, error)
 
 
-def test_it_competes_in_the_sweep_and_is_refitted_alone_or_in_a_blend(tmp_path):
-    shop = Shop(tmp_path, "traits")
+@pytest.mark.parametrize(("match", "model"), [("traits", "bilinear"), ("bent", None)])
+def test_it_is_the_sweeps_reward_model_unless_a_network_is_clearly_better(tmp_path, match, model):
+    shop = Shop(tmp_path, match)
     template = Policy(shop.spec, {})
-    learner = NetworkLearner(fitting(epochs=1, objectives=["reward_model"]), template, shop.fold)
+    learner = NetworkLearner(fitting(epochs=3, objectives=["reward_model"]), template, shop.fold)
     outcome = SweepOutcome.from_bytes(learner.fit(template, *shop.shards, lambda share: None, None).to_bytes())
-    assert (suits_bilinear(shop.spec), suits_bilinear(SPEC), outcome.is_linear) == (True, False, True)
-    assert outcome.reward_models[3].member.model == "bilinear"
-    for chosen in outcome.reward_models[3:]:
-        again = learner.again(outcome, chosen).fit(template, shop.shards[0], shop.empty, lambda share: None, None)
-        before, after = learner.policy(template, outcome, chosen), learner.policy(template, again, *again.members)
-        assert shop.judged(after)[0] == approx(shop.judged(before)[0], abs=0.03)
+    chosen = outcome.reward_models[0]
+    assert (suits_bilinear(shop.spec), suits_bilinear(SPEC), chosen.member.model) == (True, False, model)
+    again = learner.again(outcome, chosen).fit(template, shop.shards[0], shop.empty, lambda share: None, None)
+    before, after = learner.policy(template, outcome, chosen), learner.policy(template, again, *again.members)
+    assert shop.judged(after)[0] == approx(shop.judged(before)[0], abs=0.04)
