@@ -70,6 +70,7 @@ def test_it_finds_the_match_in_traits_or_in_ids_whatever_the_rewards_scale(tmp_p
     assert (share > least, error < 0.025) == (True, True), (share, error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("match", "model"), [("traits", "bilinear"), ("bent", None)])
 def test_it_is_the_sweeps_reward_model_unless_a_network_is_clearly_better(tmp_path, match, model):
     shop = Shop(tmp_path, match)
