@@ -23,6 +23,8 @@ LOGGER = "logger"
 
 
 def unit_column(config: Config) -> str:
+    if config.logs.action.position and not config.logs.unit:
+        raise ConfigError("A page's slots share their arm, so an online test needs logs.unit: the page or its visitor.")
     if not (name := config.logs.unit or config.logs.id):
         raise ConfigError("An online test assigns arms by logs.unit, or else by logs.id. Set one of them.")
     return name

@@ -74,11 +74,13 @@ def aggregate(
     group: Column | None = None,
     segments: Sequence[Mapping[str, Column]] = (),
     tables: Mapping[str, Column] = {},
+    starts_a_row: Column | None = None,
 ) -> list[Cell]:
     """One cell per policy, group and Spark partition, and one per policy, group and segment.
 
     No unit may span two groups. Each mapping in `segments` is one way to divide the rows, by the columns in it.
     `tables` holds each table's key. A table spans partitions, so the first cell of a group holds all of it.
+    Where a unit's rows are parts of the user's rows, `starts_a_row` is true of one part of each.
     """
     moments, sums, maxima, totals, bins, of_bins = (_Named(prefix) for prefix in "msxtbh")
     can_bin = unit is None and not segments and len(subjects) <= MOST_BINNED_POLICIES
@@ -115,11 +117,16 @@ def aggregate(
     labels = by | table_keys | ({} if unit is None else {"unit": unit})
     # Valid rows hold no null, and telling Spark so removes a test from every term.
     values = {name: F.coalesce(column.cast("double"), F.lit(math.nan)) for name, column in inputs.items()}
-    units = frame.select(*(column.alias(name) for name, column in (labels | values).items()))
-    units = units.selectExpr(*labels, *moments.defined(), *sums.defined(), *maxima.defined())
+    counted = {} if starts_a_row is None else {"counts": starts_a_row}
+    units = frame.select(*(column.alias(name) for name, column in (labels | counted | values).items()))
+    units = units.selectExpr(*labels, *counted, *moments.defined(), *sums.defined(), *maxima.defined())
     row_terms_folded = [*sums.folded("sum"), *maxima.folded("max")]
     if unit is not None:
-        units = _grouped(units, list(labels), ["count(1) AS rows", *moments.folded("sum"), *row_terms_folded])
+        units = _grouped(
+            units,
+            list(labels),
+            [f"{'count_if(counts)' if counted else 'count(1)'} AS rows", *moments.folded("sum"), *row_terms_folded],
+        )
 
     units = units.selectExpr("*", "if(scope = -1, spark_partition_id(), null) AS part", *bins.defined())
     counts = ["count(1) AS units", *([] if unit is None else ["sum(rows) AS rows"])]

@@ -26,7 +26,7 @@ def slices(
         widths = (
             p.spec.inputs.dense_width + sum(p.spec.hidden) + p.encoder.space.numbers_per_row(columns) for p in policies
         )
-        rows = max(1, SLICE_NUMBERS // max(widths))
+        rows = max(1, SLICE_NUMBERS // max(widths, default=1000))
         yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 

@@ -15,10 +15,12 @@ from crm_spark.learning.budget import costs_of
 from crm_spark.policy.batch import Batch, tensor
 from crm_spark.policy.features import list_lengths
 from crm_spark.policy.policy import Policy
+from crm_spark.policy.space import ActionSpace
 from crm_spark.policy.storage import PolicyFiles, from_files
 from crm_spark.policy.vocabulary import Vocabulary
 
 from .arrow import raw_columns, slices
+from .groups import Groups
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Scoring:
     costs: Mapping[str, float] | None = None  # each model then gets `cost{i}`
     # Columns of a model's probabilities, each with its target and the ids that it follows.
     lists: Mapping[str, tuple[int, tuple[str, ...] | None]] = field(default_factory=dict)
+    groups: pa.Table | None = None  # each target then gets `group{i}`, its probability of the logged action's group
 
     @property
     def added(self) -> list[str]:
@@ -61,6 +64,7 @@ class Scoring:
             *(f"distance{i}" for i in self.distances),
             *predicted,
             *(f"cost{i}" for i in models if self.costs),
+            *(f"group{i}" for i in self.targets if self.groups is not None),
         ]
 
 
@@ -93,6 +97,13 @@ class _Spread:
 
     probabilities: Tensor
     ids: tuple[str, ...] | None
+    space: ActionSpace | None = None
+
+    def as_for(self, other: "_Spread") -> Tensor:
+        """In the places of another policy's probabilities."""
+        if self.space and other.space and other.ids is None:
+            return self.space.restated(self.probabilities, other.space.actions)
+        return self.over(other.ids)
 
     def over(self, ids: tuple[str, ...] | None) -> Tensor:
         """Those of `ids`, in that order. The rest are left out."""
@@ -134,6 +145,7 @@ class _Scorer:
         self._scoring = scoring
         self._models = {i: load(one) for i, one in scoring.targets.items() if not isinstance(one, Uniform | Listed)}
         self._reward_models = [load(files) for files in scoring.reward_models]
+        self._groups = None if scoring.groups is None else Groups(scoring.groups)
         policies = [*self._models.values(), *self._reward_models]
         # The members of a sweep read rows alike, and a reward model that also acts needs only one forward pass.
         self.encoders, self._encoding = _classes(policies, _read_alike)
@@ -156,10 +168,10 @@ class _Scorer:
         spreads = {i: _listed_spread(one, rows) for i, one in scoring.targets.items() if isinstance(one, Listed)}
         for index, policy in self._models.items():
             (batch, outputs), exploration = forward(policy), policy.spec.exploration
-            outputs = policy.scores(outputs)
-            if self._reward_models or scoring.distances or scoring.costs or scoring.lists:
+            outputs = policy.scores(outputs, batch)
+            if self._reward_models or scoring.distances or scoring.costs or scoring.lists or self._groups:
                 probabilities, logged = policy.distribution.with_logged(outputs, batch, exploration)
-                spreads[index] = _Spread(probabilities, policy.encoder.space.shared_ids())
+                spreads[index] = _Spread(probabilities, policy.encoder.space.shared_ids(), policy.encoder.space)
                 if scoring.costs:
                     scores[f"cost{index}"] = probabilities[0] @ probabilities.new_tensor(
                         costs_of(policy.spec, scoring.costs)
@@ -170,15 +182,22 @@ class _Scorer:
         scores |= {name: spreads[index].over(ids)[0] for name, (index, ids) in scoring.lists.items()}
         for index, champion in scoring.distances.items():
             ours, theirs = spreads[index], spreads[champion]
-            scores[f"distance{index}"] = 1 - torch.minimum(ours.probabilities, theirs.over(ours.ids)).sum(2)[0]
+            scores[f"distance{index}"] = 1 - torch.minimum(ours.probabilities, theirs.as_for(ours)).sum(2)[0]
+        if groups := self._groups:
+            scores |= {f"group{i}": groups.mass(rows, one.probabilities[0], one.ids) for i, one in spreads.items()}
+            evens = {i: tensor(rows[one.column]) for i, one in scoring.targets.items() if isinstance(one, Uniform)}
+            scores |= {f"group{i}": groups.sizes(rows) * share for i, share in evens.items()}
 
         for half, model in enumerate(self._reward_models):
-            batch, outputs = forward(model)
+            (batch, outputs), space = forward(model), model.encoder.space
+            outputs = model.distribution.in_logged_row(outputs, batch)
             predicted = {"logged_reward": model.distribution.logged_reward(outputs, batch)[0]}
             expected_under = model.distribution.reward_under(outputs)
             for index, target in scoring.targets.items():
                 spread = spreads.get(index) or _uniform_spread(target, rows, model, batch, outputs)
-                predicted[f"expected{index}"] = expected_under(spread.over(model.encoder.space.shared_ids()))[0]
+                predicted[f"expected{index}"] = expected_under(
+                    spread.as_for(_Spread(outputs, space.shared_ids(), space))
+                )[0]
             for name, values in predicted.items():
                 scores[name] = torch.where(tensor(rows["half"]) == half, values, scores[name]) if half else values
         return scores

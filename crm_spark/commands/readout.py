@@ -21,7 +21,13 @@ from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import look_number, record_readout
 from crm_spark.tracking.registry import CHAMPION, challenger_of, holder, version_uri
 
-EXPLORATION_CHECKS = ("deterministic_logger", "nearly_deterministic", "propensity_of_treatment", "propensity_shortfall")
+EXPLORATION_CHECKS = (
+    "deterministic_logger",
+    "nearly_deterministic",
+    "propensity_of_treatment",
+    "propensity_shortfall",
+    "page_reward",
+)
 
 
 def readout(
@@ -74,10 +80,12 @@ def for_the_test(config: Config) -> Config:
     logs = dict(config.online.logs) if config.online else {}
     replaced = {"path": None, "table": None} if {"path", "table"} & set(logs) else {}
     # The test's rows have the propensities of its own arms, whatever the first log's design was.
-    own = dict.fromkeys(("by_action", "uniform", "stratum", "by_stratum", "of_action"))
+    own = dict.fromkeys(("by_action", "uniform", "stratum", "by_stratum", "of_action", "unused")) | {
+        "conditional": False
+    }
     return load_config(
         config,
-        {"logs": {"propensity": own | {"column": config.logs.propensity.logged_column}}},
+        {"logs": {"propensity": own | {"column": config.logs.propensity.logged_column}, "balanced": None}},
         {"logs": replaced | logs},
     )
 

@@ -35,7 +35,7 @@ def register(
             raise ConfigError(f"{source.pinned.uri} is a version already. Name it in gate.model.")
         job.stage("Registering")
         try:
-            source.weights(log, profile.actions)  # refuses an action that the log never shows
+            source.weights(log.by_slot(), profile.actions)  # refuses an action that the log never shows
             served = source.served(log.table, log.actions.fit(profile.rows, PolicySettings())[0])
         except PolicyError as error:
             raise ConfigError(f"{policy}: {error}") from None

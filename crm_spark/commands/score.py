@@ -1,5 +1,6 @@
 """`score`: decide on a table of contexts, and write what becomes the next log once feedback is joined."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 
@@ -18,6 +19,7 @@ from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.logs.actions.base import ids_in
 from crm_spark.logs.checks.features import feature_checks
 from crm_spark.logs.checks.scan import malformed_checks, scan
+from crm_spark.logs.roles import logged_actions
 from crm_spark.logs.sources.readers import for_spark, read_table
 from crm_spark.logs.table import Table, normalised
 from crm_spark.logs.values import as_id
@@ -63,7 +65,10 @@ def score(
         decided = decide(table.frame.select(*table.aliases.values()), policies, inputs, arms, listed)
         path = settings.output or job.output.path(f"scores/{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}")
         counted = Observation()
-        rows = decided.select(*_log_columns(config, table, pinned)).observe(counted, F.count(F.lit(1)).alias("rows"))
+        decided, parts = logged_actions(config.logs).as_logged(decided, config.logs, policies[0].spec.actions)
+        rows = decided.select(*_log_columns(config, table, pinned, parts)).observe(
+            counted, F.count(F.lit(1)).alias("rows")
+        )
         try:
             rows.write.parquet(for_spark(job.spark, path), settings.mode)
         except AnalysisException as error:
@@ -81,7 +86,7 @@ def _contexts(job: Job, settings: Score, pinned: list[Pinned]) -> Table:
     logs = job.reading.logs
     is_own = bool(settings.path or settings.table)
     source: Source = settings if is_own else logs
-    features = [feature for one in pinned for feature in one.model.policy.spec.inputs.features]
+    features = [feature for one in pinned for feature in one.model.policy.spec.features]
     ids = [name for name in (logs.id, logs.unit, logs.action.offered) if name]
     ids += [feature.name for feature in features if feature.kind == "category"]
     table = read_table(
@@ -100,14 +105,19 @@ def _contexts(job: Job, settings: Score, pinned: list[Pinned]) -> Table:
     return table
 
 
-def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Column]:
+def _log_columns(config: Config, table: Table, pinned: list[Pinned], parts: Mapping[str, Column]) -> list[Column]:
     """Under the names that `logs` gives them. Feedback already in the table was for another action, so it goes."""
     logs, online, model = config.logs, config.online or Online(), F.col("model")
+    is_listed = pinned[0].model.policy.spec.actions.page and not parts
+    logarithm = F.transform("propensity", lambda one: F.log(one)) if is_listed else F.log("propensity")
     added = {
+        **parts,
         logs.action.column: F.col("action"),
-        logs.propensity.logged_column: F.log("propensity") if logs.propensity.scale == "log" else F.col("propensity"),
+        logs.propensity.logged_column: logarithm if logs.propensity.scale == "log" else F.col("propensity"),
         online.model or "model_uri": F.lit([one.uri for one in pinned])[model.cast("int")],
     }
+    if parts and logs.id and table.find(logs.id):  # each row needs an id of its own
+        added[logs.id] = F.concat_ws("/", table.ids(logs.id), *parts.values())
     if logs.propensity.of_action and not config.score.online_test:
         is_it = _is_action(logs.propensity.of_action, pinned[0])
         added[logs.propensity.logged_column] = F.when(is_it, F.col("propensity")).otherwise(1 - F.col("propensity"))
@@ -115,7 +125,15 @@ def _log_columns(config: Config, table: Table, pinned: list[Pinned]) -> list[Col
         added[online.arm] = F.when(model == 1, CHALLENGER_ARM).otherwise(CONTROL_ARM)
     if logs.propensity.distribution:
         added |= _distribution(logs, table, pinned)
-    stale = [*added, online.arm, logs.weight, logs.feedback.column, *(one.column for one in config.gate.guardrails)]
+    stale = [
+        *added,
+        online.arm,
+        logs.weight,
+        logs.propensity.unused,
+        *logs.loggers.values(),
+        logs.feedback.column,
+        *(one.column for one in config.gate.guardrails),
+    ]
     gone = {normalised(name) for name in stale if name}
     kept = [F.col(alias).alias(name) for name, alias in table.aliases.items() if normalised(name) not in gone]
     return [*kept, *(column.alias(name) for name, column in added.items())]

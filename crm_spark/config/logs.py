@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from crm_spark.policy.kinds import KINDS
 
@@ -14,19 +14,41 @@ Names = Annotated[tuple[Text, ...], OneOrMore]
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)")
-_VW = {
+_VW: dict[str, Any] = {
     "features": ["features"],
     "action": {"column": "action"},
     "propensity": {"column": "probability"},
     "loss": {"column": "cost"},
 }
 _VW_ADF = _VW | {"action": {"column": "action", "kind": "candidates", "candidates": "candidates", "learn_ids": False}}
+_VW_PAGE = _VW_ADF["action"] | {"kind": "slate"}
+_VW_CCB = _VW | {"action": _VW_PAGE, "propensity": {"column": "probability", "conditional": True, "unused": "unused"}}
+_VW_SLATES = _VW | {"action": _VW_PAGE | {"slot_field": "slot"}}
+_VW_CATS = _VW | {"action": {"column": "action", "kind": "continuous"}}
+_DSJSON = {"loss": {"column": "cost", "range": [-1, 0]}, "weight": "weight"}
 # These formats name their own columns, so the config need not.
 VW_DEFAULTS: dict[str, dict[str, Any]] = {
     "vw": _VW,
     "vw_adf": _VW_ADF,
-    "dsjson": _VW_ADF | {"loss": {"column": "cost", "range": [-1, 0]}, "weight": "weight"},
+    "vw_ccb": _VW_CCB,
+    "vw_slates": _VW_SLATES,
+    "vw_cats": _VW_CATS,
+    "dsjson": _VW_ADF | _DSJSON,
+    "dsjson_ccb": _VW_CCB | _DSJSON,
+    "dsjson_slates": _VW_SLATES | _DSJSON,
+    "dsjson_cats": _VW_CATS | _DSJSON,
 }
+
+
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("give [lowest, highest], with the lowest first")
+    if not 1e-100 < bounds[1] - bounds[0] < 1e100:
+        raise ValueError("double precision cannot square a range this wide or narrow, so change the units")
+    return bounds
+
+
+Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class Source(Section):
@@ -57,6 +79,17 @@ class Action(Section):
     features: Names | None = None
     items: Items | None = None
     learn_ids: bool = True
+    position: Text | None = None
+    slot_field: Text | None = None
+    range: Range | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kind_that_a_key_implies(cls, given: Any) -> Any:
+        for name, kind in KINDS.items() if isinstance(given, Mapping) else ():
+            if given.get(kind.implied_by) and given.get("kind") in (None, *kind.item_kinds):
+                return {**given, "kind": name}
+        return given
 
     @model_validator(mode="after")
     def _keys_fit_the_kind(self) -> "Action":
@@ -66,7 +99,18 @@ class Action(Section):
                 raise ValueError(f"`{stray[0]}` goes with `kind: {name}`")
         if own.needs_one_of and not any(getattr(self, key) for key in own.needs_one_of):
             raise ValueError(f"`kind: {self.kind}` needs `{'` or `'.join(own.needs_one_of)}`")
+        if self.slot_field and not self.candidates:
+            raise ValueError("`slot_field` is a field of the `candidates`, so set those too")
+        if self.eligible and (self.candidates or self.items):
+            raise ValueError("list each row's items in `candidates`, in place of `eligible`")
         return self
+
+    @property
+    def of_one_slot(self) -> "Action":
+        """Of a page."""
+        options = ((name, KINDS[name].needs_one_of) for name in KINDS[self.kind].item_kinds)
+        kind = next(name for name, keys in options if not keys or any(getattr(self, key) for key in keys))
+        return self.model_copy(update={"kind": kind})
 
     @property
     def offered(self) -> str | None:
@@ -88,6 +132,8 @@ class Propensity(Section):
     floor: Annotated[float, Field(gt=0, le=1)] | None = None
     distribution: Text | None = None
     actions: tuple[Text, ...] | Text | None = None  # the ids that `distribution` follows, or a column of them
+    conditional: bool = False  # a slot's is given the items of the earlier slots
+    unused: Text | None = None  # for each slot, the product over the earlier ones of 1 − its item's probability there
 
     @property
     def logged_column(self) -> str:
@@ -105,6 +151,8 @@ class Propensity(Section):
             raise ValueError("`stratum` names the column whose values `by_stratum` lists, so set both")
         if not self.column and (self.scale == "log" or self.distribution or self.of_action):
             raise ValueError("`scale`, `distribution` and `of_action` go with `column`")
+        if (self.conditional and not self.column) or (self.unused and not self.conditional):
+            raise ValueError("`conditional` goes with `column`, and `unused` with `conditional`")
         if self.of_action and self.scale == "log":
             raise ValueError("`of_action` takes a plain probability, not `scale: log`")
         return self
@@ -113,17 +161,8 @@ class Propensity(Section):
 class Feedback(Section):
     shorthand = "column"
     column: Text
-    range: tuple[float, float] = (0.0, 1.0)
+    range: Range = (0.0, 1.0)
     missing: float | None = None
-
-    @field_validator("range")
-    @classmethod
-    def _rises(cls, bounds: tuple[float, float]) -> tuple[float, float]:
-        if bounds[0] >= bounds[1]:
-            raise ValueError("give [lowest, highest], with the lowest first")
-        if not 1e-100 < bounds[1] - bounds[0] < 1e100:
-            raise ValueError("double precision cannot square a range this wide or narrow, so change the units")
-        return bounds
 
 
 class Reward(Feedback):
@@ -188,6 +227,8 @@ class Roles(Section):
     time_format: Text | None = None
     weight: Text | None = None
     logger: Text | None = None
+    loggers: dict[Id, Text] = {}  # for a value of `logger`, the column with its propensity of every row's action
+    balanced: bool | None = None
     features: Names = ()
     categorical: Names = ()
     allow_missing: bool = False
@@ -204,17 +245,21 @@ class Roles(Section):
         roles = {name.strip().casefold(): role for role, name in named.items()}
         if len(roles) < len(named):
             raise ValueError("the action, the propensity and the feedback must be three different columns")
-        for name in (*self.features, self.id, self.unit, self.propensity.stratum):
+        for name in (*self.features, self.id, self.unit, self.propensity.stratum, self.action.position):
             if role := roles.get((name or "").strip().casefold()):
                 raise ValueError(
                     f"{name!r} is the {role}, which is not known before the decision, so it cannot also be a "
-                    "feature, the id, the unit or the stratum"
+                    "feature, the id, the unit, the stratum or the position"
                 )
         has_lists = self.action.offered or not KINDS[self.action.kind].is_fixed_set
         if self.action.offered and not self.propensity.column and self.propensity.uniform is not True:
             raise ValueError("each row lists its own actions, so the only design that fits is `uniform: true`")
         if self.propensity.uniform is True and not has_lists:
             raise ValueError("give the number of actions, as in `propensity: {uniform: 3}`")
+        if KINDS[self.action.kind].has_density and type(self.propensity.uniform) is int:
+            raise ValueError("an even draw from the action's range is `propensity: {uniform: true}`")
+        if (self.loggers or self.balanced) and not self.logger:
+            raise ValueError("`loggers` and `balanced` need `logger`, the column that says which one logged each row")
         if len(set(self.features)) < len(self.features):
             raise ValueError("`features` names a column twice")
         return self

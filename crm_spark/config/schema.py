@@ -56,6 +56,7 @@ class PolicySettings(Section):
     standardise: bool = True
     module: Module | None = None
     try_linear: bool | None = None
+    bandwidth: PositiveFloat | None = None
 
     @field_serializer("try_linear")
     def settled_try_linear(self, given: bool | None) -> bool:
@@ -133,6 +134,11 @@ class Partitions(Section):
     last: int | date | datetime | str | None = None
 
 
+class ActionGroups(Section):
+    shorthand = "column"
+    column: Text
+
+
 class Diagnostics(Section):
     """The keys of `evaluate` that the gate's report reads too."""
 
@@ -148,6 +154,7 @@ class Evaluate(Diagnostics):
     reward_model: RewardModel | None = None
     fold: Literal["all", "train", "select", "gate"] = "all"
     partitions: Partitions | None = None
+    action_groups: ActionGroups | None = None
 
     @model_validator(mode="after")
     def _champion_is_listed(self) -> "Evaluate":
@@ -190,9 +197,12 @@ class Config(Section):
         if self.online and self.online.total_cap and not self.logs.unit:
             raise ValueError("`online.total_cap` limits each unit's total, so it needs `logs.unit`")
         kind = KINDS[self.logs.action.kind]
-        for key in (*kind.refuses, *(() if kind.is_fixed_set else OF_A_FIXED_SET)):
+        others = [key for other in KINDS.values() for key in other.own_keys if key not in kind.own_keys]
+        for key in (*kind.refuses, *others, *(() if kind.is_fixed_set else OF_A_FIXED_SET)):
             if attrgetter(key)(self):
                 raise ValueError(f"`{key}` does not go with `kind: {self.logs.action.kind}`")
+        if self.policy.module and (self.logs.action.candidates or self.logs.action.items):
+            raise ValueError("`policy.module` does not go with candidates")
         for guardrail in self.gate.guardrails:
             if guardrail.column.casefold() in map(str.casefold, self.logs.features):
                 raise ValueError(f"the guardrail {guardrail.column!r} is an outcome, so it cannot also be a feature")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from crm_spark.policy.spec import ModelOutput
 
@@ -18,12 +18,13 @@ class Target(Section):
     column: Text | None = None
     distribution: Text | None = None
     model: Text | None = None
-    constant: Id | Shares | None = None
+    constant: Id | Shares | Annotated[tuple[Id, ...], Field(min_length=1)] | None = None
     rule: Text | None = None
     scale: Literal["linear", "log"] = "linear"
     actions: Annotated[tuple[Id, ...], OneOrMore] | None = None
     output: ModelOutput | None = None
     expected: Text | None = None
+    bandwidth: PositiveFloat | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> "Target":
@@ -34,9 +35,12 @@ class Target(Section):
             raise ValueError("`actions` goes with `distribution` or `model`")
         if self.output and not self.model:
             raise ValueError("`output` goes with `model`")
+        if self.bandwidth and not (self.constant or self.rule):
+            raise ValueError("`bandwidth` goes with `constant` or `rule`")
         return self
 
     @property
     def shares(self) -> dict[str, float]:
         """Of a constant policy."""
-        return {self.constant: 1.0} if isinstance(self.constant, str) else self.constant or {}
+        constant = self.constant
+        return {constant: 1.0} if isinstance(constant, str) else constant if isinstance(constant, dict) else {}

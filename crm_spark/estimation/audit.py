@@ -78,11 +78,12 @@ def excesses(totals: AuditTotals, tests: int | None = None) -> tuple[str, ...]:
     return _flagged(totals, evidences, tests or len(evidences))
 
 
-def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
+def audit(totals: AuditTotals, floor: float | None = None, parts: int = 1) -> list[Finding]:
+    """The false alarms are shared among so many `parts` of a log."""
     largest_y, sizes = max(1 / floor if floor else 1.0, totals.largest_y), totals.sizes
     shortfall = [_evidence(by_cap[-1], sizes, -sizes.largest * largest_y) for by_cap in totals.by_label.values()]
     findings = []
-    if too_high := excesses(totals):
+    if too_high := excesses(totals, parts * len(shortfall)):
         findings.append(
             warning(
                 "propensity_audit",
@@ -94,7 +95,7 @@ def audit(totals: AuditTotals, floor: float | None = None) -> list[Finding]:
                 too_high[:5],
             )
         )
-    if too_low := _flagged(totals, shortfall, len(shortfall)):
+    if too_low := _flagged(totals, shortfall, parts * len(shortfall)):
         findings.append(
             warning(
                 "propensity_shortfall",

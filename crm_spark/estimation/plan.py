@@ -57,6 +57,7 @@ class Comparison(Record):
     control: Control | None = None
     stake_variance: float | None = None  # on other rows, to aim the first bets by
     alpha_share: float = 1.0  # below 1 where the judged rows themselves chose among a few controls
+    least_weight: float = 0.0  # below 0 where one reward is shared among a page's slots
 
     @property
     def key(self) -> str:
@@ -66,7 +67,7 @@ class Comparison(Record):
     def most_lost(self) -> float:
         """By one row. Dividing by it keeps a stake at −1 or above."""
         if (control := self.control) is None:
-            return 1.0
+            return 1.0 - self.least_weight
         low, high = control.levels or (control.level, control.level)
         if self.reference == "logger":
             return max(1.0, high * (control.reach + 1))
@@ -100,16 +101,22 @@ class Plan(Record):
     is_pilot: bool = False  # also measure what choosing a control needs
     by_day: bool = False
     has_exact_propensities: bool = False  # by their design, or on the user's word, none was rounded
+    has_groups: bool = False  # of actions, for marginalised weights
+    # For the reader: what a mean is over, and what the estimates rest on beyond true propensities.
+    counted: str = "decisions"
+    assumptions: tuple[str, ...] = ()
 
     def comparison(self, reference: Reference, outcome: int = 0) -> Comparison | None:
         return next((one for one in self.comparisons if (one.reference, one.outcome) == (reference, outcome)), None)
 
 
-def comparisons_for(outcomes: int, champion_forms: tuple[Form, ...] = ()) -> tuple[Comparison, ...]:
+def comparisons_for(
+    outcomes: int, champion_forms: tuple[Form, ...] = (), least_weight: float = 0.0
+) -> tuple[Comparison, ...]:
     """Every outcome against the logger, and against the champion if there is one."""
-    against_logger = [Comparison(outcome=index) for index in range(outcomes)]
+    against_logger = [Comparison(outcome=index, least_weight=least_weight) for index in range(outcomes)]
     against_champion = [
-        Comparison(outcome=index, reference="champion", forms=champion_forms)
+        Comparison(outcome=index, reference="champion", forms=champion_forms, least_weight=least_weight)
         for index in range(outcomes if champion_forms else 0)
     ]
     return (*against_logger, *against_champion)

@@ -34,6 +34,7 @@ class Rows:
     greedy_expected_reward: Array = None
     cost: Array = None  # Σ π(a | x) · cost(a)
     propensity: Array = None
+    group_ratio: Array = None  # π(the action's group | x) / the logger's
     # For each of the plan's comparisons that has a control, the logger's mean of each side's clipped weights.
     covered_gains: tuple[Array, ...] = ()
     covered_losses: tuple[Array, ...] = ()

@@ -58,6 +58,8 @@ class PolicySummary(Record, extra="allow"):
     beta_ips: Estimate = Estimate()
     clipped_ips: Estimate | None = None
     log_smoothing: Estimate | None = None
+    marginalised_ips: Estimate | None = None  # biased where the actions of one group differ
+    marginalised_snips: Estimate | None = None
     direct: Estimate | None = None
     doubly_robust: Estimate | None = None
     self_normalised_dr: Estimate | None = None
@@ -78,6 +80,7 @@ class PolicySummary(Record, extra="allow"):
     weight_histogram: tuple[WeightBin, ...] = ()
     clip_sensitivity: tuple[ClipPoint, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    assumptions: tuple[str, ...] = ()  # what the estimates rest on, beyond true propensities
 
 
 def summarise(
@@ -136,7 +139,17 @@ def summarise(
         weight_histogram=histogram,
         clip_sensitivity=_clip_sensitivity(plan, statistics) if plan.histogram else (),
         warnings=_outside_range(plan, estimates["ips"]),
+        assumptions=() if is_segment else plan.assumptions,
     )
+
+
+def with_bounds_of(bounded: PolicySummary, estimated: PolicySummary) -> PolicySummary:
+    """The estimates of one summary, with the bounds and the guardrails of another of the same rows."""
+    update: dict[str, Any] = {"guardrails": bounded.guardrails}
+    for name in ("lift", "champion_lift"):
+        if lift := getattr(bounded, name):
+            update[name] = getattr(estimated, name).model_copy(update=lift.model_dump(include={"lower", "lower_kind"}))
+    return estimated.model_copy(update=update)
 
 
 def _histogram(statistics: Statistics) -> tuple[WeightBin, ...]:

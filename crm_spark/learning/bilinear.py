@@ -36,7 +36,7 @@ def suits_bilinear(spec: Spec) -> bool:
     context, items = spec.inputs, spec.actions.item_inputs
     is_small = (1 + context.dense_width) * (1 + items.dense_width + items.slots) <= MOST_COEFFICIENTS
     is_narrow = max(context.dense_width, items.dense_width) <= MOST_INPUTS
-    return space_of(spec.actions).network is TwoTowers and is_small and is_narrow
+    return space_of(spec.for_one_slot.actions).network is TwoTowers and is_small and is_narrow
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def blend_of_models(spec: Spec, models: Sequence[Trained], held_out: Shard) -> T
     """The mean of several reward models, if one predicts better than any of them alone."""
     sound, network, distribution = (
         [one for one in models if not one.diverged],
-        build_network(spec),
+        build_network(spec.for_one_slot),
         build_distribution(spec),
     )
     groups = [list(some) for count in range(2, len(sound) + 1) for some in combinations(range(len(sound)), count)]

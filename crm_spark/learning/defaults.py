@@ -12,7 +12,6 @@ from crm_spark.errors import ConfigError
 from crm_spark.objectives import OBJECTIVES, REWARD_MODEL
 from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.forms import build_network
-from crm_spark.policy.network import Perceptron
 from crm_spark.policy.spec import Spec
 
 from .bilinear import suits_bilinear
@@ -39,7 +38,7 @@ NARROW_HIDDEN, FEW_INPUTS = (64, 64), 128
 
 
 def _is_linear(spec: Spec) -> bool:
-    return not spec.hidden and spec.module is None and isinstance(build_network(spec), Perceptron)
+    return not spec.hidden and spec.module is None and hasattr(build_network(spec.for_one_slot), "tower")
 
 
 def _may_narrow(spec: Spec) -> bool:

@@ -33,7 +33,7 @@ def mean_over(shard: Shard, of_rows: Callable[[LoggedBatch], Tensor], count: int
 
 
 def squared_errors(spec: Spec, weights: Weights) -> Callable[[LoggedBatch], Tensor]:
-    network, distribution = build_network(spec), build_distribution(spec)
+    network, distribution = build_network(spec.for_one_slot), build_distribution(spec)
     return lambda batch: (
         distribution.logged_reward(network(weights, batch.inputs), batch.inputs) - 1 + batch.loss
     ).square()

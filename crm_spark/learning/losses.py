@@ -185,9 +185,7 @@ class Counterfactual(Loss):
         """Each row's predicted reward, whatever the action."""
         assert self._baseline is not None
         predicted = self._baseline(batch)
-        return self._distribution.expected_reward(
-            predicted, self._distribution.probabilities(0 * predicted, batch.inputs)
-        )
+        return self._distribution.expected_reward(predicted, self._distribution.even(predicted, batch.inputs))
 
     def _doubly_robust(self, outputs: Tensor, batch: LoggedBatch, ratio: Tensor, exploration: float) -> Tensor:
         if self._baseline is None:

@@ -146,6 +146,7 @@ class Sweep:
         self, stage: str, spec: Spec, recipe: Recipe, shares: tuple[float, float], stop_at: Sequence[float] = ()
     ) -> tuple[list[Trained], Trained | None]:
         """The reward models, and the warm start."""
+        spec = spec.for_one_slot
         members, network = (*recipe.reward_models, *recipe.warm_starts), build_network(spec)
         if not members:
             return [], None
@@ -163,7 +164,7 @@ class Sweep:
     def risk(
         self, spec: Spec, members: Sequence[Member], model: Trained | None, min_ess: float = 0.0
     ) -> Counterfactual:
-        network = build_network(model.spec(spec) if model else spec)
+        network = build_network((model.spec(spec) if model else spec).for_one_slot)
         weights = {name: one.to(self._train.device) for name, one in model.weights.items()} if model else {}
 
         @torch.no_grad()

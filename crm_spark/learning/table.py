@@ -25,7 +25,7 @@ FOLDS = 6
 
 
 def why_not_a_table(spec: Spec) -> str | None:
-    if not KINDS[spec.actions.kind].is_fixed_set or len(spec.actions.ids) > MOST_ACTIONS:
+    if not KINDS[spec.for_one_slot.actions.kind].is_fixed_set or len(spec.actions.ids) > MOST_ACTIONS:
         return f"a fixed set of at most {MOST_ACTIONS} actions"
     if spec.module or any(one.slots and one.kind != "category" for one in spec.inputs.features):
         return "plain columns, with no sparse vector and no policy.module"

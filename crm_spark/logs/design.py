@@ -31,9 +31,10 @@ def stratum(log: Log) -> Column:
 def propensity_columns(log: Log) -> dict[str, Column]:
     settings, action = log.settings.propensity, F.col("action")
     if settings.column and settings.scale == "log":
-        return {"propensity": F.exp(log.number(settings.column)), "log_propensity": log.number(settings.column)}
+        logarithm = log.actions.number(settings.column)
+        return {"propensity": F.exp(logarithm), "log_propensity": logarithm}
     if settings.column:
-        logged = log.number(settings.column)
+        logged = log.actions.number(settings.column)
         if settings.of_action:
             (treated,) = log.table.spell(log.settings.action.column, [settings.of_action])
             logged = F.when(action == treated, logged).otherwise(1 - logged)

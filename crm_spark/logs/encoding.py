@@ -64,6 +64,7 @@ def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
     raws = [
         raw_feature(train, table.spelling(name), table.column(name), table.type_of(name))
         for name in train.settings.features
+        if table.find(name) != table.find(train.settings.action.position or "")
     ]
     features = {one.name: one for one in fit_features(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings)}
     if settings.standardise and (
@@ -72,7 +73,7 @@ def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
         features |= _with_skew_tamed(
             sample_of(train, rows, max(1000, QUANTILE_CELLS // len(numbers))), numbers, features
         )
-    return checked_inputs(list(features.values()))
+    return checked_inputs([*features.values(), *train.actions.own_features()])
 
 
 def checked_inputs(features: list[Feature]) -> Inputs:

@@ -32,7 +32,7 @@ def stated_logger(log: Log, shown: Sequence[str]) -> Stated | None:
     def each(probability: Callable[[Column], Column]) -> Callable[[Ids], Column]:
         return lambda ids: F.transform(F.col("offered") if ids is None else F.lit(list(ids)), probability)
 
-    if not log.actions.is_one_id:
+    if not log.actions.can_list_logger():
         return None
     if strata := strata_of(log):
 

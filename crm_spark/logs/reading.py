@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as F
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from crm_spark.config.logs import Roles
@@ -14,13 +13,13 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.plan import Outcome
 from crm_spark.findings import Finding
 
-from .design import propensity_columns
+from .canonical import key_columns, measured_columns
 from .roles import Log, logged_actions
 from .sources.readers import read_table
 from .table import normalised, wrong_type
 from .times import seconds_in
 from .timing import in_time, with_feedback
-from .values import FEATURE_SHAPES, FEATURE_WANTED, looked_up, shape_of
+from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
 
 
 def _declared(settings: Reading) -> tuple[Outcome, ...]:
@@ -49,6 +48,7 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
         logs.unit,
         logs.logger,
         action.offered,
+        action.position,
         logs.propensity.stratum,
         *logs.categorical,
         *_distribution_columns(logs)[1:],
@@ -80,7 +80,9 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
         raise InvalidDataError(findings)
     if logs.time:
         table = in_time(replace(table, frame=table.frame.withColumn("time", seconds_in(table, logs))), logs)
-    return replace(log, frame=table.frame.withColumns(log.actions.columns()).withColumns(_canonical(log)), table=table)
+    log = replace(log, table=table)
+    frame = table.frame.withColumns(log.actions.columns())
+    return replace(log, frame=frame.withColumns(measured_columns(log) | key_columns(log)))
 
 
 def _distribution_columns(logs: Roles) -> list[str]:
@@ -91,8 +93,14 @@ def _distribution_columns(logs: Roles) -> list[str]:
 def _named_columns(settings: Reading) -> dict[str, str]:
     logs = settings.logs
     named: dict[str, Sequence[str | None]] = {
-        "logs.action": [logs.action.column, logs.action.offered],
-        "logs.propensity": [logs.propensity.column, logs.propensity.stratum, *_distribution_columns(logs)],
+        "logs.action": [logs.action.column, logs.action.offered, logs.action.position],
+        "logs.propensity": [
+            logs.propensity.column,
+            logs.propensity.stratum,
+            logs.propensity.unused,
+            *_distribution_columns(logs),
+        ],
+        "logs.loggers": list(logs.loggers.values()),
         "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
         "logs.features": list(logs.features),
         "gate.guardrails": [guardrail.column for guardrail in settings.guardrails],
@@ -104,8 +112,9 @@ def _named_columns(settings: Reading) -> dict[str, str]:
 
 def _type_problems(log: Log, settings: Reading) -> Iterator[Finding]:
     logs, table = log.settings, log.table
-    numbers = [logs.propensity.column, logs.weight, *(outcome.name for outcome in log.declared)]
-    yield from table.expect(numbers, ("number", "text"), "a number")
+    numbers = [logs.propensity.column, *logs.loggers.values(), *(outcome.name for outcome in log.declared)]
+    yield from table.expect(numbers, log.actions.number_shapes, "a number")
+    yield from table.expect([logs.weight], ("number", "text"), "a number")
     yield from table.expect([logs.time], ("time", "number", "text"), "a date, a timestamp or seconds since 1970")
     yield from table.expect([logs.propensity.distribution], ("list",), "a list of probabilities")
     for name in _distribution_columns(logs)[1:]:
@@ -116,22 +125,3 @@ def _type_problems(log: Log, settings: Reading) -> Iterator[Finding]:
     yield from table.expect([logs.logger], ("number", "text"), "one name a row")
     yield from log.actions.type_problems()
     yield from table.expect(logs.features, FEATURE_SHAPES, FEATURE_WANTED)
-
-
-def _canonical(log: Log) -> dict[str, Column]:
-    logs, table = log.settings, log.table
-    columns = propensity_columns(log)
-    for index, (outcome, fill) in enumerate(zip(log.declared, log.fills, strict=True)):
-        value, is_null = log.number(outcome.name), table.column(outcome.name).isNull()
-        columns[f"outcome{index}"] = value if fill is None else F.when(is_null, fill).otherwise(value)
-    columns["feedback"] = value = columns["outcome0"]
-    if logs.reward and logs.reward.cap is not None:
-        columns["outcome0"] = value = F.when(value > logs.reward.cap, logs.reward.cap).otherwise(value)
-    if log.costs:
-        columns["cost"] = cost = looked_up(log.costs.by_action, F.col("action"))
-        if log.costs.reward_value:
-            columns["outcome0"] = value * log.costs.reward_value + (cost if logs.loss else -cost)
-    columns |= {role: table.ids(getattr(logs, role)) for role in log.roles_among("id", "unit")}
-    if logs.weight:
-        columns["weight"] = log.number(logs.weight)
-    return columns

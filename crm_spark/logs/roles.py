@@ -1,8 +1,9 @@
 """A table's columns in their roles: the canonical columns that every later step reads."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -16,6 +17,8 @@ from .values import as_number
 
 if TYPE_CHECKING:
     from .actions.base import LoggedActions
+
+Fact = TypeVar("Fact")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,25 @@ class Log:
     costs: Costs | None = None  # with the actions spelled as in the log
     quarantined: int = 0
     placed_by: tuple[str, ...] | None = None  # the columns behind `place`, where rows have no id or unit
+    balance: "Callable[[Log], Log] | None" = None  # gives the rows the propensity of their loggers' mixture
+    facts: dict[str, Any] = field(default_factory=dict, compare=False)  # shared by all parts of one table
+
+    def once(self, name: str, find: Callable[[], Fact]) -> Fact:
+        fact: Fact = self.facts[name] if name in self.facts else self.facts.setdefault(name, find())
+        return fact
+
+    def by_slot(self) -> "Log":
+        """With a row for each choice that has a propensity of its own."""
+        return self.actions.by_slot()
+
+    def for_weights(self) -> "Log":
+        """By slot, and with the propensities that weights divide by."""
+        rows = replace(self.by_slot(), balance=None)
+        return self.balance(rows) if self.balance else rows
+
+    @property
+    def logger_name(self) -> Column:
+        return F.coalesce(self.table.ids(self.settings.logger), F.lit("")) if self.settings.logger else F.lit("")
 
     def where(self, condition: Column) -> "Log":
         return replace(self, frame=self.frame.where(condition))

@@ -23,6 +23,8 @@ class ColumnFacts:
     least: float | None
     most: float | None
     mean: float | None = None
+    has_fractions: bool = False
+    holds_flags: bool = False  # a list of nothing but 0 and 1
 
     @property
     def is_unique(self) -> bool:
@@ -48,10 +50,17 @@ def survey_columns(table: Table, sample: DataFrame) -> list[ColumnFacts]:
     for name in table.aliases:
         column, shape = table.column(name), shape_of(table.type_of(name))
         number = F.nanvl(column.cast("double"), F.lit(None)) if shape == "number" else F.lit(None).cast("double")
+        least, most, flags = number, number, F.lit(False)
+        if shape == "list":
+            entries = column.cast("array<double>")
+            least, most, flags = (
+                F.array_min(entries),
+                F.array_max(entries),
+                F.forall(entries, lambda one: one.isin(0, 1)),
+            )
         distinct = F.approx_count_distinct(column, 0.02) if shape in ("number", "text", "time") else F.lit(0)
-        figures.append(
-            F.struct(F.count(F.lit(1)), F.count(column), distinct, F.min(number), F.max(number), F.avg(number))
-        )
+        counts, kinds = (F.count(F.lit(1)), F.count(column), distinct), (F.max(number % 1 != 0), F.min(flags))
+        figures.append(F.struct(*counts, F.min(least), F.max(most), F.avg(number), *kinds))
     found = sample.agg(*figures).collect()[0]
     return [
         ColumnFacts(name, table.type_of(name), shape_of(table.type_of(name)), *row)

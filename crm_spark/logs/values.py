@@ -69,6 +69,11 @@ def as_id(column: Column, kind: T.DataType) -> Column:
     return F.when(F.trim(column) != "", column) if shape_of(kind) == "text" else column.cast("string")
 
 
+def as_ids(listed: Column, entry: T.DataType) -> Column:
+    is_fractional = isinstance(entry, T.FractionalType)
+    return F.transform(listed, lambda one: as_id(one, entry)) if is_fractional else listed.cast("array<string>")
+
+
 def outside(column: Column, low: float, high: float) -> Column:
     """Also true of null and NaN, which Spark orders above every number."""
     return ~F.coalesce((column >= low) & (column <= high), F.lit(False))

@@ -18,6 +18,13 @@ def tensor(values: pa.Array, dtype: torch.dtype | None = None) -> Tensor:
     return torch.from_numpy(np.array(values.to_numpy())).to(dtype)
 
 
+def _padded(lists: pa.Array) -> Tensor:
+    lengths = list_lengths(lists)
+    padded = np.full((len(lists), lengths.max(initial=1)), -1)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = lists.flatten().to_numpy()
+    return torch.from_numpy(padded)
+
+
 @dataclass(frozen=True)
 class Bag:
     slots: Tensor
@@ -46,6 +53,10 @@ class Batch:
     items: TowerInput | None = None  # every row's candidates, one after another
     offered: Tensor | None = None  # rows × actions; None when every action is on offer
     action: Tensor | None = None  # a position (-1 if the policy does not know it), or rows × labels
+    # For pages: each item's pool; and of a logged row, its slot and `spec.SHARED`.
+    pools: Tensor | None = None
+    slot: Tensor | None = None
+    shared: Tensor | None = None
 
     @classmethod
     def from_arrow(cls, rows: pa.RecordBatch, dtype: torch.dtype = torch.float32) -> "Batch":
@@ -59,8 +70,9 @@ class Batch:
             offered = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
         elif "eligible" in columns:
             offered = tensor(columns["eligible"], torch.bool)
-        action = tensor(columns["action"]) if "action" in columns else None
-        return cls(TowerInput.from_arrow(columns, dtype), items, offered, action)
+        logged = {name: tensor(columns[name]) for name in ("action", "slot", "shared") if name in columns}
+        pools = _padded(columns["pools"]) if "pools" in columns else None
+        return cls(TowerInput.from_arrow(columns, dtype), items, offered, pools=pools, **logged)
 
     @property
     def logged(self) -> Tensor:

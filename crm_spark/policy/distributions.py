@@ -40,6 +40,18 @@ class Distribution(ABC):
         """`probabilities` and `log_probability`, sharing what work they can."""
         return self.probabilities(outputs, batch, exploration), self.log_probability(outputs, batch, exploration)
 
+    def sharpened(self, outputs: Tensor, sharpness: float, batch: Batch | None = None) -> Tensor:
+        """A reward model's outputs, as those of the policy that acts on it."""
+        return outputs * sharpness
+
+    def in_logged_row(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """A stored reward model's outputs, as the methods on rewards take them."""
+        return outputs
+
+    def even(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The `probabilities` of a policy with no preference, in the shape of a reward model's outputs."""
+        return self.probabilities(0 * outputs, batch)
+
     def uniform(self, outputs: Tensor, batch: Batch, probability: Tensor) -> Tensor:
         """The `probabilities` of the policy that gives this one to each of a row's actions."""
         offered = torch.ones_like(outputs[0, :, :-1]) if batch.offered is None else batch.offered

@@ -23,7 +23,7 @@ class Encoder:
         return pa.schema(self._context.types() | self.space.types())
 
     def encode(self, columns: Mapping[str, pa.Array], rows: int, action: pa.Array | None = None) -> pa.RecordBatch:
-        context = self._context.encode(columns, rows)
+        context = self._context.encode({**columns, **self.space.own_features(columns, rows)}, rows)
         if self._chooser is not None:
             context = {"dense": as_rows(chosen(self._chooser, self._foreign, self.space.vocabulary, columns, rows))}
         return pa.RecordBatch.from_pydict(context | self.space.encode(columns, rows, action))

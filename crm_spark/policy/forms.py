@@ -1,5 +1,7 @@
 """From a spec to its network."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,23 @@ class Blend:
         return torch.stack(shares).sum(0)
 
 
+class EverySlot:
+    """Members × rows × slots × outputs, from a network of one slot whose last dense inputs say which it is."""
+
+    def __init__(self, slots: int, inner: Network) -> None:
+        self._slots, self._inner, self.initial_weights = slots, inner, inner.initial_weights
+
+    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
+        others, outputs = batch.context.dense[..., : -self._slots], []
+        for slot in torch.eye(self._slots).to(others):
+            context = replace(batch.context, dense=torch.cat([others, slot.expand(*others.shape[:-1], -1)], dim=-1))
+            outputs.append(self._inner(weights, replace(batch, context=context), training))
+        return torch.stack(outputs, dim=2)
+
+
 def build_network(spec: Spec) -> Network:
+    if spec.actions.page is not None:
+        return EverySlot(len(spec.actions.page.slots), build_network(spec.for_one_slot))
     if spec.chooser is not None:
         return AsChosen()
     network: Network

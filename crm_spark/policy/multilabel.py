@@ -50,6 +50,7 @@ class IndependentLabels(Distribution):
 
 class LabelSpace(ActionSpace):
     distribution = IndependentLabels
+    has_one_choice = False
 
     def types(self) -> dict[str, pa.DataType]:
         return {"action": pa.list_(pa.float32(), len(self.ids))}

@@ -9,6 +9,7 @@ import hashlib
 import math
 import sys
 import types
+from dataclasses import replace
 from itertools import pairwise
 from typing import Protocol
 
@@ -82,6 +83,9 @@ class Tower:
         if inputs.bag is None:
             return None
         table, bag = weights[f"{self._name}.table"], inputs.bag
+        if len(table) > 1 and table.shape[1] > len(bag.slots):  # a stack's table is copied below, so only what is used
+            used, places = bag.slots.unique(return_inverse=True)
+            table, bag = table.index_select(1, used), replace(bag, slots=places)
         members, slots, size = table.shape
         side_by_side = table.transpose(0, 1).reshape(slots, members * size)
         sums = functional.embedding_bag(bag.slots, side_by_side, bag.starts, mode="sum", per_sample_weights=bag.amounts)

@@ -13,7 +13,6 @@ from torch.nn import functional
 from .batch import Batch
 from .distributions import Distribution, build_distribution
 from .encoder import Encoder
-from .features import as_lists, list_lengths
 from .forms import build_network
 from .network import Network, Weights
 from .spec import PolicyError, Spec
@@ -55,10 +54,10 @@ class Policy:
     def outputs(self, batch: Batch) -> Tensor:
         return self._network(self.weights, batch).double()
 
-    def scores(self, outputs: Tensor) -> Tensor:
+    def scores(self, outputs: Tensor, batch: Batch | None = None) -> Tensor:
         """What the distribution takes."""
         if not self.charges:
-            return outputs if self.sharpness == 1 else outputs * self.sharpness
+            return outputs if self.sharpness == 1 else self.distribution.sharpened(outputs, self.sharpness, batch)
         # A reward model weighs a cost against its predicted reward, and not against that reward's logit.
         values = (
             outputs[..., :-1]
@@ -86,7 +85,7 @@ class Policy:
             raise PolicyError(f"This policy's actions are of the type {self.spec.actions.id_type}. {error}") from None
 
     def probabilities(self, batch: Batch, outputs: Tensor) -> Tensor:
-        return self.distribution.probabilities(self.scores(outputs), batch, self.spec.exploration)[0]
+        return self.distribution.probabilities(self.scores(outputs, batch), batch, self.spec.exploration)[0]
 
     def decide(self, columns: Mapping[str, pa.Array], rows: int, seed: int | None = None) -> dict[str, pa.Array]:
         """Sample an action for each row. Without a seed, every call draws afresh."""
@@ -94,17 +93,8 @@ class Policy:
         probabilities = self.probabilities(batch, outputs)
         generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
         chosen, propensity = self.distribution.sample(probabilities, generator)
-        lengths = list_lengths(offered)
-        listed = np.arange(probabilities.shape[1]) < lengths[:, None]
-        return {
-            "action": self.encoder.space.served(chosen.numpy(), offered),
-            "propensity": pa.array(propensity.numpy()),
-            "actions": offered,
-            "probabilities": as_lists(lengths, pa.array(probabilities.numpy()[listed])),
-        }
+        return self.encoder.space.decisions(chosen, propensity, probabilities, offered)
 
     def output_types(self, id_type: str | None = None) -> dict[str, pa.DataType]:
         """Of `decide`'s columns."""
-        identifier = pa.type_for_alias(id_type or self.spec.actions.id_type)
-        drawn = {"action": self.encoder.space.action_type(identifier), "propensity": pa.float64()}
-        return drawn | {"actions": pa.list_(identifier), "probabilities": pa.list_(pa.float64())}
+        return self.encoder.space.output_types(pa.type_for_alias(id_type or self.spec.actions.id_type))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from .policy import Policy
+from .spec import PolicyError
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Ranker:
 
     def rank(self, policy: Policy, columns: Mapping[str, pa.Array], rows: int, top_k: int) -> dict[str, list[Any]]:
         """The policy's own favourite comes first. It says little of the rest, so the reward model orders those."""
+        if policy.spec.actions.page:
+            raise PolicyError("This policy's `action` is already a page of items, so it takes no top_k.")
         batch, outputs, offered = policy.consider(columns, rows)
         order, expected = policy.scores(outputs)[0, :, :-1].numpy().copy(), None
         barred = np.zeros(order.shape, bool) if batch.offered is None else ~batch.offered.numpy()

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .distributions import Distribution, OneOfMany
 from .features import as_lists, fields_of, list_lengths
 from .network import Network, Perceptron
-from .spec import Actions, PolicyError, Spec
+from .spec import Actions, Feature, Inputs, PolicyError, Spec
 from .values import Raw, read_ids, read_offer
 from .vocabulary import Vocabulary
 
@@ -22,6 +23,7 @@ class ActionSpace(ABC):
 
     distribution: type[Distribution] = OneOfMany
     network: Callable[[Spec], Network] = Perceptron
+    has_one_choice = True  # so that a few rules can say what a policy does
 
     def __init__(self, spec: Spec, items: pa.Table | None = None) -> None:
         self.spec, self.actions, self._has_items = spec, spec.actions, items is not None
@@ -35,6 +37,10 @@ class ActionSpace(ABC):
     @abstractmethod
     def encode(self, columns: Columns, rows: int, action: pa.Array | None) -> dict[str, pa.Array]:
         """What is on offer in each row, and the logged action if there is one."""
+
+    def own_features(self, columns: Columns, rows: int) -> Columns:
+        """Those that no caller sends."""
+        return {}
 
     def offered(self, columns: Columns, rows: int) -> pa.Array:
         """Each row's action ids, as strings, in the order of the network's outputs."""
@@ -56,6 +62,25 @@ class ActionSpace(ABC):
         """Of a served action, where ids have the type `identifier`."""
         return identifier
 
+    def output_types(self, identifier: pa.DataType) -> dict[str, pa.DataType]:
+        drawn = {"action": self.action_type(identifier), "propensity": pa.float64()}
+        return drawn | {"actions": pa.list_(identifier), "probabilities": pa.list_(pa.float64())}
+
+    def decisions(self, chosen: Tensor, propensity: Tensor, chances: Tensor, offered: pa.Array) -> dict[str, pa.Array]:
+        """The distribution's samples and probabilities, as the columns that a caller gets."""
+        lengths = list_lengths(offered)
+        listed = np.arange(chances.shape[1]) < lengths[:, None]
+        return {
+            "action": self.served(chosen.numpy(), offered),
+            "propensity": pa.array(propensity.numpy()),
+            "actions": offered,
+            "probabilities": as_lists(lengths, pa.array(chances.numpy()[listed])),
+        }
+
+    def for_a_reader(self, offered: pa.Array, probabilities: Tensor) -> tuple[pa.Array, Tensor]:
+        """Each row's ids and rows × ids shares, for an explanation."""
+        return offered, probabilities
+
     def served(self, chosen: NDArray[np.generic], offered: pa.Array) -> pa.Array:
         """The distribution's samples, as the actions that a caller gets."""
         return offered.flatten().take(offered.offsets.to_numpy()[:-1] + chosen)
@@ -63,6 +88,10 @@ class ActionSpace(ABC):
     def shared_ids(self) -> tuple[str, ...] | None:
         """Those by which two policies' probabilities are aligned. None means that they align by position."""
         return self.actions.ids or None
+
+    def restated(self, probabilities: Tensor, other: Actions) -> Tensor:
+        """Where no ids align them: its probabilities, in the places of a policy over `other`."""
+        return probabilities
 
     def has_distance(self, other: Actions) -> bool:
         """Whether the total variation to a policy of this kind over `other` follows from their probabilities."""
@@ -75,7 +104,9 @@ class ActionSpace(ABC):
     def read(self, column: Raw) -> pa.Array:
         """The column that lists each row's actions, as it is encoded."""
         actions = self.actions
-        return read_offer(actions.offered_column or "", column, actions.id_field, actions.item_inputs, self._has_items)
+        inputs, field = actions.item_inputs, actions.page and actions.page.slot_field
+        inputs = Inputs(features=(*inputs.features, Feature(name=field, kind="category"))) if field else inputs
+        return read_offer(actions.offered_column or "", column, actions.id_field, inputs, self._has_items)
 
     def listed(self, columns: Columns) -> pa.Array:
         name = self.actions.offered_column or ""

@@ -11,6 +11,9 @@ ModelOutput = Literal["labels", "positions", "probabilities", "scores", "uplift"
 ONE_HOT_LIMIT = 64
 # Named features often hold measurements, which one shared embedding would blur.
 DENSE_NAMES_LIMIT = 256
+# Inputs that only a logged row of a page has: its slot, which is also a feature; and the share of its weight that
+# comes from the item's being anywhere on the page.
+SLOT, SHARED = "crm slot", "crm shared"
 
 
 class PolicyError(ValueError):
@@ -63,6 +66,18 @@ class Inputs(Frozen):
         return sum(feature.slots for feature in self.features)
 
 
+class Page(Frozen):
+    """Slots that are filled together, with distinct items."""
+
+    item_kind: str
+    slots: tuple[str, ...]
+    # Where not every item may go in every slot: a slot takes the items of its own pool.
+    slot_pools: tuple[int, ...] = ()
+    item_pools: tuple[int, ...] = ()  # follow the actions' ids
+    slot_field: str | None = None  # of a candidate, in place of `item_pools`
+    is_rewarded_whole: bool = False  # it was learned from random rankings with one reward each
+
+
 class Actions(Frozen):
     kind: str
     space: str | None = None  # for a kind that is defined outside this package: where its class is
@@ -71,6 +86,9 @@ class Actions(Frozen):
     offered_column: str | None = None  # each row's eligible actions, or its candidates
     id_field: str = "id"
     item_inputs: Inputs = Inputs()
+    page: Page | None = None
+    edges: tuple[float, ...] = ()  # of the cells of a range, whose centres are the ids
+    bandwidth: float | None = None
 
 
 class UserModule(Frozen):
@@ -112,8 +130,22 @@ class Spec(Frozen):
     reward_spread: float = 0.5
 
     @property
+    def for_one_slot(self) -> "Spec":
+        """With the same weights, a model of one slot of its page. Without pages, itself."""
+        if (page := self.actions.page) is None:
+            return self
+        return self.model_copy(
+            update={"actions": self.actions.model_copy(update={"kind": page.item_kind, "page": None})}
+        )
+
+    @property
+    def features(self) -> list[Feature]:
+        """Those that a caller sends."""
+        return [feature for feature in self.inputs.features if feature.name != SLOT]
+
+    @property
     def columns(self) -> list[str]:
         """The raw columns that a decision needs."""
         offered = [self.actions.offered_column] if self.actions.offered_column else []
         chosen_by = self.chooser.columns if self.chooser else ()
-        return list(dict.fromkeys([*(feature.name for feature in self.inputs.features), *chosen_by, *offered]))
+        return list(dict.fromkeys([*(feature.name for feature in self.features), *chosen_by, *offered]))

@@ -20,6 +20,8 @@ from .spec import PolicyError
 NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})([eE][+-]?\d{1,3})?", re.ASCII)
 BOOLEANS = {"true": Decimal(1), "false": Decimal(0)}
 DAY_FORMATS = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d.%m.%Y")
+# Arrow hashes all the known ids at every call, so a request that is this much smaller than they are uses a dict.
+FEW_VALUES_FACTOR = 8
 
 Meaning = Decimal | datetime | str
 
@@ -109,11 +111,20 @@ class Vocabulary:
                 positions[key(meaning)].append(position)
         return [(key, dict(positions)) for key, positions in lookups]
 
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {spelling: place for place, spelling in reversed(list(enumerate(self._spellings)))}
+
+    def by_spelling(self, values: pa.Array) -> NDArray[np.int64]:
+        if len(self.ids) <= FEW_VALUES_FACTOR * len(values):
+            return positions_in(values, self.ids)
+        return _each_distinct(values, lambda text: self._places.get(text, -1))
+
     def positions(self, values: pa.Array) -> NDArray[np.int64]:
         """-1 for a null, and for a value that is new. Text that is spelled like a known id is always that id."""
         is_text = pa.types.is_string(values.type)
         is_exact = is_text or (not pa.types.is_floating(values.type) and len(self._lookups[0][1]) == len(self.ids))
-        found = positions_in(values, self.ids) if is_exact else np.full(len(values), -1)
+        found = self.by_spelling(values) if is_exact else np.full(len(values), -1)
         if (is_new := found < 0).any():
             position_of = self._of_text if is_text else lambda text: self._of_typed(text, values.type)
             found[is_new] = _each_distinct(values.filter(is_new), position_of)

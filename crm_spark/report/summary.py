@@ -51,7 +51,8 @@ def _gains(decision: Decision) -> str:
         return f"{number(abs(value), 3)} {direction} than with {reference} ({proof})"
 
     in_use = lineage.champion_uri or lineage.incumbent or "the policy that made the log"
-    sentence = f"In 1,000 decisions, {outcome.name} comes to {change(policy.champion_lift or policy.lift, in_use)}"
+    counted, lift = decision.evidence.plan.counted, policy.champion_lift or policy.lift
+    sentence = f"In 1,000 {counted}, {outcome.name} comes to {change(lift, in_use)}"
     if judgement.baseline and judgement.baseline_lift and (best := in_words(judgement.baseline.shares)) != in_use:
         sentence += f", and {change(judgement.baseline_lift, f'the best single action, {best}')}"
     return sentence + (f", at a cost of {number(1000 * (policy.cost.value or 0.0), 3)}." if policy.cost else ".")

@@ -130,6 +130,11 @@ def show_validation(console: Console, result: ValidateResult) -> None:
     say(console, f"The log is {'valid' if result.is_valid else 'not valid'}{counts}.", "bold")
 
 
+def _show_assumptions(console: Console, policies: Iterable[PolicySummary]) -> None:
+    for assumption in dict.fromkeys(one for policy in policies for one in policy.assumptions):
+        say(console, f"This assumes: {assumption}")
+
+
 def _policy_rows(policies: Sequence[PolicySummary], confidence: str, rival: str = "the champion") -> list[list[str]]:
     rows = {
         one.title: [with_error(getattr(p, name, None)) for p in policies]
@@ -174,6 +179,7 @@ def show_evaluation(console: Console, result: EvaluateResult) -> None:
         ["The gate would say", *(p.verdict for p in policies)],
     ]
     print_table(console, f"Mean {result.outcome.name} ± s.e., on {result.rows:,} rows", ["", *result.policies], rows)
+    _show_assumptions(console, policies)
     _show_segments(console, [(segment_name(segment.key), segment.policies) for segment in result.segments])
     for name, policy in result.policies.items():
         for finding in (
@@ -212,6 +218,7 @@ def show_judgement(console: Console, result: Judgement) -> None:
         rival = "the champion" if isinstance(result, GateResult) and result.champion_uri else "what is in use"
         rows = _policy_rows([policy], "the bound", rival)
         print_table(console, f"On the {policy.rows:,} gate rows", ["", "Value ± s.e."], rows)
+        _show_assumptions(console, [policy])
         show_findings(console, policy.warnings)
     _show_segments(console, [(segment_name(segment.key), {"candidate": segment.policy}) for segment in result.segments])
     if isinstance(result, GateResult) and (told := result.explanation) and told.rules[1:]:

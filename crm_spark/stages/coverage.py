@@ -66,9 +66,7 @@ def known_references(log: Log, logger: Logger, target: Weighted, champion: Weigh
 
     def can_cover(*targets: Weighted) -> bool:
         given = [one for one in targets if isinstance(one, Given)]
-        if not (logger.stated or logger.models) or any(
-            one.uniform is None and one.distribution is None for one in given
-        ):
+        if not (logger.stated or logger.models) or not all(one.is_whole for one in given):
             return False
         if any(len(_own_ids(one) or ()) > MOST_ACTIONS for one in targets):
             return False

@@ -25,7 +25,7 @@ from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError, Spec, UserModule
 
 from .job import Job
-from .measure import model_inputs
+from .measure import logged_inputs
 
 CHECKPOINTS = "checkpoints"
 GPU_SHARE = "spark.task.resource.gpu.amount"
@@ -53,6 +53,8 @@ def worker_count(job: Job, settings: Learning, rows: int) -> int:
 
 
 def describe_fold(train: Log, rows: int) -> TrainFold:
+    pages, train = train, train.by_slot()
+    rows = rows if train is pages else train.frame.count()
     loss, weight = 1 - train.rewards[0], train.row_weight
     moments = F.sum(loss * weight) / F.sum(weight), F.max(loss), F.stddev_pop(loss), F.avg(loss)
     mean, worst, spread, plain_mean = train.frame.agg(*moments).collect()[0]
@@ -87,6 +89,12 @@ def untrained_policy(fitting: Fitting, train: Log, fold: TrainFold) -> Policy:
     return Policy(spec, {}, items=items)
 
 
+def _mean_weight(log: Log) -> float:
+    """Held-out errors are compared with the rewards' variance, so the weights must average 1."""
+    mean = log.frame.agg(F.avg("weight")).collect()[0][0] if log.settings.weight else None
+    return float(f"{mean or 1:.6g}")
+
+
 def fit(
     job: Job,
     settings: Learning,
@@ -99,18 +107,22 @@ def fit(
     key: str | None = None,
 ) -> list[SweepOutcome]:
     """Train on the train fold, stopping early by the select fold. With the stage's `key`, work is never redone."""
-    columns = {"loss": 1 - log.rewards[0], "weight": log.row_weight, "held_out": F.col("fold") == "select"}
     lot = F.pmod(F.xxhash64(F.lit("lot"), F.col("unit") if log.settings.unit else row_order(log)), F.lit(LOTS)) / LOTS
-    frame = in_fold(log, "train", "select").frame.withColumns(columns | {"order": row_order(log), "lot": lot})
+    frame = in_fold(log, "train", "select").frame.withColumns(
+        {"order": row_order(log), "lot": lot, "held_out": F.col("fold") == "select"}
+    )
     if (select_rows := sizes["select"].rows) > HELD_OUT_ROWS:
         frame = frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
+    log = replace(log, frame=frame).for_weights()
+    frame = log.frame.withColumns({"loss": 1 - log.rewards[0], "weight": log.row_weight / _mean_weight(log)})
+    frame = frame.withColumn("order", F.xxhash64("order", "slot")) if "slot" in frame.columns else frame
     job.stage(stage)
     names = [f"{CHECKPOINTS}/{key}/{name}.safetensors" for name in learners]
     with suppress(SafetensorError):  # one that was cut short costs only the time to train again
         if key and all(finished := [job.output.read(name) or b"" for name in names]):
             return [replace(SweepOutcome.from_bytes(content), was_stored=True) for content in finished]
     checkpoints = Checkpoints(job.output, f"{CHECKPOINTS}/{key}") if key else None
-    inputs, on_gpus, retries = model_inputs(log, [template]), settings.device == "cuda", 0
+    inputs, on_gpus, retries = logged_inputs(log, [template]), settings.device == "cuda", 0
     while True:
         try:
             outcomes = train_on_spark(

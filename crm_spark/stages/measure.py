@@ -18,6 +18,8 @@ from crm_spark.logs.roles import Log
 from crm_spark.logs.split import bucket
 from crm_spark.logs.table import with_columns
 from crm_spark.logs.values import shape_of
+from crm_spark.policy.kinds import KINDS
+from crm_spark.policy.spec import SHARED, SLOT
 
 from .coverage import Lists, Logger
 from .weights import Given, Weighted, ratio_from_log
@@ -26,17 +28,34 @@ if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
 
 
+def is_of_its_kind(log: Log, policy: "Policy") -> bool:
+    """Two layouts of a log may share one space."""
+    ours, theirs = (KINDS.get(kind) for kind in (log.settings.action.kind, policy.spec.actions.kind))
+    return bool(ours and theirs and ours.space == theirs.space)
+
+
 def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
     """The features that a stored policy reads, once the log is known to suit it."""
     ours, theirs = log.settings.action, policy.spec.actions
-    if ours.kind != theirs.kind:
+    if not is_of_its_kind(log, policy):
         raise ConfigError(f"{uri} has actions of kind {theirs.kind}, but logs.action.kind is {ours.kind}.")
     log.table.require(dict.fromkeys(policy.spec.columns, uri))
-    return [feature.name for feature in policy.spec.inputs.features]
+    return [feature.name for feature in policy.spec.features]
 
 
 def model_inputs(log: Log, policies: Sequence["Policy"]) -> dict[str, str]:
     return {name: log.table.alias(name) for policy in policies for name in policy.spec.columns}
+
+
+def logged_inputs(rows: Log, policies: Sequence["Policy"]) -> dict[str, str]:
+    """With what a policy reads of a logged slot, beside its action."""
+    of_a_slot = {SLOT: "slot", SHARED: "shared"} if "slot" in rows.frame.columns else {}
+    return model_inputs(rows, policies) | of_a_slot
+
+
+def whole_rows(log: Log) -> list[str]:
+    """The columns to keep through scoring, where later steps may read any of them."""
+    return [field.name for field in log.frame.schema if field.dataType.typeName() != "void"]
 
 
 def measure(
@@ -49,6 +68,7 @@ def measure(
     reward_models: Sequence["Policy"] = (),
     logged_reward: Column | None = None,
     expected_rewards: Mapping[str, Column] = {},
+    group_ratios: Mapping[str, Column] = {},
     group: Column | None = None,
     segments: Sequence[Sequence[str]] = (),
     logger: Logger | None = None,
@@ -59,13 +79,16 @@ def measure(
     `champion` and `greedy` name the targets that the plans compare with. A mapping gives each plan its own champion.
     Plans with controls need the `logger`.
     """
-    logger = logger or Logger()
+    log, logger = log.for_weights(), logger or Logger()
+    is_stretched, is_in_parts = _is_stretched(log, plans), "place_on_page" in log.frame.columns
     numbers = {name: index for index, name in enumerate(targets)}
     given = {name: target for name, target in targets.items() if isinstance(target, Given)}
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
     carried |= {f"expected{numbers[name]}": column for name, column in expected_rewards.items() if name in numbers}
     carried |= {name: c for name, c in (("logged_reward", logged_reward), ("group", group)) if c is not None}
     carried |= {f"cost{numbers[name]}": _cost(log, target) for name, target in given.items() if log.costs}
+    carried |= {f"grouped{numbers[name]}": column for name, column in group_ratios.items() if name in numbers}
+    carried |= {name: F.col(name) for name in ("place_on_page", "stretch") if is_in_parts}
     champions = dict.fromkeys(plans, champion) if isinstance(champion, str) else champion or {}
     lists, keys = Lists(log, logger, targets, plans, champions), _table_keys(log, logger, plans)
     carried |= lists.from_columns | {f"key_{name}": column for name, column in keys.items()}
@@ -80,24 +103,36 @@ def measure(
 
     @cache
     def ratio(name: str) -> Column:
-        return (
+        own = (
             F.col(f"ratio{numbers[name]}")
             if name in given
             else ratio_from_log(F.col(f"log_probability{numbers[name]}"))
         )
+        return stretched(own, F.lit(1.0))
+
+    def stretched(value: Column, about: Column) -> Column:
+        """From one slot's share of a page's reward to the whole page's."""
+        return about + (value - about) * F.col("stretch") if is_stretched else value
+
+    @cache
+    def expected(name: str) -> Column | None:
+        found = scores.get(f"expected{numbers[name]}")
+        return None if found is None else stretched(found, F.col("logged_reward"))
 
     def subject(name: str, plan: Plan) -> Subject:
+        distance = scores.get(f"distance{numbers[name]}")
         rows = Rows(
             ratio=ratio(name),
             rewards=log.rewards[: len(plan.outcomes)],
             weight=F.col("weight") if log.settings.weight else None,
             champion_ratio=ratio(champions[name]) if name in champions else None,
             cost=scores.get(f"cost{numbers[name]}"),
-            distance=scores.get(f"distance{numbers[name]}"),
-            expected_reward=scores.get(f"expected{numbers[name]}"),
+            distance=None if distance is None else stretched(distance, F.lit(0.0)),
+            group_ratio=scores.get(f"grouped{numbers[name]}"),
+            expected_reward=expected(name),
             logged_reward=scores.get("logged_reward"),
             greedy_ratio=greedy and ratio(greedy),
-            greedy_expected_reward=greedy and scores.get(f"expected{numbers[greedy]}"),
+            greedy_expected_reward=greedy and expected(greedy),
             propensity=propensity if plan.by_day else None,
         )
         return Subject(plan, replace(rows, **lists.fields_for(name, plan)))
@@ -109,7 +144,16 @@ def measure(
         group=None if group is None else F.col("group"),
         segments=[{name: _segment_key(log, name) for name in names} for names in segments],
         tables={name: F.col(f"key_{name}") for name in keys},
+        starts_a_row=F.col("place_on_page") == 0 if is_in_parts else None,
     )
+
+
+def _is_stretched(log: Log, plans: Mapping[str, Plan]) -> bool:
+    if (most := log.actions.stretch()) is None:
+        return False
+    if any(1 - most < one.least_weight for plan in plans.values() for one in plan.comparisons):
+        raise ConfigError("These pages have more slots, or other numbers of items, than the trial began with.")
+    return True
 
 
 def _table_keys(log: Log, logger: Logger, plans: Mapping[str, Plan]) -> dict[str, Column]:
@@ -173,7 +217,7 @@ def _scored(
     scored |= {len(names) + index: to_files(model) for index, model in enumerate(lists.loggers)}
     scoring = Scoring(
         scored,
-        model_inputs(
+        logged_inputs(
             log,
             [*(target for target in targets.values() if not isinstance(target, Given)), *reward_models, *lists.loggers],
         ),

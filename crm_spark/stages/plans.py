@@ -16,6 +16,7 @@ from .weights import Given, Weighted
 
 PIVOT_ROWS = 1001
 MOST_AIMED_SEGMENTS = 200
+LOGGERS_ALIKE = "Each row was as likely as any other to go to each logger, so weights divide by the loggers' mixture."
 
 
 def unit_cap(log: Log, largest_unit: float, declared: float | None = None) -> float | None:
@@ -42,9 +43,23 @@ def plan_for(log: Log, cap: float | None) -> Plan:
     """Each outcome, against the logger."""
     first = sorted(row[0] for row in log.frame.select(log.rewards[0]).limit(PIVOT_ROWS).collect())
     pivot, is_exact = float(first[len(first) // 2]) if first else 0.0, not log.settings.propensity.may_be_rounded
-    costs = log.costs and CostPlan(highest=max(log.costs.by_action.values()), budget=log.costs.budget)
-    return plan_without_rows(log.outcomes).model_copy(
-        update={"pivot": pivot, "unit_cap": cap, "has_exact_propensities": is_exact, "costs": costs}
+    costs = CostPlan(highest=max(log.costs.by_action.values()), budget=log.costs.budget) if log.costs else None
+    actions, rows = log.actions, log.by_slot()
+    return Plan(
+        outcomes=log.outcomes,
+        comparisons=comparisons_for(len(log.outcomes), least_weight=1 - (actions.stretch() or 1.0)),
+        pivot=pivot,
+        unit_cap=cap or (1.0 if rows.is_clustered else None),  # a page's slots weigh 1 together
+        has_exact_propensities=is_exact and not actions.has_density,  # the action itself may have been rounded
+        costs=costs,
+        counted=actions.counted,
+        assumptions=(*actions.assumptions(), *[LOGGERS_ALIKE] * bool(log.balance)),
+    )
+
+
+def assuming(plan: Plan, *assumptions: str | None) -> Plan:
+    return plan.model_copy(
+        update={"assumptions": tuple(dict.fromkeys(filter(None, (*plan.assumptions, *assumptions))))}
     )
 
 
@@ -56,6 +71,7 @@ def for_target(plan: Plan, target: Weighted, champion: Weighted | None = None) -
     """With the comparisons, and the bound on the cost, that these two allow."""
     if plan.costs and not has_exact_cost(target):
         plan = plan.model_copy(update={"costs": plan.costs.model_copy(update={"is_exact": False})})
+    plan = assuming(plan, *(one.assumption for one in (target, champion) if isinstance(one, Given)))
     if champion is None:
         return plan
     if isinstance(target, Given):
@@ -66,7 +82,9 @@ def for_target(plan: Plan, target: Weighted, champion: Weighted | None = None) -
     else:
         has_distance = target.encoder.space.has_distance(champion.spec.actions)
     forms = champion_forms(has_distance)
-    return plan.model_copy(update={"comparisons": comparisons_for(len(plan.outcomes), forms)})
+    return plan.model_copy(
+        update={"comparisons": comparisons_for(len(plan.outcomes), forms, plan.comparisons[0].least_weight)}
+    )
 
 
 def with_known_cost(plan: Plan, log: Log, target: Weighted) -> Plan:
@@ -99,6 +117,13 @@ def as_pilot(plan: Plan, has_controls: bool) -> Plan:
     return plan.model_copy(update={"is_pilot": has_controls, "betting": "averaged", "by_day": False})
 
 
+def for_balanced_estimates(plan: Plan) -> Plan:
+    """No bound is read from it, so it has no buckets, days or controls."""
+    plain = comparisons_for(len(plan.outcomes), champion_forms(False) if plan.comparison("champion") else ())
+    update = {"comparisons": plain, "betting": "averaged", "by_day": False, "skips_first_bucket": False}
+    return assuming(plan.model_copy(update=update), LOGGERS_ALIKE)
+
+
 def of_feedback_alone(plan: Plan) -> Plan:
     """For a policy that is only shown beside the candidate."""
     alone = {"outcomes": plan.outcomes[:1], "comparisons": tuple(one for one in plan.comparisons if not one.outcome)}
@@ -114,7 +139,13 @@ def against_reward_model(plan: Plan) -> Plan:
 
 def with_diagnostics(plan: Plan, settings: Diagnostics, rows: int, has_model: bool) -> Plan:
     """Every estimator, and the weights' histogram."""
-    update = {"clip": settings.clip, "smoothing": settings.smoothing or max(1, rows) ** -0.5, "histogram": True}
+    update: dict[str, object] = {
+        "clip": settings.clip,
+        "smoothing": settings.smoothing or max(1, rows) ** -0.5,
+        "histogram": True,
+    }
+    if plan.comparisons[0].least_weight:  # a negative weight has no logarithm
+        update["smoothing"] = None
     switch = (settings.switch or settings.clip) if has_model else None
     return plan.model_copy(update=update | {"switch": switch})
 

@@ -33,6 +33,7 @@ def _study(
 ) -> list[Any] | None:
     files, inputs, spec = [to_files(policy) for policy in policies], model_inputs(log, policies), policies[0].spec
     width = spec.inputs.dense_width + len(spec.actions.ids) + (1000 if spec.actions.item_inputs.features else 0)
+    width *= len(spec.actions.page.slots) if spec.actions.page else 1
     columns = [*map(F.col, dict.fromkeys(inputs.values())), log.row_weight.alias("weight")]
 
     def each(sample: pa.RecordBatch) -> list[Any]:
@@ -74,18 +75,19 @@ def along_the_curve(log: Log, reward_model: Policy | None) -> list[Policy]:
 
 
 def explanation_of(log: Log, policy: Policy) -> Explanation | None:
-    is_one_id = log.actions.is_one_id
-
     def work(policy: Policy, sample: pa.RecordBatch, inputs: Mapping[str, str]) -> Any:
         from crm_spark.learning.explanation import explain  # only the task needs scikit-learn
 
+        space = policy.encoder.space
+
         def decide(columns: Mapping[str, pa.Array], rows: int) -> tuple[pa.Array, Any]:
             batch, outputs, offered = policy.consider(columns, rows)
-            return offered, policy.probabilities(batch, outputs).numpy()
+            ids, shares = space.for_a_reader(offered, policy.probabilities(batch, outputs))
+            return ids, shares.numpy()
 
         features = [name for name in inputs if name != policy.spec.actions.offered_column]
         return explain(
-            decide, raw_columns(sample, inputs), sample["weight"].to_numpy(), features, is_one_id
+            decide, raw_columns(sample, inputs), sample["weight"].to_numpy(), features, space.has_one_choice
         ).model_dump()
 
     found = _study(log, [policy], EXPLAINED_ROWS, work)

@@ -25,6 +25,11 @@ class Given:
     distribution: Column | None = None
     ids: tuple[str, ...] | None = None
     shares: Mapping[str, float] | None = None  # where they are the same in every row
+    assumption: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.uniform is not None or self.distribution is not None
 
 
 Weighted = Union["Policy", Given]

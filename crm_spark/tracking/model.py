@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import mlflow.pyfunc
+import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, DataType
@@ -23,7 +25,7 @@ from crm_spark.policy import storage
 from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.results import TRAINING_FORMAT_VERSION, Training
 
-REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "torch")
+REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "scipy", "torch")
 ENTRY_POINT = """\
 import importlib.util
 import json
@@ -129,10 +131,11 @@ def load_model(folder: Path) -> Model:
 def signature_of(policy: Policy) -> ModelSignature:
     """Inputs are checked by the policy. MLflow's own types would refuse 3 where training saw 3.0, and nulls."""
     types = {"string": DataType.string, "int64": DataType.long, "double": DataType.double, "bool": DataType.boolean}
-    outputs: list[ColSpec | TensorSpec] = [
-        ColSpec(Array(types[str(kind.value_type)]) if kind.num_fields else types[str(kind)], name)
-        for name, kind in policy.output_types().items()
-    ]
+
+    def typed(kind: pa.DataType) -> Any:
+        return Array(typed(kind.value_type)) if kind.num_fields else types[str(kind)]
+
+    outputs: list[ColSpec | TensorSpec] = [ColSpec(typed(kind), name) for name, kind in policy.output_types().items()]
     names = dict.fromkeys([*policy.spec.columns, ELIGIBLE])
     inputs = Schema([ColSpec(AnyType(), name, required=name in policy.spec.columns) for name in names])
     parameters = ParamSchema([ParamSpec("seed", DataType.long, -1), ParamSpec("top_k", DataType.long, 0)])

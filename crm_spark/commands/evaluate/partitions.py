@@ -108,6 +108,10 @@ def _obstacle(scanner: Scanner, log: Log) -> str | None:
         return "a design is audited in each stratum, over all of the window's rows"
     if log.settings.logger:
         return "the latest logger changes as the table grows"
+    if log.actions.has_density or log.actions.parts():
+        return "pages and continuous actions are audited over all of the window's rows"
+    if settings.evaluate.action_groups:
+        return "the groups are found from all of the window's rows"
     if settings.fitting:
         return "a fitted reward model changes with the rows; give its predictions as columns instead"
     if FILE not in log.frame.columns or log.table.is_text:

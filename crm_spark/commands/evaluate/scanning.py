@@ -1,7 +1,7 @@
 """`evaluate`'s pass over some rows: check them, freeze each policy's plan, and take its statistics."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from pyspark.sql import Column
@@ -17,6 +17,8 @@ from crm_spark.logs.roles import Log
 from crm_spark.logs.table import Table
 from crm_spark.logs.values import outside
 from crm_spark.stages import plans
+from crm_spark.stages.balancing import as_declared, where_possible
+from crm_spark.stages.coverage import Logger
 from crm_spark.stages.job import Job
 from crm_spark.stages.loggers import logger_of
 from crm_spark.stages.measure import measure
@@ -35,6 +37,7 @@ class Scanned:
     cells: list[Cell]
     findings: tuple[Finding, ...]
     table: Table  # which knows the rows that were left out
+    balanced: "Scanned | None" = None  # the same policies, under the mixture of their loggers
 
 
 class Scanner:
@@ -47,8 +50,10 @@ class Scanner:
         self.log = reduce(lambda log, source: source.prepared(log), self.sources.values(), job.log)
         self._checks = [check for source in self.sources.values() for check in source.checks(self.log)]
         for name in filter(None, [self._predicted, *self._expected.values()]):
-            number = job.log.number(job.log.table.usable(name, "evaluate", ("number", "text"), "a number"))
-            bad, remedy = outside(number, -LARGEST, LARGEST), "Predict the feedback for every row, in its own units."
+            actions = job.log.actions
+            job.log.table.usable(name, "evaluate", actions.number_shapes, "a number")
+            bad = actions.any_of(name, lambda _, number: outside(number, -LARGEST, LARGEST))
+            remedy = "Predict the feedback for every row, in its own units."
             self._checks.append(
                 RowCheck("prediction", bad, job.log.table.column(name), f"have no finite {name!r}", remedy)
             )
@@ -74,21 +79,22 @@ class Scanner:
     ) -> Scanned:
         """`frozen` limits the scan to these policies, and holds the plans of those that already have statistics."""
         job, evaluate, outcome, reward_models = self.job, self.settings.evaluate, log.outcomes[0], []
-        targets = {name: source.weights(log, profile.actions) for name, source in self.sources.items()}
+        log = as_declared(job, log, profile.actions)
+        targets = {name: source.weights(log.by_slot(), profile.actions) for name, source in self.sources.items()}
         if self.settings.fitting:
             from .cross_fitting import cross_fit, with_halves
 
             log = with_halves(log)
             reward_models = cross_fit(job, self.settings.fitting, log)
         job.stage("Estimating")
-        shared = plans.plan_for(log, self.unit_cap(log, profile))
+        shared = plans.plan_for(log, cap := self.unit_cap(log, profile))
 
         def plan_for(name: str) -> Plan:
             target, champion = (
                 targets[name],
                 None if evaluate.champion == name else targets.get(evaluate.champion or ""),
             )
-            is_whole = not isinstance(target, Given) or target.uniform is not None or target.distribution is not None
+            is_whole = not isinstance(target, Given) or target.is_whole
             has_model = name in self._expected or (bool(reward_models) and is_whole)
             rows = STORED_ROWS if evaluate.partitions else profile.rows
             own = plans.for_target(plans.with_known_cost(shared, log, target), target, champion)
@@ -103,19 +109,45 @@ class Scanner:
             profile.sizes.total**2 / profile.sizes.total_squares,
         )
         planned = {name: plan or fresh[name] for name, plan in stored.items()}
-        cells = measure(
-            log,
-            {name: target for name, target in targets.items() if name in planned or name == evaluate.champion},
-            planned,
-            champion=evaluate.champion,
-            reward_models=reward_models,
-            logged_reward=outcome.to_reward(log.number(self._predicted)) if self._predicted else None,
-            expected_rewards={name: outcome.to_reward(log.number(column)) for name, column in self._expected.items()},
-            group=group,
-            segments=job.reading.segments,
-            logger=logger,
+        wanted = {name: target for name, target in targets.items() if name in planned or name == evaluate.champion}
+        rows, group_ratios = log, dict[str, Column]()
+        if evaluate.action_groups:
+            from crm_spark.stages.grouping import BIASED, with_group_ratios  # it loads torch
+
+            job.require_package_on_executors()
+            rows, group_ratios = with_group_ratios(log, evaluate.action_groups.column, wanted, logger, profile.actions)
+            grouped = {name: plans.assuming(planned[name], BIASED) for name in group_ratios}
+            planned |= {name: plan.model_copy(update={"has_groups": True}) for name, plan in grouped.items()}
+
+        def predicted(name: str) -> Column:
+            column: Column = outcome.to_reward(log.by_slot().actions.number(name))
+            return column
+
+        def measured(rows: Log, planned: Mapping[str, Plan], logger: Logger) -> list[Cell]:
+            return measure(
+                rows,
+                wanted,
+                planned,
+                champion=evaluate.champion,
+                reward_models=reward_models,
+                logged_reward=predicted(self._predicted) if self._predicted else None,
+                expected_rewards={name: predicted(column) for name, column in self._expected.items()},
+                group_ratios=group_ratios,
+                group=group,
+                segments=job.reading.segments,
+                logger=logger,
+            )
+
+        cells, (mixed, more), balanced = (
+            measured(rows, planned, logger),
+            where_possible(job, log, profile.actions),
+            None,
         )
+        if mixed:
+            plain = {name: plans.for_balanced_estimates(plan) for name, plan in planned.items()}
+            found = measured(replace(rows, balance=mixed.balance), plain, Logger())
+            balanced = Scanned(profile.rows, plain, found, (), log.table)
         first = next(iter(planned))
         job.require_rows(profile.rows, sum(c.statistics.rows for c in cells if c.policy == first and c.segment is None))
-        assumed = plans.cap_assumption(shared.unit_cap, self.settings.max_unit_weight)
-        return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed, *notes), log.table)
+        assumed = plans.cap_assumption(cap, self.settings.max_unit_weight)
+        return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed, *notes, *more), log.table, balanced)

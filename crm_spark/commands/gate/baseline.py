@@ -15,7 +15,7 @@ SPENT_SHARE = 0.99
 
 def best_constant(log: Log) -> dict[str, float] | None:
     """By SNIPS less one standard error, or else a rare action would win by luck."""
-    if not (log.actions.is_one_id and log.settings.action.learn_ids):
+    if not (log.actions.is_one_choice and log.settings.action.learn_ids):
         return None
     w, reward = log.row_weight / F.greatest("propensity", F.lit(1e-50)), log.rewards[0]
     rows = in_fold(log, "train", "select").frame.withColumns({"w": w, "r": reward})

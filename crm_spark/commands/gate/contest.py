@@ -15,6 +15,7 @@ from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import with_folds
+from crm_spark.stages.balancing import as_declared
 from crm_spark.stages.job import Job
 from crm_spark.stages.loggers import logger_of
 from crm_spark.stages.measure import require_inputs
@@ -67,7 +68,7 @@ class Contest:
         if profile is None or not {*features, *others} <= set(settings.roles.features):
             profile = job.checked(features, also_read=others)
         job.stage("Judging")
-        log = with_folds(log, candidate.model.training.split)
+        log = as_declared(job, with_folds(log, candidate.model.training.split), profile.actions)
         return cls(job, candidate, version, champion, is_champion, incumbent, log, profile)
 
     @property
@@ -85,7 +86,7 @@ class Contest:
             return None
         if (checks := self.incumbent.checks(self.log)) and (found := scan(self.log.frame, checks, [], {})).errors:
             raise InvalidDataError(found.findings, found.rows, found.invalid_rows)
-        return self.incumbent.weights(self.log, self.profile.actions)
+        return self.incumbent.weights(self.log.by_slot(), self.profile.actions)
 
     def lineage(self, folds: dict[str, int], attempts: int) -> Lineage:
         return lineage_of(

@@ -29,7 +29,7 @@ NEW_UNITS_ONLY = warning(
     "new_units_only",
     "A split by time judges only the units that first appear late in the log. The lift and the cost on units that "
     "come back, which may hold most of the rows, are not measured and can be quite different.",
-    "To judge all units, set split.by: hash, or use `advance`.",
+    "To judge all units, set split.by: hash. `advance` then judges them on later days.",
 )
 
 
@@ -66,7 +66,7 @@ def planned_evidence(
     """With no rows yet: the cap, the baseline, the controls and the first bets, all from the other folds."""
     policy, declared = rivals.candidate.model.policy, settings.gate.max_unit_weight
     largest = max(sizes["train"].largest_unit, sizes["select"].largest_unit) or sizes["gate"].largest_unit
-    shared = plans.plan_for(log, plans.unit_cap(log, largest, declared))
+    shared = plans.plan_for(log, cap := plans.unit_cap(log, largest, declared))
     shares = None if policy.spec.chooser and policy.spec.chooser.shares else best_constant(log)
     (targets, champions), has_model = rivals.targets(log, shares), bool(rivals.reward_models(log))
     judged = plans.for_a_verdict(shared, log, segments)
@@ -85,7 +85,7 @@ def planned_evidence(
         plan=plans.with_diagnostics(plan, settings.diagnostics, sizes["gate"].rows, has_model),
         settings=settle_guardrail_bounds(settings.gate, plan, pilots["candidate"].statistics),
         statistics=Statistics(),
-        data_findings=(*plans.cap_assumption(shared.unit_cap, declared), *[NEW_UNITS_ONLY] * has_new_units_only),
+        data_findings=(*plans.cap_assumption(cap, declared), *[NEW_UNITS_ONLY] * has_new_units_only),
         baseline=baseline,
         shares_days=policy.spec.chooser is None and (has_new_units_only or not is_by_time),
         online=plans.online_plan(settings.online, settings.roles),

@@ -31,6 +31,10 @@ def _for_json(value: date | Decimal) -> str | float:
     return value.isoformat() if isinstance(value, date) else float(value)
 
 
+def _flat(values: pa.Array) -> np.ndarray:
+    return _flat(values.flatten()) if values.type.num_fields else np.asarray(values)
+
+
 def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame], pd.DataFrame]) -> list[Finding]:
     if not (inputs := model_inputs(log, [policy])):
         return []
@@ -42,14 +46,12 @@ def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame],
     sample = log.frame.orderBy(row_order(log)).select(*inputs.values()).limit(SAMPLE_ROWS)
     decided = decide(sample, [policy], inputs, None, listed=True)
     rows = collect_table(decided.select(*map(as_in_the_source, inputs.values()), "probabilities"))
-    judged, rows = np.asarray(rows["probabilities"].combine_chunks().flatten()), rows.drop_columns("probabilities")
+    judged, rows = _flat(rows["probabilities"].combine_chunks()), rows.drop_columns("probabilities")
     findings = []
     for route, as_frame in ROUTES.items():
         try:
-            probabilities = np.concatenate(
-                predict(as_frame(rows.rename_columns(list(inputs))))["probabilities"].tolist()
-            )
-            gap = np.abs(probabilities - judged).max()
+            served = predict(as_frame(rows.rename_columns(list(inputs))))["probabilities"].tolist()
+            gap = np.abs(_flat(pa.array(served)) - judged).max()
             problem = None if gap <= TOLERANCE else f"its probabilities differ from those judged by up to {gap:.3g}."
         except Exception as error:  # the model's own code runs here, and may raise anything
             problem = f"it fails: {str(error)[:300]}"

@@ -10,12 +10,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
 
 from crm_spark.cluster.session import spark_session, sql_settings
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
-from crm_spark.logs.sources.readers import format_of, read_table
+from crm_spark.logs.sources.readers import format_of, located, read_table
+from crm_spark.logs.sources.vowpal.syntax import format_in
 from crm_spark.logs.survey import survey_columns, survey_sample
 from crm_spark.logs.table import Table, normalised
 from crm_spark.results import InitResult
@@ -27,6 +29,7 @@ from .lines import Line
 
 # The Open Bandit Dataset keeps its item table under this name, beside each log.
 ITEM_FILE = "item_context.csv*"
+SNIFFED_CHARACTERS = 1 << 20
 HEADER = """\
 # Check each GUESS, and settle each CHOOSE by removing the # before the right line. Then:
 #   crm-spark validate -c THIS_FILE
@@ -66,6 +69,8 @@ def init(
         on_progress("Looking at the table", None)
     with spark_session("init", {}, spark) as session, sql_settings(session, SQL_SETTINGS), ExitStack() as cleanup:
         kind = None if is_table or not path else format_of(session, source)
+        if kind in (*VW_DEFAULTS, "json") and not format and (shown := _vw_format_of(session, source)):
+            kind, source = shown, source.model_copy(update={"format": shown})
         table = read_table(session, source, cleanup, data)
         table.require(
             {name: f"--{key}" for key, name in (("reward", reward), ("loss", loss), ("action", action)) if name}
@@ -99,6 +104,12 @@ def init(
         ),
         open_keys=tuple(dict.fromkeys(line.key for line in lines if line.is_open)),
     )
+
+
+def _vw_format_of(spark: SparkSession, source: Source) -> str | None:
+    """Pages and continuous actions have no extension of their own."""
+    first = spark.read.text(located(spark, source)).select(F.substring("value", 1, SNIFFED_CHARACTERS)).take(20)
+    return format_in([row[0].removeprefix("\ufeff") for row in first])
 
 
 def _with_item_file(path: str, items: str | Path | None) -> tuple[str, str | Path | None]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from pyspark.sql import types as T
 
+from crm_spark import limits
 from crm_spark.config.logs import VW_DEFAULTS
+from crm_spark.logs.actions.continuous import range_of
 from crm_spark.logs.survey import ColumnFacts
 from crm_spark.logs.values import FEATURE_SHAPES, LATEST_SECOND
 from crm_spark.policy.kinds import KINDS, resolve
@@ -17,23 +19,31 @@ from .lines import Line
 
 # Whole names, in snake case, the likeliest first.
 NAMES = {
-    "propensity": (r"(log_?)?(propensity|pscore)(_score)?", r"(.+_)?(propensity|prob|probability)", r"(log_?)?p"),
+    "propensity": (
+        r"(log_?)?(propensity|pscore)(_score)?",
+        r"(.+_)?(propensity|prob|probability|density|pdf(_value)?)",
+        r"(log_?)?p",
+    ),
+    "propensities": (r"(slot_)?(propensit(y|ies)|pscores?)(_scores?)?", r"(slot_)?(probs?|probabilit(y|ies)|ps?)"),
+    "page": (r"slate|ranking|items|item_ids|shown|page|actions?",),
+    "amount": (r"(.+_)?(price|bid|dose|dosage|discount)",),
+    "position": (r"(item_|slot_)?(position|pos)|slot(_id|_index)?",),
     "action": (
         r"((chosen|logged)_)?(action|arm)(_id)?",
         r"(chosen_)?item(_id)?|chosen|choice|decision|treatment|variant",
         r"(.+_)?(treat(ed|ment)?|trt|arm|variant|assign(ed|ment)|condition|intervention)(_(group|id|key|flag|name))?",
     ),
     "reward": (
-        r"reward",
+        r"rewards?",
         r"(is_)?(click|clicked|clicks|conversion|converted|purchase|purchased|revenue|correct)",
         r"(is_)?(bought|responded|response|outcome|success|voted)",
     ),
-    "loss": (r"loss", r"cost|regret|error"),
+    "loss": (r"loss(es)?", r"cost|regret|error"),
     "id": (r"id|uuid", r"(event|impression|request|decision|row)(_id)?"),
     "unit": (
         r"unit(_id)?",
         r"(user|customer|visitor|member|account)(_id)?",
-        r"(session|visit)(_id)?",
+        r"(session|visit)(_id)?|(page|slate)_id",
         r"(cluster|household|hh|family|village|school)(_id)?",
     ),
     "time": (r"timestamp|time|ts|datetime", r".+_(at|time|timestamp)", r"date|day"),
@@ -86,6 +96,7 @@ class Guesser:
 
     def propensity(self) -> Line | None:
         column = self.take("propensity", lambda one: one.shape in ("number", "text"))
+        column = column or self.take("propensities", lambda one: one.shape == "list")
         if column is not None and column.most is not None and column.most <= 0:
             return Line("propensity", {"column": column.name, "scale": "log"}, "by its name; no value is above 0")
         return None if column is None else Line("propensity", {"column": column.name}, "by its name")
@@ -95,7 +106,9 @@ class Guesser:
         given = {"reward": reward, "loss": loss}
         found = {key: self.take_named(name) for key, name in given.items() if name}
         if not found:
-            found = {key: column for key in given if (column := self.take(key, lambda one: one.shape == "number"))}
+            found = {
+                key: column for key in given if (column := self.take(key, lambda one: one.shape in ("number", "list")))
+            }
         reason = "by its name"
         if not found and len(moved) == 1:
             found, reason = {"reward": self.take_named(moved[0].strip())}, "the one number that the action moves"
@@ -121,6 +134,12 @@ class Guesser:
             action |= {"kind": name} | (drafts[name] or {})
         elif offered:
             action["eligible"] = offered.name
+        is_one_id = resolve(KINDS[action.get("kind", "fixed")].logged).is_one_id
+        if is_one_id and (
+            slot := self.take("position", lambda one: 1 < one.distinct <= limits.SLOTS and one.known == one.rows)
+        ):
+            action["position"], why = slot.name, f"{why}; and each row is one slot of a page"
+        why += "; `range` must hold every value that the logger could choose" * ("range" in action)
         return Line("action", action, why, is_open=column is None)
 
     def keys(self, is_drawn_together: Callable[[ColumnFacts], bool]) -> Iterator[Line]:
@@ -191,6 +210,8 @@ def vw_lines(kind: str, columns: Sequence[ColumnFacts]) -> list[Line]:
     """The format fixes the roles, so only the range and the optional columns are left to find."""
     facts = {one.name: one for one in columns}
     lines = [Line("loss", {"range": feedback_range(facts["cost"])}, "it must hold every cost that is possible")]
+    if drafted := KINDS[VW_DEFAULTS[kind]["action"].get("kind", "fixed")].has_density and range_of(facts["action"]):
+        lines.append(Line("action", {"range": drafted}, "it must hold every value that the logger could choose"))
     whole = {name for name, one in facts.items() if one.known == one.rows}
     lines += [Line(key, name) for key, name in (("id", "event_id"), ("time", "timestamp")) if name in whole]
     if "probabilities" in whole:

@@ -20,6 +20,7 @@ from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.report.plots import sweep_plot
 from crm_spark.results import SplitRule, Training, TrainResult
+from crm_spark.stages.balancing import as_declared
 from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, untrained_policy, worker_count
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.measure import require_inputs
@@ -101,6 +102,7 @@ class Trainer:
         start: Pinned | None,
         key: str,
     ) -> tuple[str, str | None, Training]:
+        log = as_declared(job, log, profile.actions)
         settings, train = self.settings.fitting, in_fold(log, "train")
         workers = worker_count(job, settings.train, sizes["train"].rows)
         _require_rows(sizes, profile)

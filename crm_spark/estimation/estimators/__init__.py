@@ -16,6 +16,8 @@ ESTIMATORS = {
     "snips": weighted.SNIPS,
     "beta_ips": weighted.BETA_IPS,
     "log_smoothing": weighted.LOG_SMOOTHING,
+    "marginalised_ips": weighted.MARGINALISED_IPS,
+    "marginalised_snips": weighted.MARGINALISED_SNIPS,
     "direct": modelled.DIRECT,
     "doubly_robust": modelled.DOUBLY_ROBUST,
     "self_normalised_dr": modelled.SELF_NORMALISED_DR,

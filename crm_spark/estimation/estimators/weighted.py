@@ -14,14 +14,17 @@ SMOOTHED = Term(
     lambda xp, plan, rows: xp.log1p(rows.ratio * rows.rewards[0] * plan.smoothing) / plan.smoothing - plan.pivot,
 )
 
+GROUPED = Term("group_w", lambda xp, plan, rows: rows.group_ratio)
+GROUPED_WEIGHTED = Term("group_wr", lambda xp, plan, rows: rows.group_ratio * (rows.rewards[0] - plan.pivot))
 
-def _snips(sample: Sample) -> Estimate:
+
+def _snips(sample: Sample, weight: Term = WEIGHT, weighted: Term = WEIGHTED) -> Estimate:
     """Σ w r / Σ w, with variance Σ w² (r − SNIPS)² / (Σ w)²."""
-    statistics, normaliser = sample.statistics, sample.statistics.average(WEIGHT)
+    statistics, normaliser = sample.statistics, sample.statistics.average(weight)
     if normaliser < LEAST_NORMALISER:
         return Estimate()
-    value = statistics.average(WEIGHTED) / normaliser
-    variance = statistics.mean({WEIGHTED: 1 / normaliser, WEIGHT: -value / normaliser}).variance
+    value = statistics.average(weighted) / normaliser
+    variance = statistics.mean({weighted: 1 / normaliser, weight: -value / normaliser}).variance
     return sample.in_user_units(Mean(value, variance and variance * (statistics.units - 1) / statistics.units))
 
 
@@ -49,3 +52,16 @@ CLIPPED_IPS = Estimator(
 SNIPS = Estimator("SNIPS", (WEIGHT, WEIGHTED), _snips)
 BETA_IPS = Estimator("β-IPS", (WEIGHT, WEIGHTED), _beta_ips)
 LOG_SMOOTHING = Estimator("Log smoothing", (SMOOTHED,), lambda sample: sample.mean_reward({SMOOTHED: 1}), "smoothing")
+# Saito and Joachims 2022. No rule reads them.
+MARGINALISED_IPS = Estimator(
+    "Marginalised IPS (biased)",
+    (GROUPED, GROUPED_WEIGHTED),
+    lambda sample: sample.weighted_feedback(GROUPED, GROUPED_WEIGHTED),
+    "has_groups",
+)
+MARGINALISED_SNIPS = Estimator(
+    "Marginalised SNIPS (biased)",
+    (GROUPED, GROUPED_WEIGHTED),
+    lambda sample: _snips(sample, GROUPED, GROUPED_WEIGHTED),
+    "has_groups",
+)

@@ -2,38 +2,54 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from crm_spark import limits
+from crm_spark.config.logs import Roles
 from crm_spark.config.schema import PolicySettings
+from crm_spark.errors import ConfigError
 from crm_spark.estimation.audit import AuditTotals
 from crm_spark.findings import Finding
 from crm_spark.policy.kinds import KINDS
-from crm_spark.policy.spec import Actions, IdType
+from crm_spark.policy.spec import Actions, Feature, IdType
 
 from ..checks.scan import RowCheck, Width
 from ..roles import Log
 from ..survey import ColumnFacts
 from ..table import Table, wrong_type
-from ..values import INFINITY, INTEGER, ROUNDING, SUM_TOLERANCE, as_id, outside, shape_of
+from ..values import INFINITY, INTEGER, ROUNDING, SUM_TOLERANCE, as_id, as_ids, outside, shape_of
 
 # What a list of probabilities follows: these ids, a column of ids, or by default 0, 1, 2…
 ListedIds = Sequence[str] | str | None
+# From a cell as it is stored, and as a number.
+Cell = Callable[[Column, Column], Column]
+
+
+class Audited(NamedTuple):
+    """Among the rows of each `key`, `y` should add up to the number of all rows. `label` reads the column "key"."""
+
+    key: Column
+    label: Column
+    y: Column
 
 
 class LoggedActions(ABC):
     """Unless a kind says otherwise, an action is one id, and a row may list the ids that were on offer."""
 
     is_one_id = True
+    is_one_choice = True  # else no single id is a policy, even if a row has one
+    counted = "decisions"  # what a mean is over
+    number_shapes: tuple[str, ...] = ("number", "text")  # of the propensity and the outcomes
 
     def __init__(self, log: Log) -> None:
         self.log, self.table, self.settings = log, log.table, log.settings.action
+        self.has_density = KINDS[self.settings.kind].has_density
 
     @classmethod
     def draft(
@@ -45,6 +61,44 @@ class LoggedActions(ABC):
     @abstractmethod
     def fit(self, rows: int, settings: PolicySettings) -> tuple[Actions, pa.Table | None]:
         """On a train fold of so many rows: the action space, and the item table if the policy needs one."""
+
+    @classmethod
+    def as_logged(cls, decided: DataFrame, settings: Roles, actions: Actions) -> tuple[DataFrame, dict[str, Column]]:
+        """For `score`: a policy's decisions as this kind's rows, and any column that names a part of a decision."""
+        return decided, {}
+
+    def own_features(self) -> list[Feature]:
+        """Those that a policy reads after the user's, and that no caller sends."""
+        return []
+
+    def also_read(self) -> list[str]:
+        """Columns that a fingerprint must cover, because the canonical ones do not."""
+        return []
+
+    def by_slot(self) -> Log:
+        return self.log
+
+    def mean_of(self, name: str, value: Cell) -> Column:
+        """Over a row's cells in a propensity's or an outcome's column. Most kinds have one."""
+        return value(self.table.column(name), self.log.number(name))
+
+    def any_of(self, name: str, is_bad: Cell) -> Column:
+        return is_bad(self.table.column(name), self.log.number(name))
+
+    def number(self, name: str) -> Column:
+        return self.mean_of(name, lambda _, number: number)
+
+    def assumptions(self) -> tuple[str, ...]:
+        """What its estimates rest on, beyond true propensities."""
+        return ()
+
+    def stretch(self) -> float | None:
+        """Where a row's weight is 1 + its `stretch` × (w − 1), the largest in the table."""
+        return None
+
+    def can_list_logger(self) -> bool:
+        """Whether a row's propensity is one entry of a distribution over its actions' ids."""
+        return self.is_one_id
 
     def unknown_to(self, actions: Actions) -> str | None:
         """A logged action that a stored policy could not learn to take."""
@@ -63,6 +117,9 @@ class LoggedActions(ABC):
         yield from self.table.expect(
             [self.settings.column], ("number", "text"), "one id a row (a list needs `kind: multilabel`)"
         )
+        yield from self.offer_problems()
+
+    def offer_problems(self) -> Iterator[Finding]:
         if name := self.settings.offered:
             entry, needed = self.table.entry_type(name), [self.settings.id_field, *(self.settings.features or ())]
             has_fields = isinstance(entry, T.StructType) and set(needed) <= set(entry.names)
@@ -74,26 +131,29 @@ class LoggedActions(ABC):
 
     def columns(self) -> dict[str, Column]:
         """`action`, and `offered` if rows list their ids."""
-        offered = (
-            {"offered": ids_in(self.table, self.settings.offered, self.settings.id_field)}
-            if self.settings.offered
-            else {}
-        )
-        return {"action": self.table.ids(self.settings.column)} | offered
+        return {"action": self.table.ids(self.settings.column)} | self.offer_columns()
+
+    def offer_columns(self) -> dict[str, Column]:
+        name = self.settings.offered
+        return {"offered": ids_in(self.table, name, self.settings.id_field)} if name else {}
 
     def checks(self) -> Iterator[RowCheck]:
-        name, action, offered = self.settings.column, F.col("action"), F.col("offered")
+        name, action = self.settings.column, F.col("action")
         raw = self.table.column(name)
         # A whole number is always an id, and Spark would spell out each one only to find that it is there.
         missing = (raw if isinstance(self.table.type_of(name), T.IntegralType) else action).isNull()
         yield RowCheck("action_missing", missing, raw, f"have no action in {name!r}", "Mend the logger.")
+        yield from self.offer_checks(~F.array_contains("offered", action))
+
+    def offer_checks(self, is_not_offered: Column) -> Iterator[RowCheck]:
+        action, offered = F.col("action"), F.col("offered")
         if listed := self.settings.offered:
             broken = offered.isNull() | (F.size(F.array_distinct(F.array_compact(offered))) != F.size(offered))
             problem = f"have no list in {listed!r}, or a null or repeated id"
             yield RowCheck("offered_list", broken, offered, problem, "List each id once.")
             problem = f"have an action that {listed!r} does not list"
             remedy = "The action must be the chosen id itself, not its position in the list."
-            yield RowCheck("action_not_offered", ~F.array_contains(offered, action), action, problem, remedy)
+            yield RowCheck("action_not_offered", is_not_offered, action, problem, remedy)
 
     def input_checks(self) -> tuple[list[RowCheck], list[Width]]:
         """On what a policy reads of the actions."""
@@ -102,6 +162,41 @@ class LoggedActions(ABC):
     def log_count(self) -> Column | None:
         """Where rows differ, the log of a row's number of actions. The audit is then of the uniform policy."""
         return F.log(F.size("offered")) if self.settings.offered else None
+
+    def audited(self) -> Audited:
+        """Where the actions on offer vary, the uniform policy's weights take the place of one test for each action."""
+        if (log_count := self.log_count()) is not None:
+            return Audited(
+                F.lit("1 / (actions on offer × p)"), F.col("key"), F.exp(-F.col("log_propensity") - log_count)
+            )
+        is_linear, name = self.log.settings.propensity.scale == "linear", self.settings.column
+        # Grouped as stored, since spelling out every row's id would take longer than the sums.
+        label = F.concat(F.lit("action "), as_id(F.col("key"), self.table.type_of(name)))
+        y = 1 / F.col("propensity") if is_linear else F.exp(-F.col("log_propensity"))
+        return Audited(self.table.column(name), label, y)
+
+    def parts(self) -> dict[str, Column]:
+        """Ways to divide the rows, each of whose parts must pass the audit by itself."""
+        return {}
+
+    def audit_findings(self, found: Sequence[Finding], totals: AuditTotals) -> list[Finding]:
+        """The audit's findings in this kind's words, with any of its own about the log as a whole."""
+        return list(found)
+
+    def as_action(self, written: Column, kind: T.DataType) -> Column:
+        """For a kind that is not one choice: what a constant or a rule gives, in the form of `action`."""
+        raise ConfigError("A constant or a rule names one action for a row, and this log's actions are lists.")
+
+    def is_not_an_action(self, written: Column) -> Column:
+        raise NotImplementedError
+
+    def probability_of(self, written: Column, bandwidth: float | None) -> tuple[Column, str | None]:
+        """Of the logged action, under the policy that takes the `written` one; and what that assumes."""
+        raise NotImplementedError
+
+    def logged_share_checks(self, name: str) -> Iterator[RowCheck]:
+        """On the shape of a column that holds another policy's propensities."""
+        return iter(())
 
     def listed_ids(self, ids: ListedIds) -> Column | None:
         return (
@@ -141,7 +236,7 @@ class LoggedActions(ABC):
         return bad if named is None else bad | (F.size(listed) != F.size(named))
 
     def id_type(self, seen: Sequence[str] = ()) -> IdType:
-        kind = self.table.type_of(self.settings.column)
+        kind = self.table.entry_type(self.settings.column) or self.table.type_of(self.settings.column)
         is_whole = isinstance(kind, T.FractionalType) and seen and all(re.match(INTEGER, one) for one in seen)
         if is_whole or isinstance(kind, T.IntegralType):
             return "int64"
@@ -168,5 +263,4 @@ def ids_in(table: Table, name: str, id_field: str) -> Column:
     listed, entry = table.column(name), table.entry_type(name) or T.StringType()
     if isinstance(entry, T.StructType):
         listed, entry = listed[id_field], entry[id_field].dataType
-    is_fractional = isinstance(entry, T.FractionalType)
-    return F.transform(listed, lambda one: as_id(one, entry)) if is_fractional else listed.cast("array<string>")
+    return as_ids(listed, entry)

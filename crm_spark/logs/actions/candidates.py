@@ -30,7 +30,9 @@ class LoggedCandidates(LoggedActions):
     def draft(
         cls, column: ColumnFacts, offered: ColumnFacts | None, items: Mapping[str, Any] | None
     ) -> dict[str, Any] | None:
-        if not (items or (offered and "candidate" in offered.name.lower())):
+        if (column and isinstance(column.kind, T.ArrayType)) or not (
+            items or (offered and "candidate" in offered.name.lower())
+        ):
             return None
         return ({"candidates": offered.name} if offered else {}) | ({"items": items} if items else {})
 
@@ -42,7 +44,11 @@ class LoggedCandidates(LoggedActions):
         if not isinstance(entry, T.StructType):
             return {}
         wanted = entry.names if settings.features is None else settings.features
-        return {name: entry[name].dataType for name in wanted if name != settings.id_field and name in entry.names}
+        return {
+            name: entry[name].dataType
+            for name in wanted
+            if name not in (settings.id_field, settings.slot_field) and name in entry.names
+        }
 
     def fit(self, rows: int, settings: PolicySettings) -> tuple[Actions, pa.Table | None]:
         train, action, features, items = self.log, self.settings, [], None
@@ -64,8 +70,8 @@ class LoggedCandidates(LoggedActions):
         ids = () if action.candidates or items is None else items[action.id_field].to_pylist()
         return self.action_space(ids=ids, id_type=self.id_type(), item_inputs=checked_inputs(features)), items
 
-    def type_problems(self) -> Iterator[Finding]:
-        yield from super().type_problems()
+    def offer_problems(self) -> Iterator[Finding]:
+        yield from super().offer_problems()
         if self.log.items and self.settings.items:
             yield from self.log.items.expect(self.settings.items.features, FEATURE_SHAPES, FEATURE_WANTED)
         unusable = {name: kind for name, kind in self._fields.items() if shape_of(kind) not in FEATURE_SHAPES}

@@ -19,13 +19,13 @@ from .base import ListedIds, LoggedActions, has_no_probabilities
 
 
 class LoggedLabels(LoggedActions):
-    is_one_id = False
+    is_one_id = is_one_choice = False
 
     @classmethod
     def draft(
         cls, column: ColumnFacts, offered: ColumnFacts | None, items: Mapping[str, Any] | None
     ) -> dict[str, Any] | None:
-        return {} if column and column.shape == "list" else None
+        return {} if column and column.holds_flags else None
 
     def fit(self, rows: int, settings: PolicySettings) -> tuple[Actions, None]:
         labels = self.log.frame.select(F.size("action")).take(1)[0][0]

@@ -36,7 +36,7 @@ def drift_findings(log: Log) -> list[Finding]:
         "feedback": [
             (day, outcome.from_reward(a), outcome.from_reward(b)) for day, a, b in _odd_means(days, "feedback")
         ],
-        "propensity": list(_odd_means(days, "propensity")),
+        "propensity": [] if log.actions.has_density else list(_odd_means(days, "propensity")),
     }
     return [
         warning(

@@ -61,7 +61,7 @@ def check_items(log: Log) -> tuple[list[Finding], int]:
             limits.CANDIDATES_PER_ROW, found.rows, "items", "List each row's in logs.action.candidates."
         )
     duplicates = duplicate_ids(frame, "item_duplicate_id", "Give each item one row of the item table.")
-    return [*items.notes, *found.findings, *duplicates, *_unlisted(log, frame)], found.rows
+    return [*items.notes, *found.findings, *duplicates, *_unlisted(log.by_slot(), frame)], found.rows
 
 
 def _unlisted(log: Log, items: DataFrame) -> list[Finding]:

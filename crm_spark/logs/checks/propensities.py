@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -9,7 +10,9 @@ from pyspark.sql import functions as F
 from crm_spark import limits
 from crm_spark.estimation.audit import CAPS, AuditTotals, UnitSizes
 from crm_spark.logs.roles import Log
-from crm_spark.logs.values import as_id
+
+if TYPE_CHECKING:
+    from ..actions.base import Audited
 
 
 def unit_weights(log: Log, *by: str) -> DataFrame:
@@ -19,16 +22,11 @@ def unit_weights(log: Log, *by: str) -> DataFrame:
     return log.frame.select(*by, F.lit(1).alias("rows"), log.row_weight.alias("size"))
 
 
-def audit_totals(log: Log, by: Column | None = None, parts: int = 1) -> dict[str, AuditTotals]:
+def audit_totals(
+    log: Log, by: Column | None = None, parts: int = 1, test: "Audited | None" = None
+) -> dict[str, AuditTotals]:
     """For each of the `parts` values of `by`, or else under the key "". Only the commonest actions are listed."""
-    log_count = log.actions.log_count()
-    # Where the actions on offer vary, the uniform policy's weights take the place of one test for each action.
-    key, label = F.lit("1 / (actions on offer × p)"), F.col("key")
-    if log_count is None:  # grouped as stored, since spelling out every row's id would take longer than the sums
-        name = log.settings.action.column
-        key, label = log.table.column(name), F.concat(F.lit("action "), as_id(label, log.table.type_of(name)))
-    inverse = 1 / F.col("propensity") if log.settings.propensity.scale == "linear" and log_count is None else None
-    y = F.exp(-F.col("log_propensity") - F.lit(0.0 if log_count is None else log_count)) if inverse is None else inverse
+    key, label, y = test or log.actions.audited()
     weight, size = log.row_weight, F.col("size")
     terms = {f"t{index}": F.least(F.col("y"), F.lit(cap)) * size for index, cap in enumerate(CAPS)}
     log = replace(log, frame=log.frame.withColumn("part", F.lit("") if by is None else by))

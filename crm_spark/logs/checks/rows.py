@@ -2,10 +2,13 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from crm_spark.estimation.plan import Outcome
 from crm_spark.logs.roles import Log
 from crm_spark.logs.values import INFINITY, LATEST_SECOND, outside, shape_of
 
@@ -15,6 +18,7 @@ from .scan import RowCheck, malformed_checks
 
 LARGEST, SMALLEST = sys.float_info.max, sys.float_info.min
 MAX_ROW_WEIGHT = 1e12
+LARGEST_DENSITY = 1e30
 
 
 def log_checks(log: Log) -> Iterator[RowCheck]:
@@ -37,7 +41,9 @@ def log_checks(log: Log) -> Iterator[RowCheck]:
                 else "Fill it in upstream."
             )
             yield RowCheck(f"{role}_missing", bad, log.table.column(name), f"have no usable {role} in {name!r}", remedy)
-    for name in filter(None, (log.settings.id, log.settings.unit, log.settings.action.column)):
+    for name in filter(
+        None, (log.settings.id, log.settings.unit, log.settings.action.column if log.actions.is_one_id else None)
+    ):
         if bits := {"float": 24, "double": 53}.get(log.table.type_of(name).typeName()):
             raw, problem = log.table.column(name), f"have a floating-point {name!r} too large to be an exact id"
             remedy = "Different ids may have become one. Write the column as integers or as text."
@@ -61,21 +67,22 @@ def log_checks(log: Log) -> Iterator[RowCheck]:
 
 
 def _number_checks(log: Log, role: str, name: str, remedy: str, fill: float | None = None) -> Iterator[RowCheck]:
-    raw, number = log.table.column(name), log.number(name)
+    raw, is_missing = log.table.column(name), log.actions.any_of(name, lambda cell, _: cell.isNull())
     if fill is None:
-        yield RowCheck(f"{role}_missing", raw.isNull(), raw, f"have no {role} in {name!r}", remedy)
+        yield RowCheck(f"{role}_missing", is_missing, raw, f"have no {role} in {name!r}", remedy)
     else:
         problem, said = f"have no {name!r}, which counts as {fill:g}", "That is what `missing` says beside it."
-        yield RowCheck(f"{role}_filled", raw.isNull(), raw, problem, said, "info")
+        yield RowCheck(f"{role}_filled", is_missing, raw, problem, said, "info")
     if shape_of(log.table.type_of(name)) == "text":
         yield RowCheck(
             f"{role}_not_a_number",
-            raw.isNotNull() & number.isNull(),
+            raw.isNotNull() & log.number(name).isNull(),
             raw,
             f"have text in {name!r} that is not a number",
             'Write plain numbers such as 0.25, with no % or thousands marks. For 0,25 set logs.decimal: ",".',
         )
-    yield RowCheck(f"{role}_not_finite", F.abs(number) >= INFINITY, raw, f"have NaN or infinity in {name!r}", remedy)
+    is_wild = log.actions.any_of(name, lambda _, number: F.abs(number) >= INFINITY)
+    yield RowCheck(f"{role}_not_finite", is_wild, raw, f"have NaN or infinity in {name!r}", remedy)
 
 
 def _overruled_propensities(log: Log) -> Iterator[RowCheck]:
@@ -106,30 +113,43 @@ def _propensity_checks(log: Log) -> Iterator[RowCheck]:
         )
         yield from _overruled_propensities(log)
         return
-    name, raw, number = settings.column, log.table.column(settings.column), log.number(settings.column)
+    name, raw, has_density = settings.column, log.table.column(settings.column), log.actions.has_density
+
+    def where(is_bad: Callable[[Column], Column]) -> Column:
+        return log.actions.any_of(name, lambda _, number: is_bad(number) & (F.abs(number) < INFINITY))
+
     never_invented = "A propensity is never guessed: mend the logger, or leave those rows out with logs.where."
     yield from _number_checks(log, "propensity", name, never_invented)
+    highest = LARGEST_DENSITY if has_density else 1.0
     if settings.scale == "log":
         remedy = "A log-probability is at most 0. If these are probabilities, remove `scale: log`."
-        yield RowCheck("propensity_range", (number > 0) & (number < INFINITY), raw, f"have {name!r} above 0", remedy)
+        bad, problem = where(lambda number: number > math.log(highest)), f"have {name!r} above {math.log(highest):g}"
+        yield RowCheck("propensity_range", bad, raw, problem, remedy)
     else:
         remedy = "If these are log-probabilities, set `scale: log` under logs.propensity."
         yield RowCheck(
-            "propensity_negative", (number < 0) & (number > -INFINITY), raw, f"have a negative {name!r}", remedy
+            "propensity_negative", where(lambda number: number < 0), raw, f"have a negative {name!r}", remedy
         )
-        bad = ((number >= 0) & (number < SMALLEST)) | ((number > 1) & (number < INFINITY))
-        remedy = "It must be the probability of the action taken: not a percentage, a score or an inverse."
-        yield RowCheck("propensity_range", bad, raw, f"have {name!r} outside (0, 1]", remedy)
+        bad = where(lambda number: ((number >= 0) & (number < SMALLEST)) | (number > highest))
+        what = "density at" if has_density else "probability of"
+        remedy = f"It must be the {what} the action taken: not a percentage, a score or an inverse."
+        yield RowCheck("propensity_range", bad, raw, f"have {name!r} outside (0, {highest:g}]", remedy)
     if settings.of_action:
         problem, remedy = f"have the other action, although {name!r} is 1", "Correct logs.propensity.of_action."
         yield RowCheck("propensity_range", F.col("propensity") == 0, raw, problem, remedy)
     if settings.floor:
         # The slack admits a floor that was rounded to single precision.
-        below = F.col("log_propensity") < math.log(settings.floor) - 1e-6
+        least = math.log(settings.floor) - 1e-6
+        below = where(lambda number: (number if settings.scale == "log" else F.log(number)) < least)
         remedy = "Lower or remove logs.propensity.floor."
         yield RowCheck(
             "propensity_floor", below, raw, f"have a propensity below the floor of {settings.floor:g}", remedy
         )
+
+
+def _is_out_of_range(outcome: Outcome, fill: float | None, raw: Column, number: Column) -> Column:
+    value = number if fill is None else F.when(raw.isNull(), fill).otherwise(number)
+    return ((value < outcome.low) | (value > outcome.high)) & (F.abs(value) < INFINITY)
 
 
 def _outcome_checks(log: Log) -> Iterator[RowCheck]:
@@ -140,8 +160,8 @@ def _outcome_checks(log: Log) -> Iterator[RowCheck]:
         key = "the guardrail's `range`" if index else f"logs.{'loss' if outcome.is_loss else 'reward'}.range"
         yield RowCheck(
             f"{role}_range",
-            ((value < outcome.low) | (value > outcome.high)) & (F.abs(value) < INFINITY),
-            value,
+            log.actions.any_of(outcome.name, partial(_is_out_of_range, outcome, log.fills[index])),
+            log.table.column(outcome.name) if log.table.entry_type(outcome.name) else value,
             f"have {outcome.name!r} outside [{outcome.low:g}, {outcome.high:g}]",
             f"Set {key} to the lowest and highest values that are possible.",
         )

@@ -24,6 +24,7 @@ from .features import input_checks
 from .items import check_items, duplicate_ids, item_fingerprint
 from .leaks import leak_findings, leak_measures
 from .oddities import oddity_findings, oddity_measures, spelling_findings
+from .parts import audit_by_parts
 from .propensities import audit_totals
 from .rows import log_checks
 from .scan import RowCheck, any_error, scan
@@ -69,7 +70,10 @@ class Profile:
 
 def _digests(log: Log, features: Sequence[str], segments: Sequence[Sequence[str]]) -> tuple[dict[str, Column], str]:
     """Aggregates over everything in the rows that a job reads, and a digest of those columns' names and types."""
-    names = [*features, *filter(None, [log.settings.action.offered])]
+    names = [*features, *filter(None, [log.settings.action.offered]), *log.actions.also_read()]
+    names += (
+        [log.settings.logger, *log.settings.loggers.values()] if log.settings.balanced and log.settings.logger else []
+    )
     roles = [*log.roles_among("id", "unit", "time", "weight"), "action", "log_propensity", "outcome0"]
     roles += ["place"] if "place" in log.frame.columns else []
     others = [
@@ -115,7 +119,8 @@ def validate_log(
 
     found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
     seen, invalid_rows = found.measures, found.invalid_rows
-    findings = [_with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
+    has_lists = log.table.entry_type(log.settings.feedback.column) is not None  # whose extremes were not measured
+    findings = [one if has_lists else _with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
     if not found.rows:
         left_out = count_rows(log.table, 0).model_dump(exclude={"files", "found", "used"})
         causes = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in left_out.items() if count)
@@ -163,9 +168,10 @@ def validate_log(
     )
     if not profile.is_valid:
         return profile
+    log = log.by_slot()
     totals = audit_totals(log)[""]
     actions = catalogue_size or (len(totals.by_label) if log.actions.log_count() is None else None)
-    audited = audit(totals, floor_of(log))
+    audited = log.actions.audit_findings(audit_by_parts(log, audit(totals, floor_of(log))), totals)
     if any(finding.check in ("propensity_audit", "propensity_shortfall") for finding in audited):
         audited = treatment_share_findings(log, totals) or audited
     if of_design := design_findings(log, totals):
@@ -193,10 +199,11 @@ def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
 def _whole_log_findings(log: Log, rows: int, seen: dict[str, float]) -> list[Finding]:
     findings = []
     explore = "Make the logger explore: choose at random on some rows, and log that probability."
-    if seen["least_propensity"] == 1:
+    certain = 0 if log.actions.has_density else int(seen["nearly_certain"])
+    if certain and seen["least_propensity"] == 1:
         message = "Every propensity is 1: the logger is deterministic, so nothing can be learned about other actions."
         findings.append(invalid("deterministic_logger", message, explore, rows))
-    elif (certain := int(seen["nearly_certain"])) > NEARLY_CERTAIN * rows:
+    elif certain > NEARLY_CERTAIN * rows:
         message = f"{certain:,} of {rows:,} rows have a propensity of {NEARLY_CERTAIN} or more: they hardly explore."
         findings.append(warning("nearly_deterministic", message, explore, certain))
     if seen["leastfeedback"] == seen["mostfeedback"] and rows > 1:

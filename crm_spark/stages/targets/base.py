@@ -45,7 +45,7 @@ class WeightSource(ABC):
 
     @abstractmethod
     def weights(self, log: Log, actions: int | None) -> Weighted:
-        """`actions` is the number that validation counted, if they are one set for all rows."""
+        """`log` is by slot. `actions` is the number that validation counted, if they are one set for all rows."""
 
     def identity(self) -> object:
         """Whatever its weights depend on, other than the rows."""

@@ -1,7 +1,10 @@
 """Policies whose probabilities are in the log."""
 
+import math
+
 from pyspark.sql import Column
 
+from crm_spark.logs.checks.rows import LARGEST_DENSITY
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.roles import Log
 from crm_spark.logs.table import Table
@@ -16,14 +19,21 @@ class FromColumn(WeightSource):
         return [self.settings.column or ""]
 
     def checks(self, log: Log) -> list[RowCheck]:
-        name = log.table.usable(self.settings.column, "evaluate", ("number", "text"), "a number")
-        low, high = (-INFINITY, ROUNDING) if self.settings.scale == "log" else (0.0, 1 + ROUNDING)
-        bad, problem = outside(log.number(name), low, high), f"have no valid probability in {name!r}"
+        name = log.table.usable(self.settings.column, "evaluate", log.actions.number_shapes, "a number")
+        highest = LARGEST_DENSITY if log.actions.has_density else 1 + ROUNDING
+        low, high = (-INFINITY, math.log(highest)) if self.settings.scale == "log" else (0.0, highest)
+        bad, problem = (
+            log.actions.any_of(name, lambda _, one: outside(one, low, high)),
+            f"have no valid probability in {name!r}",
+        )
         remedy = f"It must be what {self.name!r} gives the logged action. For logarithms, set `scale: log` beside it."
-        return [RowCheck("policy_probability", bad, log.table.column(name), problem, remedy)]
+        return [
+            *log.actions.logged_share_checks(name),
+            RowCheck("policy_probability", bad, log.table.column(name), problem, remedy),
+        ]
 
     def weights(self, log: Log, actions: int | None) -> Given:
-        given = log.number(self.settings.column or "")
+        given = log.actions.number(self.settings.column or "")
         return Given(ratio_from_log(given) if self.settings.scale == "log" else ratio_of(log, given))
 
 

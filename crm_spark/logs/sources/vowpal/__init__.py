@@ -1,1 +1,1 @@
-"""Vowpal Wabbit's log formats: `vw`, `vw_adf` and `dsjson`."""
+"""Vowpal Wabbit's log formats, as text and as DSJSON."""

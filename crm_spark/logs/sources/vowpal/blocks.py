@@ -1,7 +1,7 @@
 """Events from the blocks that Spark cuts a file into.
 
-A `vw_adf` event may span blocks, and no block knows its first line's number. So each block gives the events that lie
-inside it, and one `edge`: its line count, and the lines before its first blank line and after its last.
+An event of several lines may span blocks, and no block knows its first line's number. So each block gives the
+events inside it, and one `edge`: its line count, and the lines before its first blank line and after its last.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,12 +10,13 @@ from typing import Any
 
 from crm_spark import limits
 
-from .events import Event, parse
+from .events import OF_SEVERAL_LINES, parse
+from .syntax import Event
 
 Line = tuple[str, int, str]  # file, the block's first byte, text
 
 # Past this an event is refused anyway, so a file without blank lines cannot fill the memory.
-MOST_LINES = limits.CANDIDATES_PER_ROW + 2
+MOST_LINES = limits.CANDIDATES_PER_ROW + limits.SLOTS + 2
 
 
 def read_blocks(kind: str, lines: Iterable[Line]) -> Iterator[Event]:
@@ -26,7 +27,7 @@ def read_blocks(kind: str, lines: Iterable[Line]) -> Iterator[Event]:
         pending: list[str] = []
         for count, (*_, text) in enumerate(numbered, start=1):
             text = text.removeprefix("\ufeff")
-            if kind != "vw_adf":
+            if kind not in OF_SEVERAL_LINES:
                 if text.strip():
                     yield parse(kind, [text], count) | place
             elif text.strip():
@@ -36,12 +37,12 @@ def read_blocks(kind: str, lines: Iterable[Line]) -> Iterator[Event]:
                 if head is None:
                     head = pending
                 elif pending:
-                    yield _parse_event(pending, start) | place
+                    yield _parse_event(kind, pending, start) | place
                 pending, start = [], count + 1
         yield place | {"edge": {"lines": count, "head": head, "tail": pending, "tail_line": start}}
 
 
-def join_edges(edges: Iterable[dict[str, Any]]) -> Iterator[Event]:
+def join_edges(edges: Iterable[dict[str, Any]], kind: str = "vw_adf") -> Iterator[Event]:
     """The events that touch a block's ends, from edges sorted by file and block. Lines count from the file's start."""
     for file, blocks in groupby(edges, key=lambda row: row["file"]):
         before, start = 0, 1
@@ -49,15 +50,15 @@ def join_edges(edges: Iterable[dict[str, Any]]) -> Iterator[Event]:
         for edge in (row["edge"] for row in blocks):
             if edge["head"] is not None:
                 if pending or edge["head"]:
-                    yield _parse_event([*pending, *edge["head"]], start) | {"file": file}
+                    yield _parse_event(kind, [*pending, *edge["head"]], start) | {"file": file}
                 pending, start = [], before + edge["tail_line"]
             pending, before = [*pending, *edge["tail"]][:MOST_LINES], before + edge["lines"]
         if pending:
-            yield _parse_event(pending, start) | {"file": file}
+            yield _parse_event(kind, pending, start) | {"file": file}
 
 
-def _parse_event(lines: list[str], first_line: int) -> Event:
-    event = parse("vw_adf", lines[:MOST_LINES], first_line)
+def _parse_event(kind: str, lines: list[str], first_line: int) -> Event:
+    event = parse(kind, lines[:MOST_LINES], first_line)
     if len(lines) >= MOST_LINES and "skipped" in event:  # its label may be among the lines that were cut
         return {
             "problem": f"more than {limits.CANDIDATES_PER_ROW:,} candidates, which is the limit",

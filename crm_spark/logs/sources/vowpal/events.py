@@ -1,7 +1,5 @@
 """One event's text to one row. Values are passed on as written, for validation to judge."""
 
-import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,42 +7,23 @@ from crm_spark import limits
 from crm_spark.policy.named import from_json, from_text, number_in
 from crm_spark.policy.spec import PolicyError
 
-Event = dict[str, Any]
+from .pages import parse_ccb, parse_dsjson_ccb, parse_dsjson_slates, parse_slates
+from .syntax import (
+    SAVE_COMMAND,
+    UNLABELLED,
+    Event,
+    FormatError,
+    decision_in,
+    json_number,
+    limited,
+    split_line,
+    with_record,
+)
+
 Label = tuple[str, float | None, float | None]  # action, cost, probability
 
-UNLABELLED = "have no label"
-OTHER_PROBLEMS = ("_slots", "_outcomes", "_label_ca")
-OTHER_MODES = {"ccb": "slots", "slates": "a slate", "ca": "a continuous action"}
-# A tag that starts with "save", and no features, tells Vowpal Wabbit to write its model.
-SAVE_COMMAND = re.compile(r"\s*'?save[^\s|]*(\|\s*)?")
-
-
-class FormatError(ValueError):
-    """`line` counts from the event's first."""
-
-    def __init__(self, problem: str, line: int = 0) -> None:
-        super().__init__(problem)
-        self.line = line
-
-
-def _split(line: str) -> tuple[list[str], str]:
-    """The label's tokens without the tag, and the features."""
-    head, bar, features = line.partition("|")
-    if head.lstrip().startswith("#") and (not bar or len(head.split()) > 1 or head[-1].isspace()):
-        raise FormatError("Vowpal Wabbit's text has no comments, and would read this one as a label. Remove the line")
-    if (mode := next(iter(head.split()), "")) in OTHER_MODES and head != mode:
-        raise FormatError(f"`{mode}` marks {OTHER_MODES[mode]}, which this format does not hold")
-    if SAVE_COMMAND.fullmatch(line):
-        raise FormatError("a `save` command inside an event. Put a blank line before and after it")
-    if not bar:
-        raise FormatError("there is no | before the features")
-    tokens = head.split()
-    if tokens and (tokens[-1].startswith("'") or not head[-1].isspace()):
-        tag = tokens.pop()
-        # Vowpal Wabbit would take it for a tag, and skip the event without a word.
-        if tag.lower() == "shared" or (tag.count(":") == 2 and None not in map(number_in, tag.split(":"))):
-            raise FormatError(f"put a space between {tag[:30]!r} and the |")
-    return tokens, bar + features
+# Their events are blocks of lines, which end at a blank one.
+OF_SEVERAL_LINES = ("vw_adf", "vw_ccb", "vw_slates")
 
 
 def _label(token: str) -> Label:
@@ -66,7 +45,7 @@ def _observed(labels: Sequence[Label]) -> int | None:
 
 
 def parse_cb(lines: Sequence[str]) -> Event:
-    tokens, features = _split(lines[0])
+    tokens, features = split_line(lines[0])
     labels = [_label(token) for token in tokens]
     for action, *_ in labels:
         if not (action.isascii() and action.isdigit() and 0 < len(action.lstrip("0")) < 10):
@@ -83,7 +62,7 @@ def parse_adf(lines: Sequence[str]) -> Event:
     event: Event = {"features": from_text(""), "candidates": []}
     for number, line in enumerate(lines):
         try:
-            tokens, features = _split(line)
+            tokens, features = split_line(line)
             if tokens[:1] == ["shared"]:
                 if number:
                     raise FormatError("`shared` must start its event. Put a blank line before it")
@@ -104,33 +83,15 @@ def parse_adf(lines: Sequence[str]) -> Event:
 
 
 def _with_candidates(event: Event) -> Event:
-    if len(event["candidates"]) > limits.CANDIDATES_PER_ROW:
-        raise FormatError(f"more than {limits.CANDIDATES_PER_ROW:,} candidates, which is the limit")
     if len(event["candidates"]) == 1 and 0 < (event["probability"] or 0) < 0.999:
         raise FormatError("a lone candidate with a probability below 1. If each line is an event, use format: vw")
-    return event
+    return limited(event)
 
 
 def parse_dsjson(lines: Sequence[str]) -> Event:
-    if not lines[0].lstrip().startswith("{"):
-        if "_label_cost" in lines[0]:  # Vowpal Wabbit would skip it, and lose an event
-            raise FormatError("an event that does not start its line with {. Write one JSON object on each line")
-        return {"skipped": "are lines that do not start with {"}
-    try:
-        logged = json.loads(lines[0])
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"not one JSON object on one line: {error}") from None
-    if "c" not in logged:
-        if "_label_cost" in logged:
-            raise FormatError("a labelled event without its context, `c`")
-        return {"skipped": "are not decisions, but rewards or checkpoints"}
+    if "skipped" in (logged := decision_in(lines[0], "dsjson")):
+        return logged
     context = logged["c"]
-    if not isinstance(context, dict):
-        raise FormatError("the context, `c`, is not an object")
-    if other := next((key for key in OTHER_PROBLEMS if key in logged or key in context), None):
-        raise FormatError(f"`{other}` marks slots or a continuous action, which are not supported")
-    if logged.get("_skipLearn"):
-        return {"skipped": "are marked _skipLearn"}
     if "_label_cost" not in logged and "_label_probability" not in logged:
         return {"skipped": UNLABELLED}
 
@@ -139,20 +100,37 @@ def parse_dsjson(lines: Sequence[str]) -> Event:
         raise FormatError("`c._multi` is not a list of candidates")
     if type(index) is not int or not 0 <= index < len(offered):
         raise FormatError(f"`_labelIndex` is not a position, from 0, among the {len(offered)} candidates")
-    dropped = _number(logged, "pdrop") or 0.0
-    if not 0 <= dropped < 1:
-        raise FormatError("`pdrop` is not in [0, 1)")
     event = {
         "action": index,
-        "cost": _number(logged, "_label_cost"),
-        "probability": _number(logged, "_label_probability"),
+        "cost": json_number(logged, "_label_cost"),
+        "probability": json_number(logged, "_label_probability"),
         "features": from_json(context),
         "candidates": [{"id": position, "features": from_json(one)} for position, one in enumerate(offered)],
-        "weight": 1 / (1 - dropped),
         "probabilities": _by_candidate(logged.get("a"), logged.get("p"), len(offered)),
     }
-    texts = {"event_id": logged.get("EventId"), "timestamp": logged.get("Timestamp")}
-    return _with_candidates(event | {name: None if text is None else str(text) for name, text in texts.items()})
+    return with_record(_with_candidates(event), logged)
+
+
+def parse_cats(lines: Sequence[str]) -> Event:
+    tokens, features = split_line(lines[0], "ca")
+    if tokens in ([], ["ca"]):
+        return {"skipped": UNLABELLED}
+    numbers = [number_in(text) for text in tokens[-1].split(":")]
+    if tokens[:-1] != ["ca"] or len(numbers) > 3 or None in numbers:
+        raise FormatError(f"the label {' '.join(tokens)[:40]!r} is not `ca action:cost:density`")
+    return dict(zip(("action", "cost", "probability"), numbers, strict=False)) | {"features": from_text(features)}
+
+
+def parse_dsjson_cats(lines: Sequence[str]) -> Event:
+    if "skipped" in (logged := decision_in(lines[0], "dsjson_cats")):
+        return logged
+    if (label := logged.get("_label_ca", logged["c"].get("_label_ca"))) is None:
+        return {"skipped": UNLABELLED}
+    if not isinstance(label, dict):
+        raise FormatError("`_label_ca` is not an object")
+    keys = {"action": "action", "cost": "cost", "probability": "pdf_value"}
+    event = {name: json_number(label, key) for name, key in keys.items()}
+    return with_record(event | {"features": from_json(logged["c"])}, logged)
 
 
 def _by_candidate(ranked: Any, probabilities: Any, count: int) -> list[float] | None:
@@ -168,16 +146,11 @@ def _by_candidate(ranked: Any, probabilities: Any, count: int) -> list[float] | 
     return [float(probability) for _, probability in sorted(zip(ranked, probabilities, strict=True))]
 
 
-def _number(logged: dict[str, Any], key: str) -> float | None:
-    value = logged.get(key)
-    if value is None:
-        return None
-    if type(value) not in (int, float):
-        raise FormatError(f"`{key}` is not a number")
-    return float(value)
-
-
-PARSERS: dict[str, Callable[[Sequence[str]], Event]] = {"vw": parse_cb, "vw_adf": parse_adf, "dsjson": parse_dsjson}
+PARSERS: dict[str, Callable[[Sequence[str]], Event]] = {
+    "vw": parse_cb, "vw_adf": parse_adf, "vw_ccb": parse_ccb, "vw_slates": parse_slates, "vw_cats": parse_cats,
+    "dsjson": parse_dsjson, "dsjson_ccb": parse_dsjson_ccb, "dsjson_slates": parse_dsjson_slates,
+    "dsjson_cats": parse_dsjson_cats,
+}  # fmt: skip
 
 
 def parse(kind: str, lines: Sequence[str], first_line: int) -> Event:

@@ -15,23 +15,30 @@ from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.table import FILE, LINE, MALFORMED, POSITION
 
 from .blocks import Line, join_edges, read_blocks
-from .events import Event
+from .events import OF_SEVERAL_LINES
+from .syntax import Event
 
 BATCH_EVENTS = 512
 LINES = pa.list_(pa.string())
 NAMED = pa.struct({"names": pa.list_(pa.string()), "values": pa.list_(pa.float64())})
 _LABELLED = {"action": pa.int64(), "cost": pa.float64(), "probability": pa.float64(), "features": NAMED}
 _CANDIDATES = _LABELLED | {"candidates": pa.list_(pa.struct({"id": pa.int64(), "features": NAMED}))}
+NUMBERS = pa.list_(pa.float64())
+_PAGE = _CANDIDATES | {"action": pa.list_(pa.int64()), "probability": NUMBERS}
+_CCB = _PAGE | {"cost": NUMBERS, "unused": NUMBERS, "is_limited": pa.bool_()}
+_SLATES = _PAGE | {"candidates": pa.list_(pa.struct({"id": pa.int64(), "slot": pa.int64(), "features": NAMED}))}
+_CATS = _LABELLED | {"action": pa.float64()}
+_RECORD = {"weight": pa.float64(), "event_id": pa.string(), "timestamp": pa.string()}
 COLUMNS = {
     "vw": _LABELLED | {"eligible": pa.list_(pa.int64())},
     "vw_adf": _CANDIDATES,
-    "dsjson": _CANDIDATES
-    | {
-        "probabilities": pa.list_(pa.float64()),
-        "weight": pa.float64(),
-        "event_id": pa.string(),
-        "timestamp": pa.string(),
-    },
+    "vw_ccb": _CCB,
+    "vw_slates": _SLATES,
+    "vw_cats": _CATS,
+    "dsjson": _CANDIDATES | {"probabilities": NUMBERS} | _RECORD,
+    "dsjson_ccb": _CCB | _RECORD,
+    "dsjson_slates": _SLATES | _RECORD,
+    "dsjson_cats": _CATS | _RECORD,
 }
 BOOKKEEPING = {
     "file": pa.string(),
@@ -57,7 +64,7 @@ def read_events(
         return batches(read_blocks(kind, _lines(source)))
 
     def across(source: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        return batches(join_edges(row for batch in source for row in batch.to_pylist()))
+        return batches(join_edges((row for batch in source for row in batch.to_pylist()), kind))
 
     text = F.substring(F.col("value").cast("binary"), 1, 4 * limits.LINE_CHARACTERS + 4)
     lines = spark.read.options(**options).text(paths).select("_metadata.file_path", "_metadata.file_block_start", text)
@@ -70,7 +77,7 @@ def read_events(
     cleanup.callback(offsets.unpersist)
     events = parsed.where(F.col("edge").isNull()).join(F.broadcast(offsets), ["file", "block"])
     events = events.withColumn("line", F.col("line") + F.col("before")).select(*schema.names)
-    if kind == "vw_adf":
+    if kind in OF_SEVERAL_LINES:
         in_order = edges.repartition("file").sortWithinPartitions("file", "block")
         joined = in_order.mapInArrow(across, from_arrow_schema(schema)).persist()
         cleanup.callback(joined.unpersist)
@@ -81,6 +88,10 @@ def read_events(
     if kind == "vw":
         events, more = _with_eligible(events)
         notes += more
+    if "is_limited" in events.columns and (count := events.where("is_limited").count()):
+        message = f"{count:,} of the events allow only some of their actions in a slot."
+        remedy = "A policy does not know those limits, and the bounds assume the worst wherever it breaks them."
+        notes.append(warning("slot_limits_unused", message, remedy, count))
     place = {FILE: F.col("file"), LINE: F.col("line"), POSITION: F.col("line") - 1, MALFORMED: F.col("problem")}
     return events.select(*COLUMNS[kind], *(column.alias(name) for name, column in place.items())), notes
 

@@ -1,0 +1,1 @@
+"""Pages and prices with a known truth."""

@@ -1,0 +1,69 @@
+"""A page as a row for each slot, with a column that says which slot it is."""
+
+from collections.abc import Iterator, Sequence
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from crm_spark.config.logs import Roles
+from crm_spark.estimation.audit import AuditTotals
+from crm_spark.findings import Finding, invalid
+from crm_spark.policy.spec import Actions
+
+from ..checks.scan import EXAMPLES, RowCheck
+from .pages import LoggedPages
+
+
+class LoggedPositions(LoggedPages):
+    @property
+    def _slot_column(self) -> str:
+        return self.settings.position or ""
+
+    def placements(self) -> DataFrame:
+        ids = self.table.ids
+        return self.table.frame.select(ids(self._slot_column).alias("slot"), ids(self.settings.column).alias("item"))
+
+    def also_read(self) -> list[str]:
+        return [self._slot_column]
+
+    def type_problems(self) -> Iterator[Finding]:
+        yield from super().type_problems()
+        yield from self.table.expect([self._slot_column], ("number", "text"), "one slot a row")
+
+    def columns(self) -> dict[str, Column]:
+        return super().columns() | {"slot": self.table.ids(self._slot_column), "shared": F.lit(0.0)}
+
+    def checks(self) -> Iterator[RowCheck]:
+        yield from super().checks()
+        raw, problem = self.table.column(self._slot_column), f"have no slot in {self._slot_column!r}"
+        yield RowCheck("position_missing", F.col("slot").isNull(), raw, problem, "Mend the logger.")
+        if self.settings.slot_field:
+            bad, problem = self.is_in_another_slot(F.col("action"), F.col("slot")), "have an item of another slot"
+            yield RowCheck("action_not_offered", bad, F.col("action"), problem, "Check logs.action.slot_field.")
+
+    def assumptions(self) -> tuple[str, ...]:
+        apart = ("The slots of one page are independent rows, since logs.unit names neither the page nor its visitor.",)
+        return super().assumptions() + (() if self.log.settings.unit else apart)
+
+    def audit_findings(self, found: Sequence[Finding], totals: AuditTotals) -> list[Finding]:
+        return [*super().audit_findings(found, totals), *(self._repeats() if self.log.settings.unit else ())]
+
+    def _repeats(self) -> Iterator[Finding]:
+        """The units are pages if none of them has a slot twice."""
+        rows, slots, items = F.count("slot"), F.size(F.collect_set("slot")), F.size(F.collect_set("action"))
+        units = self.log.frame.groupBy("unit").agg((slots < rows).alias("is_more"), (items < rows).alias("repeats"))
+        has_more, pages = units.agg(F.max("is_more"), F.count_if("repeats")).collect()[0]
+        if pages and not has_more:
+            examples = [f"page {row.unit[:80]}" for row in units.where("repeats").orderBy("unit").take(EXAMPLES)]
+            remedy = "A page shows distinct items. If they may repeat, remove `position` and list it as a feature."
+            yield invalid("item_repeated", f"{pages:,} of the pages show an item twice.", remedy, pages, examples)
+
+    @classmethod
+    def as_logged(cls, decided: DataFrame, settings: Roles, actions: Actions) -> tuple[DataFrame, dict[str, Column]]:
+        assert actions.page is not None
+        slots = F.lit(
+            [*map(int, actions.page.slots)] if "".join(actions.page.slots).isdecimal() else [*actions.page.slots]
+        )
+        rows = decided.select("*", F.posexplode("action").alias("place", "item"))
+        rows = rows.withColumns({"action": F.col("item"), "propensity": F.get("propensity", "place")})
+        return rows, {settings.action.position or "": F.get(slots, "place")}
