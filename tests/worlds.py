@@ -1,5 +1,7 @@
 """Small simulated logs whose true values are known."""
 
+from itertools import permutations
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -52,6 +54,17 @@ def of_kind(kind, rows):
         "fixed": ({"open": [list(ITEMS)] * rows}, {"eligible": "open"}),
         "multilabel": ({"item": rng.integers(0, 2, (rows, 2)), "p": np.full(rows, 0.25)}, {}),
         "candidates": ({"shown": shown}, {"candidates": "shown"}),
+        "positions": ({"slot": rng.integers(1, 3, rows)}, {"position": "slot"}),
+        "slate": (
+            {
+                "shown": shown,
+                "item": [[one["id"] for one in page[:2]] for page in shown],
+                "p": np.full((rows, 2), 1 / 3),
+                "click": rng.integers(0, 2, (rows, 2)),
+            },
+            {"candidates": "shown"},
+        ),
+        "continuous": ({"item": rng.uniform(1, 1.5, rows), "p": np.full(rows, 2.0)}, {"range": [1, 1.5]}),
     }[kind]
     return log | columns, {"kind": kind} | keys
 
@@ -61,3 +74,44 @@ def bits(rows, seed=0):
     rng = np.random.default_rng(seed)
     bit, item = rng.integers(0, 2, (2, rows))
     return {"id": np.arange(rows), "bit": bit, "item": item, "p": np.full(rows, 0.5), "click": (item == bit) * 1}
+
+
+# Slots × items: what each adds to a page. The middle slot is seen most, and the last one suits item 3.
+PARTS = np.array([[0.20, 0.12, 0.06, 0.02, 0.01], [0.30, 0.18, 0.09, 0.03, 0.01], [0.10, 0.06, 0.03, 0.15, 0.01]])
+RANKINGS = np.array(list(permutations(range(5), 3)))
+
+
+def ranking_chances(first):
+    """Rankings × slots: each item's probability given the earlier ones, when slots are filled in turn."""
+    own = np.asarray(first)[RANKINGS]
+    return own / (1 - own.cumsum(1) + own)
+
+
+def pages(rows, first=(0.2,) * 5, seed=0):
+    """Rankings of three of five items. `p` is an item's probability of being in its slot."""
+    rng, given = np.random.default_rng(seed), ranking_chances(first)
+    marginals = np.stack([np.bincount(RANKINGS[:, slot], given.prod(1)) for slot in range(3)])
+    drawn = rng.choice(len(RANKINGS), rows, p=given.prod(1))
+    items, slots = RANKINGS[drawn], np.arange(3)
+    click = (rng.random((rows, 3)) < PARTS[slots, items]) * 1
+    return {"id": np.arange(rows), "item": items, "p": marginals[slots, items], "given": given[drawn], "click": click}
+
+
+def by_slot(log):
+    """Those pages, as a row for each slot."""
+    rows = len(log["id"])
+    flat = {name: values.ravel() if values.ndim == 2 else values.repeat(3) for name, values in log.items()}
+    return flat | {"page": flat["id"], "id": np.arange(3 * rows), "position": np.tile([1, 2, 3], rows)}
+
+
+def revenue(price, is_rich):
+    """The best price is 8, or 15 for the rich."""
+    return price * np.exp(-((price / np.where(is_rich, 15, 8)) ** 2) / 2)
+
+
+def prices(rows, seed=0):
+    """Drawn on [5, 20] with a density that falls in a straight line, from 0.1 to 1/30."""
+    rng = np.random.default_rng(seed)
+    price, is_rich = 5 + 15 * (1.5 - np.sqrt(2.25 - 2 * rng.random(rows))), rng.integers(0, 2, rows)
+    paid = price * (rng.random(rows) < revenue(price, is_rich) / price)
+    return {"id": np.arange(rows), "is_rich": is_rich, "item": price, "p": (1.5 - (price - 5) / 15) / 15, "click": paid}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.polynomial.legendre import legvander
 from scipy.special import expit, logit
 
 from crm_spark.policy.effects import LEAST_VARIANCE_SHARE, effect_unit
@@ -21,6 +22,8 @@ CUT_QUANTILE = 0.97
 LEAST_PROPENSITY_SHARE = 0.1
 # That a column changes no effect: if it leaves the base rate alone, and if it surely moves it.
 DOUBTS = (0.9, 0.3)
+# Of the polynomials over a range: the one that all rows share, whose terms shrink by DECAY each, and a row's own.
+SHARED_DEGREE, OWN_DEGREE, DECAY = 6, 3, 0.2
 
 
 def _action_means(table: Table, values: Floats) -> tuple[Floats, Floats]:
@@ -60,6 +63,7 @@ class Advantages:
     level: Floats  # each row's base rate, as a logit
     means: Floats  # what each action adds for everyone
     scores: Floats  # rows × actions: noisy, but with each row's further effects as their mean
+    curves: Floats | None = None  # over the cells of a range. The scores are then of each curve, and not of each cell
 
     @classmethod
     def of(cls, spec: Spec, table: Table) -> "Advantages":
@@ -70,6 +74,8 @@ class Advantages:
         base = _base_rate(table, cut - own + np.average(own, weights=table.weight), mean)
         level = base.on(table.columns)[:, 0].clip(-20, 15)
         rate, even = expit(level), table.offered / table.offered.sum(1, keepdims=True)
+        if spec.actions.edges:
+            return cls._on_a_range(spec, table, base, level, cut)
         residual = cut - rate - _action_means(table, cut - rate)[0][taken]
         surprise = (
             residual / np.maximum(table.propensity, LEAST_PROPENSITY_SHARE * even.max(1)) / effect_unit(rate, mean)
@@ -78,6 +84,30 @@ class Advantages:
         # Apart, so that a few huge rewards are shrunk by their own noise.
         means = _shrunk_means(table, cut - rate) + _shrunk_means(table, reward - cut)
         return cls(spec, table, base, level, means, scores)
+
+    @classmethod
+    def _on_a_range(cls, spec: Spec, table: Table, base: Additive, level: Floats, cut: Floats) -> "Advantages":
+        """Everyone shares one curve, and each row adds its own tilt and bend."""
+        cells, rate, taken = table.offered.shape[1], expit(level), table.action
+        curves = legvander(np.linspace(-1, 1, 2 * cells + 1)[1::2], SHARED_DEGREE).T
+        curves /= np.sqrt((curves**2).mean(1, keepdims=True))
+        weight = 1 / np.maximum(cells * table.propensity, LEAST_PROPENSITY_SHARE)
+
+        def shared(values: Floats) -> Floats:
+            """Ridge regression, with each degree held to less than the one before."""
+            inputs, weights = curves.T[taken], table.weight * weight / (table.weight * weight).mean()
+            gram, sums = inputs.T * weights @ inputs, inputs.T @ (weights * values)
+            noise, rough = np.mean((weights * values) ** 2), np.linalg.lstsq(gram, sums, rcond=None)[0]
+            sizes = np.maximum(rough**2 - noise / len(values), (rough[1:3] ** 2).sum() * DECAY ** np.arange(len(rough)))
+            return np.asarray(np.linalg.solve(gram + np.diag(noise / (sizes + 1e-300) + 1e-9), sums) @ curves)
+
+        surprise = (
+            (cut - rate - shared(cut - rate)[taken])
+            * weight
+            / effect_unit(rate, min(max(spec.reward_mean, 1e-6), 1 - 1e-6))
+        )
+        own = curves[1 : OWN_DEGREE + 1]
+        return cls(spec, table, base, level, shared(table.reward - rate), own.T[taken] * surprise[:, None], own)
 
     @property
     def moves_base(self) -> Floats:
@@ -90,7 +120,7 @@ class Advantages:
 
     def weights(self, effects: Additive | None) -> Weights:
         """Of an `Effects` network. With no effects, it takes the best single action."""
-        inputs, actions = self.spec.inputs, len(self.means)
+        inputs, actions = self.spec.inputs, self.scores.shape[1]
         edges = np.full((inputs.dense_width, len(QUANTILES)), np.inf)
         steps, slots = np.zeros((len(edges), len(QUANTILES) + 1, actions + 1)), np.zeros((inputs.slots, actions + 1))
         bias = np.append(np.zeros(actions) if effects is None else effects.mean, self.base.mean)
@@ -107,4 +137,5 @@ class Advantages:
                 edges[column.inputs, 0], steps[column.inputs, 1] = 0.5, table[:-1] - table[-1]
         arrays = {"buffer.edges": edges, "steps": steps, "bias": bias[None], "buffer.means": self.means[None]}
         arrays |= {"context.table": slots} if inputs.slots else {}
+        arrays |= {} if self.curves is None else {"buffer.curves": self.curves}
         return {name: torch.from_numpy(one.astype(np.float32))[None] for name, one in arrays.items()}

@@ -137,6 +137,6 @@ def recipe_for(
             linear_rival=rival,
             hidden_if_noisy=NARROW_HIDDEN if _may_narrow(spec) else None,
             tries_bilinear=suits_bilinear(spec),
-            is_table=_may_narrow(spec) and not why_not_a_table(spec),
+            is_table=_may_narrow(spec) and not why_not_a_table(spec, may_be_cells=True),
         )
     return main

@@ -1,6 +1,7 @@
 """Members that are fitted directly and not by gradient steps, and any member's error on held-out rows."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -48,6 +49,21 @@ def is_clearly_lower(
 
     found, rows = mean_over(held_out, gains, 2), ranks.add_up(torch.tensor(held_out.rows))
     return found is not None and bool(found[0] > CLEAR_STDERRS * (found[1] / rows).sqrt())
+
+
+def has_clearly_better_effects(spec: Spec, one: Trained, other: Trained, held_out: Shard) -> bool:
+    """Of two reward models. Both are given the same base rate, since no decision depends on that."""
+    distribution = build_distribution(spec)
+    networks = [(build_network(model.spec(spec).for_one_slot), model.weights) for model in (one, other)]
+
+    def errors(index: int, batch: LoggedBatch) -> Tensor:
+        outputs = [network({k: v.cpu() for k, v in own.items()}, batch.inputs) for network, own in networks]
+        bases = [distribution.expected_reward(some, distribution.even(some, batch.inputs)) for some in outputs]
+        effect = distribution.logged_reward(outputs[index], batch.inputs) - bases[index]
+        return (effect + (bases[0] + bases[1]) / 2 - 1 + batch.loss).square()
+
+    with CPU:
+        return is_clearly_lower(partial(errors, 0), partial(errors, 1), held_out.on_cpu())
 
 
 def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard, shape: Shape = EFFECTS) -> Trained:

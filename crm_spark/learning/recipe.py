@@ -61,5 +61,5 @@ class Recipe:
     min_ess: float = 0.0
     may_blend: bool = False
     is_table: bool = False  # so that where feedback is mostly noise, a table for each column is tried
-    tries_bilinear: bool = False  # where feedback is mostly noise, beside the linear rival's reward models
+    tries_bilinear: bool = False  # where feedback is mostly noise. It then wins unless it is clearly beaten
     is_plain: bool = True  # else policies build on the reward model where feedback is mostly noise

@@ -18,7 +18,7 @@ from .advantages import Advantages
 from .bilinear import fit_bilinear
 from .blending import blend_of_models, blend_with_policies, stacked
 from .checkpoints import Checkpoints
-from .direct import as_trained, is_clearly_lower, squared_errors
+from .direct import as_trained, has_clearly_better_effects, is_clearly_lower, squared_errors
 from .hardware import CPU, computing_on
 from .loop import Loop
 from .losses import Counterfactual, Supervised
@@ -92,11 +92,10 @@ class Sweep:
         spec = spec.model_copy(update={"hidden": hidden or spec.hidden})
         models, warm = self.supervised("supervised", spec, recipe, shares)
         best = best_of([*models, *linear[0]])
-        if best and is_noisy and recipe.tries_bilinear:
-            best_spec = without_hidden_layers(spec) if any(one is best for one in linear[0]) else spec
-            if bilinear := self._unbeaten_bilinear(best_spec, best):
-                best, linear = bilinear, ([bilinear], linear[1])
         is_linear = any(one is best for one in linear[0])
+        own = without_hidden_layers(spec) if is_linear else spec
+        if best and is_noisy and recipe.tries_bilinear and (bilinear := self._unbeaten_bilinear(own, best)):
+            best, linear, is_linear = bilinear, ([bilinear], linear[1]), True
         if rival and is_linear:
             spec, recipe, (models, warm) = without_hidden_layers(spec), rival, linear
         blend = blend_of_models(spec, models, self._held_out) if recipe.may_blend else None
@@ -119,7 +118,12 @@ class Sweep:
         (network,), _ = self.supervised("narrow", spec, narrow_recipe(recipe), (0, done))
         if not (network.diverged or network.finds_only_noise(spec)):
             return None
-        policies, best = self._policies(spec, recipe, additive, None, done), replace(additive, precedence=1)
+        # Pages and ranges have more shape than tables and trees were made for.
+        is_shaped = (spec.actions.page or spec.actions.edges) and not network.diverged
+        if is_shaped and has_clearly_better_effects(spec, network, additive, self._held_out):
+            network = replace(network, precedence=3)
+        model = network if network.precedence else additive
+        policies, best = self._policies(spec, recipe, model, None, done), replace(additive, precedence=1)
         return SweepOutcome(
             policies, [best], False, self.loop.resumed_epochs, hidden=spec.hidden, others=[network, single]
         )

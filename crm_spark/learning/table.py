@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
@@ -24,8 +25,9 @@ QUANTILES = (0.02, *np.arange(1, 20) / 20, 0.98)
 FOLDS = 6
 
 
-def why_not_a_table(spec: Spec) -> str | None:
-    if not KINDS[spec.for_one_slot.actions.kind].is_fixed_set or len(spec.actions.ids) > MOST_ACTIONS:
+def why_not_a_table(spec: Spec, may_be_cells: bool = False) -> str | None:
+    is_listed = KINDS[spec.for_one_slot.actions.kind].is_fixed_set or (may_be_cells and spec.actions.edges)
+    if not is_listed or len(spec.actions.ids) > MOST_ACTIONS:
         return f"a fixed set of at most {MOST_ACTIONS} actions"
     if spec.module or any(one.slots and one.kind != "category" for one in spec.inputs.features):
         return "plain columns, with no sparse vector and no policy.module"
@@ -57,6 +59,7 @@ class Table:
     @classmethod
     def of(cls, spec: Spec, shard: Shard) -> "Table":
         rows = sample_of(spec, shard, spec.inputs.dense_width)
+        rows = rows.filter(pc.greater_equal(rows["action"], 0))  # a refit may see values beyond the cells
         batch = Batch.from_arrow(rows)
         dense, numbers = (
             batch.context.dense.numpy(),
@@ -68,7 +71,8 @@ class Table:
             batch.logged.numpy(),
             np.ones((len(dense), len(spec.actions.ids)), bool) if batch.offered is None else batch.offered.numpy(),
             1 - numbers["loss"],
-            np.exp(numbers["log_propensity"]),
+            np.exp(numbers["log_propensity"])
+            * (np.diff(spec.actions.edges)[batch.logged.numpy()] if spec.actions.edges else 1),
             numbers["weight"] / numbers["weight"].mean(),
             (numbers["lot"] * 2**24).astype(np.int64) % FOLDS,
         )

@@ -71,6 +71,8 @@ class Effects:
         base = level.sigmoid()
         if "trees.leaves" in weights:
             effects = effects + tree_values(weights, torch.cat([dense, level[0]], dim=1), width - 1)
+        if "buffer.curves" in weights:  # the tables then weigh a few curves over the cells of a range
+            effects = effects @ weights["buffer.curves"]
         reward = base + weights["buffer.means"] + effect_unit(base, self._mean) * effects
         logits = _soft_log(reward, SOFT_EDGE * base) - _soft_log(1 - reward, SOFT_EDGE * (-level).sigmoid())
         return self._distribution.outputs_for(logits, level)

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import torch
 from pytest import approx
@@ -16,6 +17,7 @@ from crm_spark.policy.batch import Batch
 from crm_spark.policy.forms import build_network
 from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import SHARED, SLOT
 from crm_spark.results import SplitRule, Training
 from crm_spark.stages.fitting import describe_fold, untrained_policy
 from crm_spark.stages.job import open_job
@@ -45,19 +47,34 @@ def draws(kind):
     return policy, columns, policy.decide(columns, DRAWS, seed=0)
 
 
+def choices(draws):
+    """Each slot's actions and propensities, and what a logged row of it has beside its features."""
+    page, drawn = draws[0].spec.actions.page, draws[2]
+    if page is None:
+        yield drawn["action"], drawn["propensity"].to_numpy(), {}
+    for index, slot in enumerate(page.slots if page else ()):
+        own = {SLOT: pa.array([slot] * DRAWS), SHARED: pa.array(np.zeros(DRAWS))}
+        yield pc.list_element(drawn["action"], index), pc.list_element(drawn["propensity"], index).to_numpy(), own
+
+
 def test_the_probabilities_of_all_actions_sum_to_one_and_samples_follow_them(draws):
-    actions = list(map(str, draws[2]["action"].to_pylist()))
-    stated = dict(zip(actions, draws[2]["propensity"].to_pylist(), strict=True))
-    assert len(stated) > 1
-    assert sum(stated.values()) == approx(1, abs=1e-12)
-    assert {action: count / DRAWS for action, count in Counter(actions).items()} == approx(stated, abs=0.015)
+    for action, propensity, _ in choices(draws):
+        actions = list(map(str, action.to_pylist()))
+        if edges := draws[0].spec.actions.edges:
+            actions = np.searchsorted(edges, action.to_numpy(), "right") - 1
+            propensity = propensity * np.diff(edges)[actions]
+        stated = dict(zip(actions, propensity, strict=True))
+        assert len(stated) > 1
+        assert sum(stated.values()) == approx(1, abs=1e-12)
+        assert {action: count / DRAWS for action, count in Counter(actions).items()} == approx(stated, abs=0.015)
 
 
 def test_a_samples_log_probability_is_its_propensity(draws):
-    policy, columns, drawn = draws
-    batch = Batch.from_arrow(policy.encoder.encode(columns, DRAWS, drawn["action"]), policy.dtype)
-    logged = policy.distribution.log_probability(policy.outputs(batch), batch, policy.spec.exploration)[0]
-    assert logged.exp().numpy() == approx(drawn["propensity"].to_numpy(), rel=1e-12)
+    policy, columns, _ = draws
+    for action, propensity, own in choices(draws):
+        batch = Batch.from_arrow(policy.encoder.encode(columns | own, DRAWS, action), policy.dtype)
+        logged = policy.distribution.log_probability(policy.outputs(batch), batch, policy.spec.exploration)[0]
+        assert logged.exp().numpy() == approx(propensity, rel=1e-12)
 
 
 @pytest.mark.slow
@@ -69,7 +86,8 @@ def test_what_score_writes_is_a_valid_next_log_in_which_the_policy_has_weight_on
     )
     save_model(Model(policy, None, training), tmp_path / "model")
     rows = pd.read_parquet(score(load_config(config, {"score": {"model": str(tmp_path / "model")}}), spark).path)
-    rows.assign(click=np.arange(300) % 2).to_parquet(tmp_path / "next.parquet")
+    clicks = [(np.arange(np.size(one)) == n % 3) * 1 if np.ndim(one) else n % 2 for n, one in enumerate(rows["p"])]
+    rows.assign(click=clicks).to_parquet(tmp_path / "next.parquet")
     policies = {"acted": {"model": str(tmp_path / "model")}}
     following = load_config(config, {"logs": {"path": tmp_path / "next.parquet"}, "evaluate": {"policies": policies}})
     assert validate(following, spark).findings == ()
