@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 import crm_spark
 
+from .agreement_kinds import pairs
 from .pipeline import quiet_session
 from .tables import publish
 
@@ -58,12 +59,11 @@ def main() -> None:
         for example in zip(logger[taken], reward, policy[taken], strict=True):
             estimator.add_example(*map(float, example))
         theirs[name, "vw-estimators"] = estimator.get()
-    differences = {key: abs(getattr(ours, key[0]).value - value) for key, value in theirs.items()}
-    rows = [
-        [f"`{name}`", peer, f"{theirs[name, peer]:.12f}", f"{gap:.0e}"] for (name, peer), gap in differences.items()
-    ]
+    found = [(f"`{name}`", peer, value, getattr(ours, name).value) for (name, peer), value in theirs.items()]
+    gaps = {(name, peer, value): abs((own or 0.0) - value) for name, peer, value, own in (*found, *pairs(rng))}
+    rows = [[name, peer, f"{value:.12f}", f"{gap:.0e}"] for (name, peer, value), gap in gaps.items()]
     publish("agreement", ["Estimator", "Peer", "Its value", "Our difference"], rows, arguments.write)
-    if max(differences.values()) > TOLERANCE:
+    if max(gaps.values()) > TOLERANCE:
         raise SystemExit(f"An estimator differs by more than {TOLERANCE}.")
 
 

@@ -7,12 +7,10 @@ output: out/open_bandit
 logs:
   path: open_bandit_dataset/bts/men/men.csv
   time: timestamp
-  # The propensity is that of the item at its position, so the position is part of the context.
-  features: [position, user_feature_0, user_feature_1, user_feature_2, user_feature_3]
-  categorical: [position]
+  features: [user_feature_0, user_feature_1, user_feature_2, user_feature_3]
   action:
     column: item_id
-    kind: candidates
+    position: position # each row is one slot of a page of three
     items:
       path: open_bandit_dataset/bts/men/item_context.csv
       id: item_id

@@ -12,6 +12,7 @@ from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM, in_challenger_arm
+from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.outside import constant_policy
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving import predict
@@ -49,14 +50,15 @@ class OnlineTest:
     def start(cls, config: ConfigSource, logger: Decider | None = None) -> "OnlineTest":
         """Pin today's challenger and champion. Until there is a champion, `logger` is the control: the policy in
         use, as a function from a frame to a frame with `action` and `propensity`.
-        A constant `gate.incumbent` needs none.
+        A constant `gate.incumbent` of a fixed set of actions needs none.
         """
         config = load_config(config)
         store = Store.open(config)
         challenger, champion = pin(store, version_uri(challenger_of(store))), pin_champion(store)
         if champion is not None and champion.uri == challenger.uri:
             raise ConfigError(f"{champion.uri} is the champion already, so there is nothing to test.")
-        if not (champion or logger) and (incumbent := config.gate.incumbent) and incumbent.shares:
+        can_serve = KINDS[config.logs.action.kind].is_fixed_set
+        if not (champion or logger) and can_serve and (incumbent := config.gate.incumbent) and incumbent.shares:
             logger = _decider(constant_policy(challenger.model.policy.spec.actions, incumbent.shares))
         if (control := _decider(champion.model.policy) if champion else logger) is None:
             raise ConfigError("There is no champion yet, so pass the policy in use as `logger`.")

@@ -75,6 +75,7 @@ def test_init_finds_the_roles_of_the_open_bandit_training_example(command):
     ours, example = (load_config(path).logs for path in ("men.yaml", ROOT / "conf/open_bandit_train.yaml"))
     assert (ours.features, ours.time, ours.propensity) == (example.features, example.time, example.propensity)
     assert (ours.action.column, ours.action.items.features) == (example.action.column, example.action.items.features)
+    assert ours.action.position == example.action.position == "position"
     paths = ["--set", "logs.path=men.csv", "--set", "logs.action.items.path=items.csv"]
     assert command("validate", "-c", ROOT / "conf/open_bandit_train.yaml", *paths).exit_code == 0
 

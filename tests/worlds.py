@@ -115,3 +115,19 @@ def prices(rows, seed=0):
     price, is_rich = 5 + 15 * (1.5 - np.sqrt(2.25 - 2 * rng.random(rows))), rng.integers(0, 2, rows)
     paid = price * (rng.random(rows) < revenue(price, is_rich) / price)
     return {"id": np.arange(rows), "is_rich": is_rich, "item": price, "p": (1.5 - (price - 5) / 15) / 15, "click": paid}
+
+
+LOGGERS, NEW = np.array([[0.9, 0.08, 0.02], [0.05, 0.15, 0.8]]), np.array([0.1, 0.2, 0.7])
+
+
+def two_loggers(rows=4000, drift=0.0, routed=False):
+    rng = np.random.default_rng(0)
+    by = (np.arange(rows) >= 0.7 * rows) * 1
+    item, p = draw(LOGGERS[by], rng)
+    log = {"id": np.arange(rows), "by": np.array(["old", "young"])[by], "item": item, "p": p, "p_new": NEW[item]}
+    log |= {
+        "p_old": LOGGERS[0, item],
+        "p_young": LOGGERS[1, item],
+        "age": rng.integers(20, 60, rows) + 30 * by * routed,
+    }
+    return log | {"click": (rng.random(rows) < np.array([0.2, 0.3, 0.4])[item] + drift * by) * 1}

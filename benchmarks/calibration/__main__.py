@@ -1,10 +1,10 @@
 """How often the gate promotes in simulated worlds whose true lift is known, beside a normal test.
 
-python -m benchmarks.calibration [--tables errors power years advice] [--logs 2000] [--write]
+python -m benchmarks.calibration [--tables errors power kinds years advice] [--logs 2000] [--write]
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from functools import partial
 from ..tables import publish
 from .advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from .gates import promotion_rates
+from .kinds import OTHER_BETTER_WORLDS, OTHER_NULL_WORLDS, SEASONS, OtherWorld, other_rates
 from .simulation import World
 from .worlds import BETTER_WORLDS, NULL_WORLDS
 from .years import year_rates
@@ -27,10 +28,12 @@ def _figures(rates: list[float]) -> list[str]:
     return [f"{rate:.3f}" for rate in rates]
 
 
-def _by_world(worlds: tuple[World, ...], logs: int, seed: int) -> Table:
+def _by_world(
+    worlds: Sequence[World | OtherWorld], logs: int, seed: int, rates_of: Callable[..., list[float]] = promotion_rates
+) -> Table:
     yield ["World", "Room", "Units", "Normal test", "**`gate`**", "`evaluate`"]
     with ProcessPoolExecutor() as pool:
-        for world, rates in zip(worlds, pool.map(partial(promotion_rates, logs=logs, seed=seed), worlds), strict=True):
+        for world, rates in zip(worlds, pool.map(partial(rates_of, logs=logs, seed=seed), worlds), strict=True):
             room = f"{world.room:+.2g}" if abs(world.room) > 2e-5 else "0"
             yield [world.name, room, f"{world.units:,}", *_figures(rates)]
 
@@ -41,6 +44,10 @@ def _errors(logs: int, seed: int) -> Table:
 
 def _power(logs: int, seed: int) -> Table:
     return _by_world(BETTER_WORLDS, logs, seed)
+
+
+def _kinds(logs: int, seed: int) -> Table:
+    return _by_world((*OTHER_NULL_WORLDS, *OTHER_BETTER_WORLDS, SEASONS), logs, seed, other_rates)
 
 
 def _years(years: int, seed: int) -> Table:
@@ -69,6 +76,7 @@ def _advice(logs: int, seed: int) -> Table:
 TABLES: dict[str, Callable[[int, int], Table]] = {
     "errors": _errors,
     "power": _power,
+    "kinds": _kinds,
     "years": _years,
     "advice": _advice,
 }

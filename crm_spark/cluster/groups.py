@@ -38,7 +38,7 @@ class Groups:
     def _is_alike(self, rows: pa.RecordBatch, ids: tuple[str, ...] | None) -> Tensor:
         if ids is None:
             lengths = list_lengths(rows["offered"])
-            groups = np.full((len(rows), lengths.max()), -1)
+            groups = np.full((len(rows), lengths.max()), -2)
             groups[np.arange(groups.shape[1]) < lengths[:, None]] = self._of(rows["offered"].flatten())
         else:
             groups = self._of_listed(ids)

@@ -83,6 +83,8 @@ def for_the_test(config: Config) -> Config:
     own = dict.fromkeys(("by_action", "uniform", "stratum", "by_stratum", "of_action", "unused")) | {
         "conditional": False
     }
+    # Nor does that log have the other loggers' columns.
+    config = config.model_copy(update={"logs": config.logs.model_copy(update={"loggers": {}})})
     return load_config(
         config,
         {"logs": {"propensity": own | {"column": config.logs.propensity.logged_column}, "balanced": None}},

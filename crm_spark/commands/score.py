@@ -25,6 +25,7 @@ from crm_spark.logs.table import Table, normalised
 from crm_spark.logs.values import as_id
 from crm_spark.online_test import LOGGER, unit_column
 from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM
+from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.vocabulary import Vocabulary
 from crm_spark.results import ScoreResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
@@ -50,6 +51,7 @@ def score(
         pinned = [pin(job.store, uri) for uri in uris[bool(in_use) :]]
         if len({one.uri for one in pinned}) < len(pinned):
             raise ConfigError(f"{pinned[0].uri} would be in both arms. Remove score.online_test.")
+        _require_alike(config.logs, pinned, bool(in_use))
         job.require_package_on_executors()
         table = _contexts(job, settings, pinned)
         if in_use:
@@ -62,10 +64,17 @@ def score(
         share = (config.online or Online()).share
         arms = Arms(table.alias(unit_column(config)), pinned[1].uri, share) if settings.online_test else None
         policies, listed = [one.model.policy for one in pinned], bool(config.logs.propensity.distribution)
-        decided = decide(table.frame.select(*table.aliases.values()), policies, inputs, arms, listed)
+        kind, actions = logged_actions(config.logs), policies[0].spec.actions
+        decided = decide(
+            kind.contexts_in(table, config.logs, actions).select(*table.aliases.values()),
+            policies,
+            inputs,
+            arms,
+            listed,
+        )
         path = settings.output or job.output.path(f"scores/{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}")
         counted = Observation()
-        decided, parts = logged_actions(config.logs).as_logged(decided, config.logs, policies[0].spec.actions)
+        decided, parts = kind.as_logged(decided, config.logs, actions)
         rows = decided.select(*_log_columns(config, table, pinned, parts)).observe(
             counted, F.count(F.lit(1)).alias("rows")
         )
@@ -80,6 +89,20 @@ def score(
         )
         job.output.write_result("score", result)
         return result
+
+
+def _require_alike(logs: Logs, pinned: list[Pinned], serves_incumbent: bool) -> None:
+    """What is written must be one log, of the config's kind."""
+    kind, pages = KINDS[logs.action.kind], [one.model.policy.spec.actions.page for one in pinned]
+    if serves_incumbent and not kind.is_fixed_set:
+        raise ConfigError(
+            "gate.incumbent can be served only for a fixed set of actions. Use `OnlineTest` with a `logger`."
+        )
+    for one, page in zip(pinned, pages, strict=True):
+        if bool(page) != bool(kind.item_kinds):
+            raise ConfigError(f"{one.uri} {'fills' if page else 'does not fill'} a page, unlike logs.action.")
+    if len({page and page.slots for page in pages}) > 1:
+        raise ConfigError(f"{pinned[0].uri} and {pinned[1].uri} fill different slots, so they cannot share a test.")
 
 
 def _contexts(job: Job, settings: Score, pinned: list[Pinned]) -> Table:

@@ -80,6 +80,7 @@ class Action(Section):
     items: Items | None = None
     learn_ids: bool = True
     position: Text | None = None
+    slots: Annotated[tuple[Id, ...], Field(min_length=1)] | None = None  # the positions in order, if they are words
     slot_field: Text | None = None
     range: Range | None = None
 

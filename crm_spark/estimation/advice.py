@@ -25,6 +25,7 @@ OBSTACLES = {
     "propensity_audit": "Mend the propensities: more rows will not.",
     "normaliser_high": "Find out why the weights average more than 1: more rows will not mend that.",
     "feature_after_action": "Remove the feature that the action decides: more rows will not mend it.",
+    "rival_smoothed": "Give the policy in use a `bandwidth`: more rows will not settle it.",
     "lift_lately": (
         "The lift is not shown over the latest logger. Train on its rows, and log more of its days. If logs.logger "
         "changes every day or two, give it a name that lasts."
@@ -127,7 +128,7 @@ def _shortcuts(evidence: Evidence, failed: set[str]) -> list[str]:
             f"The bound allows for rewards up to {plan.outcomes[0].high:g}. `logs.reward.cap` would judge the reward "
             "cut at a lower value, and could miss a harm to the largest ones."
         )
-    elif not comparison.control:
+    elif not comparison.control and not comparison.least_weight:
         sentences.append(
             "With a design or `logs.propensity.distribution`, and the policy's probability of every action, the same "
             "guarantee would need fewer rows."

@@ -45,6 +45,11 @@ class Log:
         fact: Fact = self.facts[name] if name in self.facts else self.facts.setdefault(name, find())
         return fact
 
+    @property
+    def every_row(self) -> DataFrame:
+        """Of all folds, with the table's own columns. Rows in the quarantine are not among them."""
+        return self.once("kept", lambda: self.table.frame)
+
     def by_slot(self) -> "Log":
         """With a row for each choice that has a propensity of its own."""
         return self.actions.by_slot()

@@ -1,5 +1,7 @@
 """Putting distinct items in a page's slots: the best page, probabilities that some pages can have, and a draw."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,7 +16,8 @@ ROUNDING = 1e-12
 
 def best_pages(values: Floats, is_open: NDArray[np.bool_]) -> Floats:
     """Rows × slots × items, with a 1 for each slot's item on the page of the highest total value."""
-    low, high = values.min((1, 2), keepdims=True), values.max((1, 2), keepdims=True)
+    among: dict[str, Any] = {"axis": (1, 2), "keepdims": True, "where": is_open}
+    low, high = np.min(values, initial=values.max(), **among), np.max(values, initial=values.min(), **among)
     # Rounded, so that the last bits of a product do not choose among equal items. Any open pair beats an empty slot.
     gains = np.where(is_open, ((values - low) / (high - low + 1e-300)).round(9) + values.shape[1], 0.0)
     pages = np.zeros_like(values)

@@ -53,10 +53,11 @@ class Batch:
     items: TowerInput | None = None  # every row's candidates, one after another
     offered: Tensor | None = None  # rows × actions; None when every action is on offer
     action: Tensor | None = None  # a position (-1 if the policy does not know it), or rows × labels
-    # For pages: each item's pool; and of a logged row, its slot and `spec.SHARED`.
+    # For pages: each item's pool; and of a logged row, `spec.SLOT`, `SHARED` and `LENGTH`.
     pools: Tensor | None = None
     slot: Tensor | None = None
     shared: Tensor | None = None
+    length: Tensor | None = None
 
     @classmethod
     def from_arrow(cls, rows: pa.RecordBatch, dtype: torch.dtype = torch.float32) -> "Batch":
@@ -70,7 +71,7 @@ class Batch:
             offered = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
         elif "eligible" in columns:
             offered = tensor(columns["eligible"], torch.bool)
-        logged = {name: tensor(columns[name]) for name in ("action", "slot", "shared") if name in columns}
+        logged = {name: tensor(columns[name]) for name in ("action", "slot", "shared", "length") if name in columns}
         pools = _padded(columns["pools"]) if "pools" in columns else None
         return cls(TowerInput.from_arrow(columns, dtype), items, offered, pools=pools, **logged)
 

@@ -45,7 +45,7 @@ KINDS = {
     "positions": Kind(
         ".pages:PageSpace",
         "crm_spark.logs.actions.positions:LoggedPositions",
-        keys=("position", *ITEM_KEYS),
+        keys=("position", "slots", *ITEM_KEYS),
         needs_one_of=("position",),
         refuses=("logs.propensity.distribution",),
         needs_features=False,

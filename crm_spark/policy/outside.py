@@ -11,13 +11,18 @@ from .spec import Actions, Chooser, Inputs, PolicyError, Spec
 from .vocabulary import Vocabulary
 
 
-def outside_policy(actions: Actions, chooser: Chooser, foreign: bytes = b"") -> Policy:
+def require_fixed_set(actions: Actions) -> None:
     if not KINDS[actions.kind].is_fixed_set:
         raise PolicyError(f"A policy from outside chooses among a fixed set of actions, not `kind: {actions.kind}`.")
+
+
+def outside_policy(actions: Actions, chooser: Chooser, foreign: bytes = b"") -> Policy:
+    require_fixed_set(actions)
     return Policy(Spec(inputs=Inputs(), actions=actions, chooser=chooser), {}, foreign=foreign)
 
 
 def constant_policy(actions: Actions, shares: Mapping[str, float]) -> Policy:
+    require_fixed_set(actions)
     positions = Vocabulary(actions.ids, "action").positions(pa.array(list(shares)))
     if actions.ids and positions.min() < 0:
         raise PolicyError(f"{list(shares)[positions.argmin()]!r} is none of the actions {list(actions.ids[:10])}.")

@@ -12,7 +12,7 @@ from .distributions import IMPOSSIBLE, OneOfMany
 from .features import as_lists, as_rows, fields_of, list_lengths
 from .kinds import space_of
 from .space import ActionSpace, Columns
-from .spec import SHARED, SLOT, Actions, Page, PolicyError, Spec
+from .spec import LENGTH, SHARED, SLOT, Actions, Page, PolicyError, Spec
 from .values import read_ids
 from .vocabulary import Vocabulary
 
@@ -63,9 +63,11 @@ class OnAPage(OneOfMany):
         is_open = self._open(outputs, batch)
         even = is_open.to(outputs.dtype) / is_open.sum(2, keepdim=True).clamp(min=1)
         whole = slot_probabilities(outputs[..., :-1], is_open) * (1 - exploration) + exploration * even
-        if batch.slot is None or batch.shared is None:
+        if batch.slot is None or batch.shared is None or batch.length is None:
             return whole
-        own = self.in_logged_row(whole, batch).lerp(whole.mean(2), batch.shared.to(whole)[:, None])
+        is_shown = torch.arange(whole.shape[2], device=whole.device) < batch.length[:, None]
+        anywhere = (whole * is_shown[..., None]).sum(2) / batch.length[:, None]
+        own = self.in_logged_row(whole, batch).lerp(anywhere, batch.shared.to(whole)[:, None])
         return own * (batch.slot >= 0)[:, None]
 
     def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
@@ -108,7 +110,9 @@ class PageSpace(ActionSpace):
         page = self._page
         pools = {"pools": pa.large_list(pa.int64())} if page.slot_pools else {}
         narrowed = {"eligible": pa.list_(pa.uint8(), len(self.ids))} if page.item_pools else {}
-        return pools | {"slot": pa.int64(), "shared": pa.float64()} | narrowed | self._items.types()
+        return (
+            pools | {"slot": pa.int64(), "shared": pa.float64(), "length": pa.int64()} | narrowed | self._items.types()
+        )
 
     def own_features(self, columns: Columns, rows: int) -> Columns:
         return {SLOT: columns[SLOT] if SLOT in columns else pa.nulls(rows, pa.string())}
@@ -120,7 +124,11 @@ class PageSpace(ActionSpace):
         if action is None:
             return encoded
         slot = self._slots.positions(columns[SLOT])
-        encoded |= {"slot": pa.array(slot), "shared": columns[SHARED].cast(pa.float64())}
+        encoded |= {
+            "slot": pa.array(slot),
+            "shared": columns[SHARED].cast(pa.float64()),
+            "length": columns[LENGTH].cast(pa.int64()),
+        }
         if page.item_pools:  # so that a model of one slot knows which items it chooses among
             is_own = np.equal(page.item_pools, np.take(page.slot_pools, slot)[:, None])
             listed = np.asarray(encoded["eligible"].flatten()).reshape(rows, -1) if "eligible" in encoded else 1

@@ -11,9 +11,9 @@ ModelOutput = Literal["labels", "positions", "probabilities", "scores", "uplift"
 ONE_HOT_LIMIT = 64
 # Named features often hold measurements, which one shared embedding would blur.
 DENSE_NAMES_LIMIT = 256
-# Inputs that only a logged row of a page has: its slot, which is also a feature; and the share of its weight that
-# comes from the item's being anywhere on the page.
-SLOT, SHARED = "crm slot", "crm shared"
+# Inputs that only a logged row of a page has: its slot, which is also a feature; the share of its weight that comes
+# from the item's being anywhere on the page; and how many slots that page had.
+SLOT, SHARED, LENGTH = "crm slot", "crm shared", "crm length"
 
 
 class PolicyError(ValueError):

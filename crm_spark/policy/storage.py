@@ -11,7 +11,7 @@ import safetensors.torch
 from .policy import Policy
 from .spec import PolicyError, Spec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 PolicyFiles = Mapping[str, bytes]
 

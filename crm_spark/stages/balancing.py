@@ -4,7 +4,7 @@ It is unbiased only if a row's logger says nothing of its context or of its rewa
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
 
 MOST_LOGGERS = 16
-MOST_FEATURES, TEXT_BITS = 40, 6
+MOST_FEATURES, TEXT_BITS = 40, 10
 # Of a propensity, which two columns may hold in different precisions.
 TOLERANCE = 1e-3
 FALSE_ALARM_RATE = 0.01
@@ -76,7 +76,7 @@ def where_possible(job: Job, log: Log, actions: int | None) -> tuple[Log | None,
     mixture, obstacle = _mixture_of(job, log, actions)
     if obstacle:
         return None, [info("loggers_not_balanced", f"Each row is weighted by its own logger, because {obstacle}.")]
-    message = "The estimates use balanced weights. As in the gate, bounds and verdicts use each row's propensity."
+    message = "The estimates use balanced weights. Bounds, verdicts and segments use each row's own propensity."
     remedy = "If traffic was split among the loggers at random, set logs.balanced: true, and they use them too."
     return (replace(log, balance=mixture), [info("loggers_balanced", message, remedy)]) if mixture else (None, [])
 
@@ -102,27 +102,28 @@ def _mixture_of(job: Job, log: Log, actions: int | None) -> tuple[Mixture | None
         return None, f"{unknown[0][:80]!r} is not a model of ours, and logs.loggers names no column for it"
     total = sum(row.weight for row in found)
     mixture = Mixture({row.name: float(f"{row.weight / total:.12g}") for row in found}, columns, models)
-    return (None, obstacle) if (obstacle := _obstacle(rows, mixture)) else (mixture, None)
+    segments = [name for names in job.reading.segments for name in names if settings.balanced]
+    return (None, obstacle) if (obstacle := _obstacle(rows, mixture, segments)) else (mixture, None)
 
 
-def _traits(rows: Log) -> Iterator[tuple[str, Column]]:
+def _traits(rows: Log, segments: Sequence[str]) -> Iterator[tuple[str, Column]]:
     """What a row's logger must say nothing of."""
     yield repr(rows.declared[0].name), rows.rewards[0]
     yield from ((repr(one.name), reward) for one, reward in zip(rows.declared[1:], rows.rewards[1:], strict=True))
     if rows.settings.time and rows.settings.balanced:
         yield "the time", F.col("time")
-    for name in rows.settings.features[:MOST_FEATURES]:
+    for name in dict.fromkeys([*segments, *rows.settings.features[:MOST_FEATURES]]):
         column, shape = rows.table.column(name), shape_of(rows.table.type_of(name))
-        if shape == "text" or (shape == "number" and rows.is_categorical(name)):
+        if name in segments or shape == "text" or (shape == "number" and rows.is_categorical(name)):
             bits = (F.shiftright(F.xxhash64(column), bit).bitwiseAND(1) for bit in range(TEXT_BITS))
             yield from ((repr(name), bit.cast("double")) for bit in bits)
         elif shape == "number":
             yield repr(name), F.asinh(F.coalesce(F.nanvl(column.cast("double"), F.lit(0.0)), F.lit(0.0)))
 
 
-def _obstacle(rows: Log, mixture: Mixture) -> str | None:
+def _obstacle(rows: Log, mixture: Mixture, segments: Sequence[str]) -> str | None:
     """Given the action, logger j made a row with probability sⱼ μⱼ / Σ s μ, whatever else is known of the row."""
-    traits = list(_traits(rows))
+    traits = list(_traits(rows, segments))
     means = rows.frame.agg(*(F.avg(column) for _, column in traits)).collect()[0]
     centred = [F.lit(1.0), *(column - mean for (_, column), mean in zip(traits, means, strict=True))]
     rows, each = mixture.with_each(rows)

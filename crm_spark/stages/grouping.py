@@ -1,6 +1,6 @@
 """Marginalised weights (Saito and Joachims 2022): π(group) / μ(group), for the group of the logged action."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -26,7 +26,16 @@ KEY = "evaluate.action_groups"
 BIASED = "The marginalised estimates are biased unless the actions of one group earn the same. No bound rests on them."
 
 
-def _group_table(log: Log, name: str) -> pa.Table:
+def _lacks_actions(log: Log, loggers: Sequence[Weighted]) -> bool:
+    taken = log.frame.select("action").distinct()
+    if log.settings.action.offered:
+        return not log.frame.select(F.explode("offered")).subtract(taken).isEmpty()
+    listed = (one.ids if isinstance(one, Given) else one.spec.actions.ids for one in loggers)
+    known = {action for ids in listed for action in ids or ()}
+    return taken.count() < (len(known) or round(1 / log.frame.select("propensity").take(1)[0][0]))
+
+
+def _group_table(log: Log, name: str, loggers: Sequence[Weighted]) -> pa.Table:
     """From the item table, or else the candidates' own field, or else the log's column for its action."""
     listed = log.settings.action.candidates
     entry = log.table.entry_type(listed) if listed else None
@@ -38,6 +47,11 @@ def _group_table(log: Log, name: str) -> pa.Table:
     else:
         column = log.table.ids(log.table.usable(name, KEY, ("number", "text"), "the group of the logged action"))
         pairs = log.frame.select(F.col("action").alias("id"), column.alias("group"))
+        if _lacks_actions(log, loggers):
+            message = f"The logger could take actions that the log never shows, so {name!r} does not give their group."
+            raise InvalidDataError.of(
+                "action_groups", message, "Put the column in logs.action.items, or in the candidates."
+            )
     table = collect_table(pairs.distinct().limit(limits.ITEMS + 1))
     limits.refuse_above(limits.ITEMS, len(table), "actions with a group", "Judge fewer days at a time.")
     counts = table["id"].value_counts()
@@ -87,7 +101,9 @@ def with_group_ratios(
         elif one.distribution is not None:
             frame, scored[index] = frame.withColumn(column, one.distribution), Listed(column, one.ids)
     models = [one for one in (*loggers, *whole.values()) if not isinstance(one, Given)]
-    frame = score(frame, Scoring(scored, logged_inputs(log, models), groups=_group_table(log, name)), whole_rows(log))
+    frame = score(
+        frame, Scoring(scored, logged_inputs(log, models), groups=_group_table(log, name, loggers)), whole_rows(log)
+    )
     own = F.array(*(f"group{index}" for index in range(len(loggers))))[position]
     ratios = {key: F.col(f"group{index}") / own for index, key in enumerate(whole, len(loggers))}
     return replace(log, frame=frame.drop(*(f"log_probability{index}" for index in scored))), ratios

@@ -93,7 +93,12 @@ def _can_decide(log: Log, policy: "Policy") -> bool:
     """On columns that validation has checked."""
     checked = {log.table.find(name) for name in (*log.settings.features, log.settings.action.offered) if name}
     is_checked = all(log.table.find(name) in checked for name in policy.spec.columns)
-    return is_of_its_kind(log, policy) and is_checked and reads_the_logs_lists(log, policy)
+    return (
+        is_of_its_kind(log, policy)
+        and not log.actions.misfit(policy.spec.actions)
+        and is_checked
+        and reads_the_logs_lists(log, policy)
+    )
 
 
 def _gives_propensities(log: Log, policy: "Policy") -> bool:

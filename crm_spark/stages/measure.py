@@ -19,7 +19,7 @@ from crm_spark.logs.split import bucket
 from crm_spark.logs.table import with_columns
 from crm_spark.logs.values import shape_of
 from crm_spark.policy.kinds import KINDS
-from crm_spark.policy.spec import SHARED, SLOT
+from crm_spark.policy.spec import LENGTH, SHARED, SLOT
 
 from .coverage import Lists, Logger
 from .weights import Given, Weighted, ratio_from_log
@@ -39,6 +39,8 @@ def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
     ours, theirs = log.settings.action, policy.spec.actions
     if not is_of_its_kind(log, policy):
         raise ConfigError(f"{uri} has actions of kind {theirs.kind}, but logs.action.kind is {ours.kind}.")
+    if misfit := log.actions.misfit(theirs):
+        raise ConfigError(f"{uri} does not suit this log: {misfit}.")
     log.table.require(dict.fromkeys(policy.spec.columns, uri))
     return [feature.name for feature in policy.spec.features]
 
@@ -49,7 +51,7 @@ def model_inputs(log: Log, policies: Sequence["Policy"]) -> dict[str, str]:
 
 def logged_inputs(rows: Log, policies: Sequence["Policy"]) -> dict[str, str]:
     """With what a policy reads of a logged slot, beside its action."""
-    of_a_slot = {SLOT: "slot", SHARED: "shared"} if "slot" in rows.frame.columns else {}
+    of_a_slot = {SLOT: "slot", SHARED: "shared", LENGTH: "length"} if "slot" in rows.frame.columns else {}
     return model_inputs(rows, policies) | of_a_slot
 
 
@@ -80,7 +82,8 @@ def measure(
     Plans with controls need the `logger`.
     """
     log, logger = log.for_weights(), logger or Logger()
-    is_stretched, is_in_parts = _is_stretched(log, plans), "place_on_page" in log.frame.columns
+    is_stretched, is_in_parts = log.actions.stretch() is not None, "place_on_page" in log.frame.columns
+    assert not any(outgrows(log, plan) for plan in plans.values())
     numbers = {name: index for index, name in enumerate(targets)}
     given = {name: target for name, target in targets.items() if isinstance(target, Given)}
     carried = {f"ratio{numbers[name]}": target.ratio for name, target in given.items()}
@@ -117,7 +120,7 @@ def measure(
     @cache
     def expected(name: str) -> Column | None:
         found = scores.get(f"expected{numbers[name]}")
-        return None if found is None else stretched(found, F.col("logged_reward"))
+        return found if found is None or name in expected_rewards else stretched(found, F.col("logged_reward"))
 
     def subject(name: str, plan: Plan) -> Subject:
         distance = scores.get(f"distance{numbers[name]}")
@@ -148,12 +151,9 @@ def measure(
     )
 
 
-def _is_stretched(log: Log, plans: Mapping[str, Plan]) -> bool:
-    if (most := log.actions.stretch()) is None:
-        return False
-    if any(1 - most < one.least_weight for plan in plans.values() for one in plan.comparisons):
-        raise ConfigError("These pages have more slots, or other numbers of items, than the trial began with.")
-    return True
+def outgrows(log: Log, plan: Plan) -> bool:
+    """Whether a weight may fall below the floor that the plan was frozen with."""
+    return 1 - (log.actions.stretch() or 1.0) < plan.comparisons[0].least_weight
 
 
 def _table_keys(log: Log, logger: Logger, plans: Mapping[str, Plan]) -> dict[str, Column]:

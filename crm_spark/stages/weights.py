@@ -9,6 +9,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from crm_spark.estimation.terms import MAX_WEIGHT
+from crm_spark.findings import Finding, warning
 from crm_spark.logs.roles import Log
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Given:
     ids: tuple[str, ...] | None = None
     shares: Mapping[str, float] | None = None  # where they are the same in every row
     assumption: str | None = None
+    is_smoothed_unasked: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -33,6 +35,17 @@ class Given:
 
 
 Weighted = Union["Policy", Given]
+
+
+def as_a_rival(policy: Weighted | None) -> list[Finding]:
+    """Of the policy in use, which others must beat."""
+    if not (isinstance(policy, Given) and policy.is_smoothed_unasked):
+        return []
+    message = (
+        "The policy in use takes exact values, and the log can judge it only when it is spread around them. That can "
+        "make it look far worse, as when demand drops just above a round price."
+    )
+    return [warning("rival_smoothed", message, "Set its `bandwidth` to a distance within which the reward is smooth.")]
 
 
 def ratio_from_log(log_probability: Column) -> Column:

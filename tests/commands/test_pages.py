@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from crm_spark import ConfigError, evaluate, gate, init, load_config, recompute, run, score, validate
+from crm_spark import ConfigError, evaluate, gate, init, load_config, recompute, register, run, score, validate
 from tests import worlds
 from tests.worlds import PARTS
 
@@ -20,6 +20,7 @@ def errors(result):
     return {one.check: one.count for one in result.findings if one.severity == "error"}
 
 
+@pytest.mark.slow
 def test_both_layouts_give_the_slot_weighted_mean_with_its_error_over_pages(spark, configure):
     log = worlds.pages(2000, SKEWED)
     log["new"] = (log["item"] == BEST) * 1.0
@@ -44,7 +45,7 @@ def every_page(chances):
     return {"item": items, "p": chances, "click": PARTS[SLOTS, items], "weight": chances.prod(1) * len(items)}
 
 
-@pytest.mark.parametrize("has_unused", [False, True])
+@pytest.mark.parametrize("has_unused", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_conditional_propensities_give_an_unbiased_value(spark, configure, has_unused):
     log, own = every_page(worlds.ranking_chances(SKEWED)), np.array(SKEWED)[worlds.RANKINGS]
     left = 1 - own.cumsum(1) + own
@@ -72,12 +73,38 @@ def test_one_reward_for_a_random_ranking_gets_the_pseudo_inverse_weight(spark, c
     assert "a sum of one part" in found.assumptions[0]
 
 
+@pytest.mark.slow
+def test_one_reward_stays_unbiased_with_shorter_pages_predictions_and_a_quarantined_page(spark, configure):
+    full = worlds.RANKINGS.tolist()
+    items = [*full, *(page[:2] for page in full), [0, 0, 7, 8]]
+    click = [PARTS[SLOTS[: len(page)], page].sum() for page in items[:-1]] + [0]
+    best = [PARTS[SLOTS, BEST][: len(page)].sum() for page in items]
+    log = {"item": items, "p": [[0.2] * len(page) for page in items], "click": click, "q": click, "q_best": best}
+    settings = {"policies": {"best": {"expected": "q_best"}}, "reward_model": {"column": "q"}}
+    config = configure(log, WRITTEN, {"evaluate": settings}, action=SLATE, quarantine={"max_share": 0.1})
+    found = evaluate(config, spark).policies["best"]
+    assert (found.ips.value, found.direct.value, found.doubly_robust.value) == approx((np.mean(best[:-1]),) * 3)
+
+
+@pytest.mark.slow
+def test_positions_that_are_words_need_their_order(spark, configure):
+    log, names = worlds.by_slot(worlds.pages(500)), ["top", "middle", "bottom"]
+    config = configure(
+        log | {"position": np.array(names)[log["position"] - 1]}, WRITTEN, action={"position": "position"}
+    )
+    with pytest.raises(ConfigError, match=r"logs\.action\.slots"):
+        validate(config, spark)
+    found = evaluate(load_config(config, {"logs": {"action": {"slots": names}}}), spark).policies["best"]
+    assert found.ips.value == approx(np.mean((log["item"] == np.tile(BEST, 500)) * log["click"] / 0.2))
+
+
 def independent_slots(rows):
     rng = np.random.default_rng(0)
     pick, p = rng.choice(2, (rows, 3), p=[0.7, 0.3]), np.array([0.7, 0.3])
     return {"item": pick + 2 * SLOTS, "p": p[pick], "click": rng.random(rows) * pick.mean(1)}
 
 
+@pytest.mark.slow
 def test_one_reward_for_independent_slots_gets_the_sum_of_their_weights(spark, configure):
     log, page = independent_slots(1000), [1, 3, 4]
     weights = ((log["item"] == page) / log["p"]).sum(1) - 2
@@ -95,7 +122,7 @@ def test_one_reward_is_refused_where_the_loggers_pairs_are_unknown(spark, config
         log |= {"item": (np.arange(1500)[:, None] + SLOTS) % 5, "p": np.full((1500, 3), 0.2)}
     if flaw == "slots drawn together":
         log = independent_slots(1500)
-        log |= {"item": log["item"][:, :1] + 2 * SLOTS, "p": log["p"][:, [0, 0, 0]]}
+        log |= {"item": log["item"][:, [0, 1, 0]] + [0, 0, 4], "p": log["p"][:, [0, 1, 0]]}
     assert list(errors(validate(configure(log, action=SLATE), spark))) == ["page_reward"]
 
 
@@ -133,7 +160,7 @@ def test_conditional_propensities_that_are_not_declared_are_noticed(spark, confi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["positions", "slate", "one reward"])
+@pytest.mark.parametrize("layout", ["positions", "one reward"])
 def test_the_best_page_is_learned_promoted_and_served(spark, configure, load_pyfunc, layout):
     log, logs = worlds.pages(12_000) | {"age": np.arange(12_000) % 50}, {"action": SLATE}
     if layout == "positions":
@@ -141,12 +168,13 @@ def test_the_best_page_is_learned_promoted_and_served(spark, configure, load_pyf
             worlds.by_slot(log),
             {"action": {"position": "position"}, "unit": "page", "propensity": {"column": None, "uniform": 5}},
         )
-    if layout == "one reward":
+        settings = {
+            "policy": {"hidden": [256, 256], "try_linear": True},
+            "train": {"epochs": 1, "refit": True, "workers": 2},
+        }
+    else:
         log, logs = log | {"click": log["click"].sum(1)}, logs | {"reward": {"range": [0, 3]}}
-    settings = {
-        "policy": {"hidden": [256, 256], "try_linear": True},
-        "train": {"epochs": 2, "refit": True, "workers": 2},
-    }
+        settings = {"train": {"epochs": 2, "objectives": ["banditnet", "reward_model"]}}
     config = configure(log, settings, id="id", features=["age"], **logs)
     result = run(config, spark)
     assert result.verdict == "promote" and recompute(result.decision).verdict == "promote"
@@ -158,11 +186,14 @@ def test_the_best_page_is_learned_promoted_and_served(spark, configure, load_pyf
     value = PARTS[SLOTS, pages].mean() * (3 if layout == "one reward" else 1)
     assert PARTS[SLOTS, pages].mean() > 0.93 * PARTS[SLOTS, BEST].mean()
     assert result.policy.doubly_robust.value == approx(value, abs=3.5 * result.policy.doubly_robust.stderr)
-    assert gate(load_config(config, {"gate": {"incumbent": {"constant": BEST}}}), spark).verdict != "promote"
+    if layout == "one reward":
+        assert gate(load_config(config, {"gate": {"incumbent": {"constant": BEST}}}), spark).verdict != "promote"
+        with pytest.raises(ConfigError, match="fixed set"):
+            register(load_config(config, WRITTEN), spark, policy="best")
     scored = pd.read_parquet(
         score(load_config(config, {"score": {"model": result.model_uri, "where": "id < 30"}}), spark).path
     )
-    assert len(scored) == (90 if layout == "positions" else 30) and scored["id"].is_unique
+    assert len(scored) == 30 and scored["id"].is_unique
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from tests import worlds
 ROLES = {"action": {"kind": "continuous", "range": [5, 20]}, "reward": {"range": [0, 20]}}
 
 
+@pytest.mark.slow
 def test_a_constant_is_smoothed_and_keeps_all_of_its_mass_at_the_end_of_the_range(spark, configure):
     price = 5 + 15 * (np.arange(3000) + 0.5) / 3000
     log = {"item": price, "p": np.full(3000, 1 / 15), "click": worlds.revenue(price, True), "mine": (price > 14) / 6}
@@ -66,7 +67,16 @@ def test_a_price_is_learned_judged_as_it_is_served_and_compared_with_a_champion(
     assert result.verdict == "promote" and value > 0.95 * worlds.revenue(np.array([8, 15]), [0, 1]).mean()
     assert result.policy.snips.value == approx(value, abs=3.5 * result.policy.snips.stderr)
     assert result.explanation.importances == {"is_rich": 1} and " to " in result.explanation.rules[0].action
-    in_use = gate(load_config(config, {"gate": {"incumbent": {"constant": 19}}}), spark)
+    unasked, in_use = (
+        gate(
+            load_config(config, {"gate": {"incumbent": {"constant": 19, "bandwidth": one}, "bound": "asymptotic"}}),
+            spark,
+        )
+        for one in (None, 1)
+    )
+    assert [one.check for one in unasked.findings if not one.passed and one.on_failure != "warning"] == [
+        "rival_smoothed"
+    ]
     assert in_use.verdict == "promote" and "spread" in in_use.policy.assumptions[0]
 
     promote(config, force=True, reason="to have a champion")

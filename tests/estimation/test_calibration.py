@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.calibration.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from benchmarks.calibration.gates import gate_evidence, promotes, promotion_rates
+from benchmarks.calibration.kinds import OTHER_BETTER_WORLDS, OTHER_NULL_WORLDS, other_rates
 from benchmarks.calibration.simulation import Kind, World
 from benchmarks.calibration.worlds import BETTER_WORLDS, NULL_WORLDS
 from benchmarks.calibration.years import Nights
@@ -43,6 +44,13 @@ def test_a_policy_that_is_no_better_is_seldom_promoted(name):
 def test_with_the_loggers_distribution_the_gate_has_nearly_a_normal_tests_power(world):
     normal, gate, evaluate = promotion_rates(world, logs=50)
     assert (gate > 0.8 * normal, evaluate > 0.7 * normal) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("equal", "better"), zip(OTHER_NULL_WORLDS, OTHER_BETTER_WORLDS, strict=True), ids=lambda one: one.name
+)
+def test_pages_prices_and_balanced_loggers_pass_when_better_and_seldom_otherwise(equal, better):
+    assert other_rates(equal, logs=20)[1] <= 4 / 20 < other_rates(better, logs=8)[1]
 
 
 def test_an_equal_policy_seldom_passes_in_a_year_and_a_better_one_soon_does():

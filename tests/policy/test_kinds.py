@@ -17,7 +17,7 @@ from crm_spark.policy.batch import Batch
 from crm_spark.policy.forms import build_network
 from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.policy import Policy
-from crm_spark.policy.spec import SHARED, SLOT
+from crm_spark.policy.spec import LENGTH, SHARED, SLOT
 from crm_spark.results import SplitRule, Training
 from crm_spark.stages.fitting import describe_fold, untrained_policy
 from crm_spark.stages.job import open_job
@@ -53,7 +53,7 @@ def choices(draws):
     if page is None:
         yield drawn["action"], drawn["propensity"].to_numpy(), {}
     for index, slot in enumerate(page.slots if page else ()):
-        own = {SLOT: pa.array([slot] * DRAWS), SHARED: pa.array(np.zeros(DRAWS))}
+        own = {SLOT: pa.array([slot] * DRAWS), SHARED: pa.array(np.zeros(DRAWS)), LENGTH: pa.array([1] * DRAWS)}
         yield pc.list_element(drawn["action"], index), pc.list_element(drawn["propensity"], index).to_numpy(), own
 
 

@@ -4,6 +4,7 @@ from itertools import permutations
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -11,9 +12,10 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from crm_spark.policy.assignments import best_pages, draw_page, slot_probabilities
+from crm_spark.policy.batch import Batch
 from crm_spark.policy.policy import GREEDY_SHARPNESS
 from crm_spark.policy.serving import predict
-from crm_spark.policy.spec import SLOT, Actions, Feature, Page, PolicyError
+from crm_spark.policy.spec import LENGTH, SHARED, SLOT, Actions, Feature, Page, PolicyError
 from tests.policy.policies import AGE, CANDIDATES, random_policy
 
 SLOTS = Feature(name=SLOT, kind="category", vocabulary=("1", "2", "3"))
@@ -81,6 +83,16 @@ def test_slots_with_items_of_their_own_are_drawn_independently():
     pages = predict(policy, pd.DataFrame({"age": [30] * 4000}), seed=0)["action"].map("".join)
     assert pages.value_counts(normalize=True).to_dict() == approx(
         {a + b + c: 1 / 8 for a in "ab" for b in "cd" for c in "ef"}, abs=0.025
+    )
+
+
+def test_a_shorter_page_shares_its_reward_only_among_its_own_slots():
+    policy = page_policy()
+    columns = {"age": pa.array([30]), SLOT: pa.array(["2"]), SHARED: pa.array([0.4]), LENGTH: pa.array([2])}
+    batch = Batch.from_arrow(policy.encoder.encode(columns, 1, pa.array(["a"])), policy.dtype)
+    whole = np.array(predict(policy, pd.DataFrame({"age": [30]}))["probabilities"][0])
+    assert policy.probabilities(batch, policy.outputs(batch))[0].numpy() == approx(
+        0.6 * whole[1] + 0.4 * whole[:2].mean(0)
     )
 
 

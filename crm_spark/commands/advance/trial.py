@@ -20,6 +20,7 @@ from crm_spark.logs.identity import gate_sketch
 from crm_spark.logs.split import fold_sizes, in_fold
 from crm_spark.results import Action, AdvanceResult
 from crm_spark.stages.job import Job
+from crm_spark.stages.measure import outgrows
 from crm_spark.stages.studying import explanation_of
 from crm_spark.tracking.decisions import earlier_attempts
 from crm_spark.tracking.registry import CHAMPION, find_version, holder, load_as_a_user, version_uri
@@ -49,7 +50,8 @@ class Trials:
 
     @property
     def _settings_key(self) -> str:
-        return digest(self._settings.model_dump(mode="json", exclude={"online"}))
+        """Without defaults, so that an upgrade which adds a key does not end a trial."""
+        return digest(self._settings.model_dump(mode="json", exclude={"online"}, exclude_defaults=True))
 
     def begun(self, last: TrialRecord | None) -> AdvanceResult:
         previous, until = _trial_of(last.decision(self.job.store)) if last else None, end_of(self.job)
@@ -121,6 +123,10 @@ class Trials:
             if not trial.days_left(until):  # so that a bad row cannot hold up the next candidate
                 self._retired(record, decision, "Its days ran out while the log was invalid.")
             raise
+        if outgrows(contest.log, decision.evidence.plan):
+            return self._retired(
+                record, decision, "The pages' numbers of slots or items have changed since it was frozen."
+            )
         rows = of_unseen_units(contest.log, trial) if trial.restarts else contest.log
         rivals, notes = contest.rivals()
         new = measured_evidence(decision.evidence, self._settings, rows, rivals)[0]

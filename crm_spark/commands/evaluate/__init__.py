@@ -8,11 +8,11 @@ from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.gate import Gate
 from crm_spark.config.stages import Scanning
 from crm_spark.errors import ConfigError
-from crm_spark.estimation.decision import Judgement, judge
+from crm_spark.estimation.decision import judge
 from crm_spark.estimation.rules import Evidence, settle_guardrail_bounds
 from crm_spark.estimation.rules.base import OnlinePlan
 from crm_spark.estimation.statistics import merge_cells
-from crm_spark.estimation.summary import PolicySummary, summarise, with_bounds_of
+from crm_spark.estimation.summary import summarise, with_bounds_of
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.roles import Log
 from crm_spark.logs.split import split_rule, with_folds, with_places
@@ -65,18 +65,6 @@ def _with_folds(scanner: Scanner) -> Log:
     return with_folds(log, rules.pop() if rules else split_rule(log, split))
 
 
-def _with_balanced_estimates(
-    own: Judgement, balanced: Scanned, name: str, confidence: float
-) -> tuple[PolicySummary, list[PolicySummary]]:
-    plan, (total, segments) = balanced.plans[name], merge_cells(cell for cell in balanced.cells if cell.policy == name)
-    by_key = {repr(segment.key): segment.statistics for segment in segments}
-    assert own.policy is not None
-    return with_bounds_of(own.policy, summarise(plan, total, confidence)), [
-        with_bounds_of(one.policy, summarise(plan, by_key[repr(one.key)], confidence, is_segment=True))
-        for one in own.segments
-    ]
-
-
 def _result(scanner: Scanner, scanned: Scanned, gate: Gate, online: OnlinePlan) -> EvaluateResult:
     job, policies = scanner.job, {}
     segments: dict[object, EvaluatedSegment] = {}
@@ -94,9 +82,10 @@ def _result(scanner: Scanner, scanned: Scanned, gate: Gate, online: OnlinePlan) 
             )
         )
         assert judgement.policy is not None
-        whole, of_segments = judgement.policy, [segment.policy for segment in judgement.segments]
-        if scanned.balanced:
-            whole, of_segments = _with_balanced_estimates(judgement, scanned.balanced, name, gate.confidence)
+        whole = judgement.policy
+        if balanced := scanned.balanced:
+            mixed = merge_cells(cell for cell in balanced.cells if cell.policy == name)[0]
+            whole = with_bounds_of(whole, summarise(balanced.plans[name], mixed, gate.confidence))
         policies[name] = EvaluatedPolicy(
             **dict(whole),
             verdict=judgement.verdict,
@@ -104,9 +93,9 @@ def _result(scanner: Scanner, scanned: Scanned, gate: Gate, online: OnlinePlan) 
             next_step=judgement.next_step,
             model_uri=scanner.pinned[name].uri if name in scanner.pinned else None,
         )
-        for segment, summary in zip(judgement.segments, of_segments, strict=True):
+        for segment in judgement.segments:
             entry = EvaluatedSegment(key=segment.key, rows=segment.rows, policies={})
-            segments.setdefault(tuple(segment.key.items()), entry).policies[name] = summary
+            segments.setdefault(tuple(segment.key.items()), entry).policies[name] = segment.policy
     cells, plans = list(scanned.cells), dict(scanned.plans)
     if scanned.balanced:
         cells += [replace(cell, policy=f"{cell.policy} (balanced)") for cell in scanned.balanced.cells]

@@ -1,6 +1,6 @@
 """`evaluate`'s pass over some rows: check them, freeze each policy's plan, and take its statistics."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -24,7 +24,7 @@ from crm_spark.stages.loggers import logger_of
 from crm_spark.stages.measure import measure
 from crm_spark.stages.piloting import Pilot
 from crm_spark.stages.targets import source_for
-from crm_spark.stages.weights import Given
+from crm_spark.stages.weights import Given, as_a_rival
 
 # Stored statistics outlive any one row count, so their smoothing is that of this many.
 STORED_ROWS = 1_000_000
@@ -51,7 +51,7 @@ class Scanner:
         self._checks = [check for source in self.sources.values() for check in source.checks(self.log)]
         for name in filter(None, [self._predicted, *self._expected.values()]):
             actions = job.log.actions
-            job.log.table.usable(name, "evaluate", actions.number_shapes, "a number")
+            job.log.table.usable(name, "evaluate", actions.feedback_shapes(), "as the feedback is")
             bad = actions.any_of(name, lambda _, number: outside(number, -LARGEST, LARGEST))
             remedy = "Predict the feedback for every row, in its own units."
             self._checks.append(
@@ -123,7 +123,9 @@ class Scanner:
             column: Column = outcome.to_reward(log.by_slot().actions.number(name))
             return column
 
-        def measured(rows: Log, planned: Mapping[str, Plan], logger: Logger) -> list[Cell]:
+        def measured(
+            rows: Log, planned: Mapping[str, Plan], logger: Logger, segments: Sequence[Sequence[str]]
+        ) -> list[Cell]:
             return measure(
                 rows,
                 wanted,
@@ -134,20 +136,23 @@ class Scanner:
                 expected_rewards={name: predicted(column) for name, column in self._expected.items()},
                 group_ratios=group_ratios,
                 group=group,
-                segments=job.reading.segments,
+                segments=segments,
                 logger=logger,
             )
 
         cells, (mixed, more), balanced = (
-            measured(rows, planned, logger),
+            measured(rows, planned, logger, job.reading.segments),
             where_possible(job, log, profile.actions),
             None,
         )
         if mixed:
             plain = {name: plans.for_balanced_estimates(plan) for name, plan in planned.items()}
-            found = measured(replace(rows, balance=mixed.balance), plain, Logger())
+            found = measured(replace(rows, balance=mixed.balance), plain, Logger(), ())
             balanced = Scanned(profile.rows, plain, found, (), log.table)
         first = next(iter(planned))
         job.require_rows(profile.rows, sum(c.statistics.rows for c in cells if c.policy == first and c.segment is None))
-        assumed = plans.cap_assumption(cap, self.settings.max_unit_weight)
+        assumed = [
+            *plans.cap_assumption(cap, self.settings.max_unit_weight),
+            *as_a_rival(targets.get(evaluate.champion or "")),
+        ]
         return Scanned(profile.rows, planned, cells, (*profile.findings, *assumed, *notes, *more), log.table, balanced)

@@ -10,7 +10,7 @@ from crm_spark import __version__
 from crm_spark.config.stages import Gating
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.decision import Lineage
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, warning
 from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.roles import Log
@@ -21,10 +21,16 @@ from crm_spark.stages.loggers import logger_of
 from crm_spark.stages.measure import require_inputs
 from crm_spark.stages.targets import source_for
 from crm_spark.stages.targets.base import WeightSource
-from crm_spark.stages.weights import Weighted
+from crm_spark.stages.weights import Weighted, as_a_rival
 from crm_spark.tracking.registry import Pinned, pin, pin_champion
 
 from .evidence import Rivals
+
+OVER_A_MIXTURE = warning(
+    "over_a_mixture",
+    "With logs.balanced, the lift is over the mixture of the loggers, and the best of them may do better than that.",
+    "Name the policy in use as gate.incumbent, or make it the champion.",
+)
 
 
 def pin_candidate(job: Job, model_uri: str) -> tuple[Pinned, ModelVersion]:
@@ -79,7 +85,9 @@ class Contest:
         self.job.require_package_on_executors()
         champion = self.champion.model.policy if self.champion else None
         logger, notes = logger_of(self.job, self.log, self.profile.shown, champion)
-        return Rivals(self.candidate, champion or self._incumbents_weights(), logger), notes
+        in_use = champion or self._incumbents_weights()
+        mixed = [OVER_A_MIXTURE] * bool(self.log.balance and not in_use)
+        return Rivals(self.candidate, in_use, logger), [*notes, *as_a_rival(in_use), *mixed]
 
     def _incumbents_weights(self) -> Weighted | None:
         if self.incumbent is None:

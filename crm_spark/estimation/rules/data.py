@@ -10,7 +10,7 @@ from ..support import normaliser_band
 from .base import Consequence, Evidence, Rule, rule
 
 # Data findings that are only warnings to `validate`, but that no promotion should rest on.
-BLOCKING_WARNINGS = ("propensity_audit", "in_sample", "feature_after_action")
+BLOCKING_WARNINGS = ("propensity_audit", "in_sample", "feature_after_action", "rival_smoothed")
 
 
 def data_rule(finding: Finding) -> Rule:

@@ -63,6 +63,11 @@ class LoggedActions(ABC):
         """On a train fold of so many rows: the action space, and the item table if the policy needs one."""
 
     @classmethod
+    def contexts_in(cls, table: Table, settings: Roles, actions: Actions) -> DataFrame:
+        """For `score`: a row for each decision to make."""
+        return table.frame
+
+    @classmethod
     def as_logged(cls, decided: DataFrame, settings: Roles, actions: Actions) -> tuple[DataFrame, dict[str, Column]]:
         """For `score`: a policy's decisions as this kind's rows, and any column that names a part of a decision."""
         return decided, {}
@@ -99,6 +104,14 @@ class LoggedActions(ABC):
     def can_list_logger(self) -> bool:
         """Whether a row's propensity is one entry of a distribution over its actions' ids."""
         return self.is_one_id
+
+    def feedback_shapes(self) -> tuple[str, ...]:
+        """Of a column that must match the feedback's."""
+        return self.number_shapes
+
+    def misfit(self, actions: Actions) -> str | None:
+        """Why a stored policy of this kind cannot be judged on this log."""
+        return None
 
     def unknown_to(self, actions: Actions) -> str | None:
         """A logged action that a stored policy could not learn to take."""

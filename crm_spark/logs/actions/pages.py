@@ -1,6 +1,7 @@
 """What both layouts of a page share. Weights, audits and training read a row for each slot, with the columns:
 
-`slot`, its name; `stretch`, by which one reward for a whole page multiplies w − 1; and `shared` (see `spec.SHARED`).
+`slot`, its name; `stretch`, by which one reward for a whole page multiplies w − 1; and `shared` and `length`
+(see `policy.spec`).
 """
 
 from abc import abstractmethod
@@ -20,7 +21,6 @@ from crm_spark.errors import ConfigError
 from crm_spark.estimation.audit import AuditTotals
 from crm_spark.findings import Finding
 from crm_spark.policy.spec import SLOT, Actions, Feature, Page
-from crm_spark.policy.vocabulary import meaning_of
 
 from ..checks.scan import RowCheck, Width
 from ..roles import Log
@@ -43,12 +43,6 @@ class Layout:
     item_pools: dict[str, int] | None = None
 
 
-def _in_order(slots: Iterable[str]) -> tuple[str, ...]:
-    meanings = {slot: meaning_of(slot) for slot in slots}
-    is_numbered = all(isinstance(one, Decimal) for one in meanings.values())
-    return tuple(sorted(meanings, key=lambda slot: (Decimal(str(meanings[slot])) if is_numbered else 0, slot)))
-
-
 def _pools_of(slots: Sequence[str], together: Iterable[Sequence[str]]) -> dict[str, int]:
     """Slots that share an item, directly or through others, are one pool."""
     pools = {slot: index for index, slot in enumerate(slots)}
@@ -66,6 +60,9 @@ class LoggedPages(LoggedActions):
     def placements(self) -> DataFrame:
         """`slot` and `item`, of the whole table."""
 
+    def in_order(self, slots: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(slots, key=Decimal))
+
     def _items_in(self, log: Log) -> LoggedActions:
         """The kind of one slot's action."""
         return replace(log, settings=log.settings.model_copy(update={"action": self.settings.of_one_slot})).actions
@@ -76,9 +73,10 @@ class LoggedPages(LoggedActions):
 
     def _found_layout(self) -> Layout:
         placed, settings = self.placements().dropna(), self.settings
+        placed = placed.where(F.col("slot").isin(*self.in_order(()))) if settings.slots else placed
         counts = placed.groupBy("slot").count().take(limits.SLOTS + 1)
         limits.refuse_above(limits.SLOTS, len(counts), "slots", "Keep only the first ones.")
-        slots = _in_order(row.slot for row in counts)
+        slots = self.in_order(row.slot for row in counts)
         if settings.slot_field:
             return Layout(slots, slot_pools=tuple(range(len(slots))))
         if settings.candidates or self.log.items:
@@ -106,9 +104,16 @@ class LoggedPages(LoggedActions):
         return [Feature(name=SLOT, kind="category", vocabulary=self.layout.slots)]
 
     def unknown_to(self, actions: Actions) -> str | None:
-        assert actions.page is not None
-        new_slots = (f"in slot {slot}" for slot in self.layout.slots if slot not in actions.page.slots)
-        return next(new_slots, None) or self._items_in(self.by_slot()).unknown_to(actions)
+        return self._items_in(self.by_slot()).unknown_to(actions)
+
+    def misfit(self, actions: Actions) -> str | None:
+        if actions.page and actions.page.item_kind != self.settings.of_one_slot.kind:
+            return f"its items are of the kind {actions.page.item_kind}, and the log's are not"
+        own, theirs = self.layout.slots, actions.page.slots if actions.page else ()
+        return None if self.has_room_in(theirs) else f"it fills the slots {list(theirs)}, and the log has {list(own)}"
+
+    def has_room_in(self, slots: tuple[str, ...]) -> bool:
+        return slots[: len(self.layout.slots)] == self.layout.slots
 
     def offer_problems(self) -> Iterator[Finding]:
         yield from self._items_in(self.log).offer_problems()
@@ -166,7 +171,7 @@ class LoggedPages(LoggedActions):
         return {"slot": F.col("slot")}
 
     def assumptions(self) -> tuple[str, ...]:
-        return (f"{OWN_REWARDS} Values are means over slots.",)
+        return (OWN_REWARDS,)
 
     def audit_findings(self, found: Sequence[Finding], totals: AuditTotals) -> list[Finding]:
         advice = (
@@ -194,5 +199,7 @@ class LoggedPages(LoggedActions):
     def probability_of(self, written: Column, bandwidth: float | None) -> tuple[Column, None]:
         place = F.call_function("array_position", F.lit(list(self.layout.slots)), F.col("slot")).cast("int") - 1
         in_slot, shared = (F.get(written, place) == F.col("action")).cast("double"), F.col("shared")
-        on_page = F.array_contains(written, F.col("action")).cast("double") / F.size(written)
+        on_page = F.array_contains(F.slice(written, 1, F.col("length")), F.col("action")).cast("double") / F.col(
+            "length"
+        )
         return in_slot * (1 - shared) + on_page * shared, None

@@ -1,16 +1,19 @@
 """A page as a row for each slot, with a column that says which slot it is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark.config.logs import Roles
+from crm_spark.errors import ConfigError
 from crm_spark.estimation.audit import AuditTotals
 from crm_spark.findings import Finding, invalid
 from crm_spark.policy.spec import Actions
+from crm_spark.policy.vocabulary import NUMBER, meaning_of
 
 from ..checks.scan import EXAMPLES, RowCheck
+from ..table import Table
 from .pages import LoggedPages
 
 
@@ -21,7 +24,20 @@ class LoggedPositions(LoggedPages):
 
     def placements(self) -> DataFrame:
         ids = self.table.ids
-        return self.table.frame.select(ids(self._slot_column).alias("slot"), ids(self.settings.column).alias("item"))
+        return self.log.every_row.select(ids(self._slot_column).alias("slot"), ids(self.settings.column).alias("item"))
+
+    def in_order(self, slots: Iterable[str]) -> tuple[str, ...]:
+        if self.settings.slots:
+            return tuple(dict.fromkeys(self.table.spell(self._slot_column, self.settings.slots)))
+        if not all(map(NUMBER.fullmatch, found := sorted(slots))):
+            raise ConfigError(
+                f"A page is served as a list, and {self._slot_column!r} does not show its slots' order: {found[:10]}. "
+                "List them in logs.action.slots, the first one first."
+            )
+        return tuple(sorted(found, key=meaning_of))
+
+    def has_room_in(self, slots: tuple[str, ...]) -> bool:
+        return set(self.layout.slots) <= set(slots)
 
     def also_read(self) -> list[str]:
         return [self._slot_column]
@@ -31,12 +47,16 @@ class LoggedPositions(LoggedPages):
         yield from self.table.expect([self._slot_column], ("number", "text"), "one slot a row")
 
     def columns(self) -> dict[str, Column]:
-        return super().columns() | {"slot": self.table.ids(self._slot_column), "shared": F.lit(0.0)}
+        return super().columns() | {"slot": self.table.ids(self._slot_column), "shared": F.lit(0.0), "length": F.lit(1)}
 
     def checks(self) -> Iterator[RowCheck]:
         yield from super().checks()
         raw, problem = self.table.column(self._slot_column), f"have no slot in {self._slot_column!r}"
-        yield RowCheck("position_missing", F.col("slot").isNull(), raw, problem, "Mend the logger.")
+        bad, named = F.col("slot").isNull(), self.settings.slots
+        bad = bad | ~F.col("slot").isin(*self.in_order(())) if named else bad
+        yield RowCheck(
+            "position_missing", bad, raw, problem, "Mend the logger" + ", or logs.action.slots" * bool(named) + "."
+        )
         if self.settings.slot_field:
             bad, problem = self.is_in_another_slot(F.col("action"), F.col("slot")), "have an item of another slot"
             yield RowCheck("action_not_offered", bad, F.col("action"), problem, "Check logs.action.slot_field.")
@@ -57,6 +77,13 @@ class LoggedPositions(LoggedPages):
             examples = [f"page {row.unit[:80]}" for row in units.where("repeats").orderBy("unit").take(EXAMPLES)]
             remedy = "A page shows distinct items. If they may repeat, remove `position` and list it as a feature."
             yield invalid("item_repeated", f"{pages:,} of the pages show an item twice.", remedy, pages, examples)
+
+    @classmethod
+    def contexts_in(cls, table: Table, settings: Roles, actions: Actions) -> DataFrame:
+        """In a table of slots, the first slot's row stands for its page."""
+        assert actions.page is not None
+        name = settings.action.position or ""
+        return table.frame.where(table.ids(name) == actions.page.slots[0]) if table.find(name) else table.frame
 
     @classmethod
     def as_logged(cls, decided: DataFrame, settings: Roles, actions: Actions) -> tuple[DataFrame, dict[str, Column]]:

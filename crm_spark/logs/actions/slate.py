@@ -20,7 +20,7 @@ from ..survey import ColumnFacts
 from ..table import wrong_type
 from ..values import as_ids, outside, shape_of
 from .base import Audited, Cell
-from .pages import LoggedPages
+from .pages import OWN_REWARDS, LoggedPages
 
 ADDED_UP = "A page's reward is a sum of one part for each item in its slot, and no part depends on the other items."
 
@@ -53,6 +53,9 @@ class LoggedSlate(LoggedPages):
     def counted(self) -> str:  # type: ignore[override]
         return "pages" if self._has_one_reward else "slots"
 
+    def feedback_shapes(self) -> tuple[str, ...]:
+        return ("number", "text") if self._has_one_reward else ("list",)
+
     def _entries(self, name: str) -> Column:
         """A null list has a null for each slot."""
         nulls = F.transform(self.table.column(self.settings.column), lambda _: F.lit(None).cast("double"))
@@ -72,7 +75,7 @@ class LoggedSlate(LoggedPages):
         return F.exists(self._entries(name), lambda entry: is_bad(entry, entry))
 
     def placements(self) -> DataFrame:
-        placed = self.table.frame.select(F.posexplode(self.columns()["action"]).alias("place", "item"))
+        placed = self.log.every_row.select(F.posexplode(self.columns()["action"]).alias("place", "item"))
         return placed.select((F.col("place") + 1).cast("string").alias("slot"), "item")
 
     def also_read(self) -> list[str]:
@@ -86,8 +89,7 @@ class LoggedSlate(LoggedPages):
             yield wrong_type(name, table.type_of(name), "a list of ids, one for each slot")
         yield from table.expect([propensity.column, propensity.unused], ("list",), "a list with a number for each slot")
         wanted = f"{'one number a page' if self._has_one_reward else 'a list by slot'}, as the feedback is"
-        shapes = ("number", "text") if self._has_one_reward else ("list",)
-        yield from table.expect([one.name for one in self.log.declared[1:]], shapes, wanted)
+        yield from table.expect([one.name for one in self.log.declared[1:]], self.feedback_shapes(), wanted)
         yield from self.offer_problems()
 
     def columns(self) -> dict[str, Column]:
@@ -133,7 +135,11 @@ class LoggedSlate(LoggedPages):
             return self.log
         log, slots = self.log, F.size(self.table.column(self.settings.column))
         keys = [*log.roles_among("unit", "id"), *{"place"} & set(log.frame.columns)]
-        page = {"unit": F.col(keys[0]) if keys else F.monotonically_increasing_id(), "weight": log.row_weight / slots}
+        page = {
+            "unit": F.col(keys[0]) if keys else F.monotonically_increasing_id(),
+            "weight": log.row_weight / slots,
+            "length": slots,
+        }
         frame = log.frame.withColumns(page).select("*", F.posexplode("action").alias("place_on_page", "item"))
         frame = frame.withColumns({"action": F.col("item"), "slot": (F.col("place_on_page") + 1).cast("string")})
         roles = {role: getattr(log.settings, role) or "a page's" for role in ("unit", "weight")}
@@ -172,7 +178,7 @@ class LoggedSlate(LoggedPages):
             return None
 
         def most() -> float:
-            frame = self.table.frame.withColumns(self.columns()).withColumn("slot", F.lit("1"))
+            frame = self.log.every_row.withColumns(self.columns()).withColumn("slot", F.lit("1"))
             stretch = self.reward_columns(F.size("action"))["stretch"]
             return float(frame.agg(F.max(stretch)).collect()[0][0] or 1.0)
 
@@ -198,7 +204,7 @@ class LoggedSlate(LoggedPages):
         return [*super().audit_findings(found, totals), *whole]
 
     def assumptions(self) -> tuple[str, ...]:
-        return (ADDED_UP,) if self._has_one_reward else super().assumptions()
+        return (ADDED_UP if self._has_one_reward else f"{OWN_REWARDS} A page counts as the mean of its slots.",)
 
     def logged_share_checks(self, name: str) -> Iterator[RowCheck]:
         if not self._is_list(name):

@@ -17,6 +17,8 @@ from .propensities import audit_totals
 CHECK = "page_reward"
 # Of a propensity, which may have been rounded.
 TOLERANCE = 0.02
+# Slots up to this far apart are audited as pairs.
+FARTHEST = 8
 REMEDY = (
     "One reward a page needs pages that were drawn evenly from all rankings, or slots that were drawn independently, "
     "each from items of its own. Keep only such pages with logs.where, or log a reward for each slot."
@@ -34,7 +36,7 @@ def page_reward_findings(slots: Log, pools: Sequence[int], choices: Column) -> l
         message = f"The slots share their items, and {uneven:,} of them have a propensity other than 1 / the items."
         return [invalid(CHECK, message, REMEDY, uneven)]
 
-    place, following = F.col("place_on_page"), (F.col("place_on_page") + 1) % size
+    place, following = F.col("place_on_page"), F.col("other_place")
     if not pools:
         chance = 1 / (choices * (choices - 1))
     elif name := slots.settings.propensity.column:
@@ -50,7 +52,9 @@ def page_reward_findings(slots: Log, pools: Sequence[int], choices: Column) -> l
         items = [F.call_function("array_position", F.col("offered"), item).cast("string") for item in items]
     pair = Audited(F.concat_ws(" and ", *items), F.concat(F.lit("the pair "), "key"), 1 / chance)
     which = F.concat(F.lit("in slots "), (place + 1).cast("string"), F.lit(" and "), (following + 1).cast("string"))
-    parts = audit_totals(replace(slots, frame=slots.frame.where(size > 1)), which, 2 * limits.SLOTS, pair)
+    later = F.sequence(place + 1, F.least(size - 1, place + FARTHEST))
+    pairs = slots.frame.where(place < size - 1).withColumn("other_place", F.explode(later))
+    parts = audit_totals(replace(slots, frame=pairs), which, FARTHEST * limits.SLOTS, pair)
     tests = sum(len(totals.by_label) for totals in parts.values())
     examples = [f"{one} {name}" for name, totals in sorted(parts.items()) for one in excesses(totals, tests)]
     message = "Some items appear together more often than their propensities allow: 1{pair} / p should average 1."

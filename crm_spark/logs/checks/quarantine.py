@@ -58,7 +58,7 @@ def quarantined(log: Log, settings: Quarantine, default_path: str) -> Log:
     }
     table = table.filtered("quarantined", with_columns(table.frame, numbers)).noting(*notes)
     kept = with_columns(frame.where(~is_bad).drop("copies"), numbers)
-    return replace(log, frame=kept, table=table, quarantined=found.invalid_rows)
+    return replace(log, frame=kept, table=table, quarantined=found.invalid_rows, facts={"kept": kept})
 
 
 def _write(log: Log, bad: DataFrame, errors: Sequence[RowCheck], path: str) -> None:

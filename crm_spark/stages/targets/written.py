@@ -58,7 +58,11 @@ def _is_one_choice(log: Log, name: str, settings: Target) -> bool:
 def _written_weights(log: Log, written: Column, settings: Target) -> Given:
     """Of a page or a number."""
     probability, assumption = log.actions.probability_of(written, settings.bandwidth)
-    return Given(ratio_of(log, probability), assumption=assumption)
+    return Given(
+        ratio_of(log, probability),
+        assumption=assumption,
+        is_smoothed_unasked=bool(assumption) and not settings.bandwidth,
+    )
 
 
 def _written_checks(log: Log, name: str, written: Column) -> list[RowCheck]:

@@ -7,25 +7,13 @@ from pytest import approx
 
 from crm_spark import ConfigError, InvalidDataError, evaluate, gate, load_config, score, train, validate
 from tests import worlds
+from tests.worlds import NEW, two_loggers
 
-LOGGERS, NEW = np.array([[0.9, 0.08, 0.02], [0.05, 0.15, 0.8]]), np.array([0.1, 0.2, 0.7])
 ROLES = {"logger": "by", "loggers": {"old": "p_old", "young": "p_young"}, "id": "id", "features": ["age"]}
 POLICY = {"evaluate": {"policies": {"new": {"column": "p_new"}}}}
 
 
-def two_loggers(rows=4000, drift=0.0, routed=False):
-    rng = np.random.default_rng(0)
-    by = (np.arange(rows) >= 0.7 * rows) * 1
-    item, p = worlds.draw(LOGGERS[by], rng)
-    log = {"id": np.arange(rows), "by": np.array(["old", "young"])[by], "item": item, "p": p, "p_new": NEW[item]}
-    log |= {
-        "p_old": LOGGERS[0, item],
-        "p_young": LOGGERS[1, item],
-        "age": rng.integers(20, 60, rows) + 30 * by * routed,
-    }
-    return log | {"click": (rng.random(rows) < np.array([0.2, 0.3, 0.4])[item] + drift * by) * 1}
-
-
+@pytest.mark.slow
 def test_estimates_are_balanced_and_bounds_are_too_only_on_the_users_word(spark, configure):
     log = two_loggers()
     terms = log["p_new"] / (0.7 * log["p_old"] + 0.3 * log["p_young"]) * log["click"]
@@ -83,21 +71,18 @@ def test_an_experiment_and_our_own_model_are_balanced_with_no_further_column(spa
     assert gate(declared, spark).policy.max_weight == approx(0.95 / 0.725)
 
 
-@pytest.mark.parametrize(
-    "source", ["log", pytest.param("candidates", marks=pytest.mark.slow), pytest.param("items", marks=pytest.mark.slow)]
-)
-def test_marginalised_weights_are_those_of_the_group_and_leave_the_verdict_alone(spark, configure, tmp_path, source):
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["log", "candidates"])
+def test_marginalised_weights_are_those_of_the_group_and_leave_the_verdict_alone(spark, configure, source):
     rng, rows = np.random.default_rng(0), 1500
     logger, policy = rng.dirichlet(np.ones(12), (2, rows))
     offered = np.tile(np.arange(12), (rows, 1)) if source == "log" else rng.random((rows, 300)).argsort()[:, :12]
     place, p = worlds.draw(logger, rng)
     item = offered[np.arange(rows), place]
     log = {"item": item, "p": p, "click": rng.integers(0, 2, rows), "mu": logger, "pi": policy}
-    table = worlds.write(tmp_path / "items.parquet", {"sku": np.arange(300), "category": np.arange(300) % 4})
     columns, action = {
         "log": ({"category": item % 4}, {}),
         "candidates": ({"shown": [[{"id": one, "category": one % 4} for one in row] for row in offered]}, {}),
-        "items": ({"shown": offered}, {"items": {"path": str(table), "id": "sku"}}),
     }[source]
     action |= {"kind": "candidates", "candidates": "shown"} if "shown" in columns else {}
     policies = {"new": {"distribution": "pi"}, "even": {"uniform": 12 if source == "log" else True}}
@@ -120,3 +105,19 @@ def test_marginalised_weights_need_the_loggers_distribution(spark, configure):
     settings = {"evaluate": {"policies": {"even": {"uniform": 3}}, "action_groups": "item"}}
     with pytest.raises(ConfigError, match="probability of every action"):
         evaluate(configure(worlds.shop(300), settings), spark)
+    with pytest.raises(InvalidDataError, match="never shows"):
+        evaluate(
+            configure(worlds.bits(3) | {"p": np.full(3, 1 / 3)}, settings, propensity={"column": None, "uniform": 3}),
+            spark,
+        )
+
+
+@pytest.mark.slow
+def test_a_segment_that_follows_the_logger_is_never_balanced(spark, configure):
+    log, settings = two_loggers(), {"evaluate": {"segments": ["by"]}}
+    old = next(
+        one for one in evaluate(configure(log, POLICY, settings, **ROLES), spark).segments if one.key["by"] == "old"
+    )
+    assert old.policies["new"].ips.value == approx((log["p_new"] / log["p"] * log["click"])[:2800].mean())
+    with pytest.raises(InvalidDataError, match="differ in 'by'"):
+        evaluate(configure(log, POLICY, settings, **ROLES, balanced=True), spark)

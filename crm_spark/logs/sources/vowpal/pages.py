@@ -145,7 +145,7 @@ def _objects(listed: Any, key: str) -> list[dict[str, Any]]:
 def _json_slots(logged: dict[str, Any]) -> list[Slot | None]:
     described, outcomes = (
         _objects(logged["c"].get("_slots"), "c._slots"),
-        _objects(logged.get("_outcomes", []), "_outcomes"),
+        _objects(logged.get("_outcomes") or [], "_outcomes"),
     )
     if outcomes and len(outcomes) != len(described):
         raise FormatError(f"`_outcomes` has {len(outcomes)} entries, and `c._slots` has {len(described)}")

@@ -39,7 +39,8 @@ def split_line(line: str, own_mode: str | None = None) -> tuple[list[str], str]:
     if tokens and (tokens[-1].startswith("'") or not head[-1].isspace()):
         tag = tokens.pop()
         is_label = tag.count(":") == 2 and None not in map(number_in, tag.split(":"))
-        is_label |= own_mode is not None and None not in map(number_in, re.split("[:,]", tag))
+        lacks_one = own_mode is not None and " ".join(tokens) in ("ca", "ccb slot", "slates slot")
+        is_label |= lacks_one and ":" in tag and None not in map(number_in, re.split("[:,]", tag))
         if tag.lower() == "shared" or is_label:  # Vowpal Wabbit would take it for a tag, and skip the event
             raise FormatError(f"put a space between {tag[:30]!r} and the |")
     return tokens, bar + features

@@ -1,0 +1,11 @@
+# A row for each page: a list of items, of their probabilities of being in their slots, and of their clicks.
+#   crm-spark run -c conf/pages.yaml --set logs.path=PATH
+name: carousel
+output: out/carousel
+logs:
+  path: logs/carousel.parquet
+  id: page_id
+  features: [device, visits]
+  action: {column: items, kind: slate}
+  propensity: {column: propensities}
+  reward: {column: clicks, range: [0, 1]}

@@ -1,0 +1,11 @@
+# A price that was drawn at random, with its density, and what the visitor then paid.
+#   crm-spark run -c conf/prices.yaml --set logs.path=PATH
+name: pricing
+output: out/pricing
+logs:
+  path: logs/offers.parquet
+  id: offer_id
+  features: [device, visits]
+  action: {column: price, kind: continuous, range: [5, 20]}
+  propensity: {column: density}
+  reward: {column: paid, range: [0, 20]}
