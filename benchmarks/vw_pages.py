@@ -19,6 +19,7 @@ from crm_spark.stages.job import open_job
 from .pipeline import quiet_session
 from .tables import publish
 
+SLATES_ACTION = 1
 # An event as text, and as DSJSON.
 Written = tuple[str, dict[str, Any]]
 
@@ -59,7 +60,8 @@ def slates_event(rng: np.random.Generator) -> Written:
 
 
 def cats_event(rng: np.random.Generator) -> Written:
-    label = dict(zip(("action", "cost", "pdf_value"), (rng.random(3) * [1, -1, 3]).round(6).tolist(), strict=True))
+    """A whole number, because the package shows Python only that part of an action."""
+    label = {"action": int(rng.integers(1000)), "cost": -round(rng.random(), 6), "pdf_value": round(rng.random(), 6)}
     return f"ca {':'.join(map(str, label.values()))} | age:3", {"_label_ca": label, "c": {"age": 3}}
 
 
@@ -72,7 +74,7 @@ def _of_ccb(examples: Any) -> list[float]:
 def _of_slates(examples: Any) -> list[float]:
     labels = [one.get_label() for one in examples]
     slots, chosen = (
-        [one.slot_id for one in labels if one.type.name == "ACTION"],
+        [one.slot_id for one in labels if one.type == SLATES_ACTION],
         [one.probabilities[0] for one in labels if one.probabilities],
     )
     return [
@@ -90,7 +92,7 @@ def _of_cats(examples: Any) -> list[float]:
 PROBLEMS: dict[str, tuple[str, Callable[[np.random.Generator], Written], Callable[[Any], list[float]]]] = {
     "ccb": ("--ccb_explore_adf", ccb_event, _of_ccb),
     "slates": ("--slates", slates_event, _of_slates),
-    "cats": ("--cats 4 --min_value 0 --max_value 1 --bandwidth 0.1", cats_event, _of_cats),
+    "cats": ("--cats 4 --min_value 0 --max_value 1000 --bandwidth 0.1", cats_event, _of_cats),
 }
 
 
@@ -99,7 +101,7 @@ def ours(events: list[str], kind: str) -> list[np.ndarray]:
         (path := Path(output) / "events.txt").write_text(
             ("\n\n" if "\n" in events[0] else "\n").join(events), encoding="utf-8"
         )
-        logs = {"path": path, "format": kind} | ({"action": {"range": [0, 1]}} if kind.endswith("cats") else {})
+        logs = {"path": path, "format": kind} | ({"action": {"range": [0, 1000]}} if kind.endswith("cats") else {})
         with open_job(
             load_config({"name": "files", "output": output, "logs": logs}), quiet_session(), None, None
         ) as job:
@@ -122,7 +124,7 @@ def main() -> None:
         ):
             workspace = Workspace(f"{options} {flag} --quiet")
             found = zip(ours(events, kind), (read(workspace.parse(event)) for event in events), strict=True)
-            # Vowpal Wabbit holds numbers in single precision, and brings a slot's probabilities to a sum of 1.
+            # Vowpal Wabbit holds numbers in single precision.
             rows.append(
                 [f"`{kind}`", len(events), sum(len(a) == len(b) and np.allclose(a, b, 1e-5, 0) for a, b in found)]
             )

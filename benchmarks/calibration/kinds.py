@@ -57,7 +57,7 @@ class Pages(OtherWorld):
         """Every page, and each of its items' probability given the earlier ones."""
         if self.is_pooled:
             picks = np.array(list(product((0, 1), repeat=3)))
-            return picks + 2 * SLOTS, np.where(picks, 0.2, 0.8)
+            return picks + 2 * SLOTS, np.abs(1 - picks - np.array([0.1, 0.6, 0.3]))
         pages = np.array(list(permutations(range(6), 3)))
         own = np.array(self.first)[pages]
         return pages, own / (1 - own.cumsum(1) + own)

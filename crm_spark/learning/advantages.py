@@ -106,7 +106,7 @@ class Advantages:
             * weight
             / effect_unit(rate, min(max(spec.reward_mean, 1e-6), 1 - 1e-6))
         )
-        own = curves[1 : OWN_DEGREE + 1]
+        own = curves[1 : OWN_DEGREE + 1].astype(float)
         return cls(spec, table, base, level, shared(table.reward - rate), own.T[taken] * surprise[:, None], own)
 
     @property
