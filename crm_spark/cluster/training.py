@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -100,7 +101,10 @@ class _Task:
         held_out.seal()
         ranks.add_up(torch.zeros(1))  # on the CPU, since NCCL cannot wait this long for the slowest shard
 
-        outcomes = [learner.fit(policy, train, held_out, self._report, self.checkpoints) for learner in self.learners]
+        outcomes = [
+            learner.fit(policy, train, held_out, partial(self._report, index), self.checkpoints)
+            for index, learner in enumerate(self.learners)
+        ]
         contents = [outcome.to_bytes() for outcome in outcomes if ranks.rank() == 0]
         return [
             (str(learner), str(first), content[first : first + PIECE_BYTES])
@@ -108,9 +112,9 @@ class _Task:
             for first in range(0, len(content), PIECE_BYTES)
         ]
 
-    def _report(self, share: float) -> None:
+    def _report(self, learner: int, share: float) -> None:
         if self.progress_file is not None and ranks.rank() == 0:
-            self.progress_file.write_text(f"{share:.4f}")
+            self.progress_file.write_text(f"{(learner + share) / len(self.learners):.4f}")
 
 
 def _scratch_folder() -> str | None:

@@ -19,7 +19,7 @@ from .normaliser import NormaliserCheck
 from .outcome import SweepOutcome, Trained, best_of
 from .recipe import Recipe
 from .shard import Shard
-from .sweep import BILINEAR, Sweep, narrow_recipe, policy_schedule, train_sweep
+from .sweep import BILINEAR, LINEAR, POSITION_BASED, Sweep, narrow_recipe, policy_schedule, train_sweep
 
 # A policy is refitted by going on for this share of the epochs that it was kept after.
 FURTHER_SHARE = 1 / 3
@@ -49,8 +49,9 @@ class NetworkLearner(Learner):
         )
 
     def again(self, outcome: SweepOutcome, chosen: Trained) -> Learner:
-        recipe = (self._recipe.linear_rival if outcome.is_linear else None) or self._recipe
-        recipe = narrow_recipe(recipe) if any(one is chosen for one in outcome.others) and not chosen.shape else recipe
+        is_flat, is_other = chosen.shape in (LINEAR, POSITION_BASED), any(one is chosen for one in outcome.others)
+        recipe = (self._recipe.linear_rival if outcome.is_linear or is_flat else None) or self._recipe
+        recipe = narrow_recipe(recipe) if is_flat or (is_other and not chosen.shape) else recipe
         parts = [next(one for one in outcome.members if one.member == part) for part in chosen.parts] or [chosen]
         model = (
             None
@@ -101,6 +102,7 @@ class Refit(Learner):
             return sweep.bilinear(spec)
         models = [one for one in self.parts if one.member.traits.is_reward_model]
         recipe = replace(self.recipe, reward_models=tuple(one.member for one in models), warm_starts=())
+        spec = self.chosen.spec(spec) if self.chosen.shape in (LINEAR, POSITION_BASED) else spec
         fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in models])
         voters = [
             replace(one, weights={k: v.to(fitted[0].weights[k].device) for k, v in one.weights.items()})

@@ -37,6 +37,8 @@ LINEAR_SHARE, SUPERVISED_SHARE = 0.1, 0.5
 START_SCALE = 30.0
 # And then moves slowly, since it can fit that noise far sooner than it can improve on the start.
 NOISY_RATE_FACTOR, EFFECTS_RATE_FACTOR, NOISY_EPOCHS = 0.02, 0.001, 2
+LINEAR: Shape = {"hidden": []}  # as it is after a checkpoint
+POSITION_BASED: Shape = {**LINEAR, "is_position_based": True}
 ADDITIVE, SINGLE_ACTION, BILINEAR = (
     Member(REWARD_MODEL, model=name) for name in ("additive", "single action", "bilinear")
 )
@@ -118,15 +120,29 @@ class Sweep:
         (network,), _ = self.supervised("narrow", spec, narrow_recipe(recipe), (0, done))
         if not (network.diverged or network.finds_only_noise(spec)):
             return None
-        # Pages and ranges have more shape than tables and trees were made for.
-        is_shaped = (spec.actions.page or spec.actions.edges) and not network.diverged
-        if is_shaped and has_clearly_better_effects(spec, network, additive, self._held_out):
-            network = replace(network, precedence=3)
-        model = network if network.precedence else additive
+        networks = [network]
+        if spec.actions.page or spec.actions.edges:  # they often have more shape than tables and trees can follow
+            networks = self._with_a_linear_one(spec, recipe, network, additive, done)
+        model = next((one for one in networks if one.precedence), additive)
         policies, best = self._policies(spec, recipe, model, None, done), replace(additive, precedence=1)
         return SweepOutcome(
-            policies, [best], False, self.loop.resumed_epochs, hidden=spec.hidden, others=[network, single]
+            policies, [best], False, self.loop.resumed_epochs, hidden=spec.hidden, others=[*networks, single]
         )
+
+    def _with_a_linear_one(
+        self, spec: Spec, recipe: Recipe, network: Trained, additive: Trained, done: float
+    ) -> list[Trained]:
+        """The better of the two takes precedence, if it clearly beats the tables."""
+        shape, name = (POSITION_BASED, "position-based") if spec.actions.page else (LINEAR, "linear")
+        flat = without_hidden_layers(spec.model_copy(update=shape))
+        (linear,), _ = self.supervised("flat", flat, narrow_recipe(recipe.linear_rival or recipe), (done, done))
+        both = [replace(linear, member=replace(linear.member, model=name), shape=shape), network]
+
+        def beats(one: Trained, other: Trained) -> bool:
+            return not one.diverged and (other.diverged or has_clearly_better_effects(spec, one, other, self._held_out))
+
+        better = both[beats(network, both[0])]
+        return [replace(one, precedence=3) if one is better and beats(one, additive) else one for one in both]
 
     def on_table(self, spec: Spec) -> list[Trained]:
         with CPU:

@@ -25,6 +25,7 @@ class ColumnFacts:
     mean: float | None = None
     has_fractions: bool = False
     holds_flags: bool = False  # a list of nothing but 0 and 1
+    holds_lists: bool = False  # also as text
 
     @property
     def is_unique(self) -> bool:
@@ -51,6 +52,7 @@ def survey_columns(table: Table, sample: DataFrame) -> list[ColumnFacts]:
         column, shape = table.column(name), shape_of(table.type_of(name))
         number = F.nanvl(column.cast("double"), F.lit(None)) if shape == "number" else F.lit(None).cast("double")
         least, most, flags = number, number, F.lit(False)
+        lists = column.startswith("[") if shape == "text" else F.lit(isinstance(table.type_of(name), T.ArrayType))
         if shape == "list":
             entries = column.cast("array<double>")
             least, most, flags = (
@@ -59,7 +61,10 @@ def survey_columns(table: Table, sample: DataFrame) -> list[ColumnFacts]:
                 F.forall(entries, lambda one: one.isin(0, 1)),
             )
         distinct = F.approx_count_distinct(column, 0.02) if shape in ("number", "text", "time") else F.lit(0)
-        counts, kinds = (F.count(F.lit(1)), F.count(column), distinct), (F.max(number % 1 != 0), F.min(flags))
+        counts, kinds = (
+            (F.count(F.lit(1)), F.count(column), distinct),
+            (F.max(number % 1 != 0), F.min(flags), F.min(lists)),
+        )
         figures.append(F.struct(*counts, F.min(least), F.max(most), F.avg(number), *kinds))
     found = sample.agg(*figures).collect()[0]
     return [

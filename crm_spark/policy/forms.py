@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
-from .distributions import build_distribution
+from .distributions import OneOfMany, build_distribution
 from .effects import Effects
 from .kinds import space_of
 from .network import AsChosen, ModuleNetwork, Network, Weights
@@ -48,6 +48,25 @@ class EverySlot:
         return torch.stack(outputs, dim=2)
 
 
+class PositionBased:
+    """The inner network does not know the slot, which only scales its rewards."""
+
+    def __init__(self, spec: Spec, inner: Network) -> None:
+        self._slots, self._inner, self._distribution = spec.inputs.features[-1].dense_width, inner, OneOfMany(spec)
+
+    def initial_weights(self, seed: int) -> Weights:
+        return self._inner.initial_weights(seed) | {"seen": torch.ones(1, self._slots, 1)}
+
+    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
+        others, slot = batch.context.dense[..., : -self._slots], batch.context.dense[..., -self._slots :]
+        context = replace(batch.context, dense=torch.cat([others, 0 * slot], dim=-1))
+        outputs = self._inner(weights, replace(batch, context=context), training).to(slot.dtype)
+        seen = (slot @ weights["seen"]).to(slot.dtype).sigmoid()
+        with_a_new_item = torch.cat([outputs[..., :-1], 0 * outputs[..., -1:], outputs[..., -1:]], dim=2)
+        logits = (seen * self._distribution.rewards(with_a_new_item)).logit(1e-7)
+        return self._distribution.outputs_for(logits[..., :-1], logits[..., -1:])
+
+
 def build_network(spec: Spec) -> Network:
     if spec.actions.page is not None:
         return EverySlot(len(spec.actions.page.slots), build_network(spec.for_one_slot))
@@ -58,4 +77,5 @@ def build_network(spec: Spec) -> Network:
         network = Effects(spec)
     else:
         network = space_of(spec.actions).network(spec) if spec.module is None else ModuleNetwork(spec, spec.module)
+    network = PositionBased(spec, network) if spec.is_position_based else network
     return Blend(spec, network) if spec.blend else network if spec.scale == 1 else Scaled(spec, network)

@@ -122,6 +122,7 @@ class Spec(Frozen):
     module: UserModule | None = None
     chooser: Chooser | None = None
     form: Literal["layers", "effects"] = "layers"  # `effects` has a table for each column, and maybe trees
+    is_position_based: bool = False  # a reward is how often its slot is seen, times what its item earns if seen
     blend: tuple[Part, ...] = ()
     scale: float = 1.0  # of the outputs, for a policy that began as a reward model
     exploration: float = 0.0

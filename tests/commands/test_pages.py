@@ -178,6 +178,7 @@ def test_the_best_page_is_learned_promoted_and_served(spark, configure, load_pyf
     config = configure(log, settings, id="id", features=["age"], **logs)
     result = run(config, spark)
     assert result.verdict == "promote" and recompute(result.decision).verdict == "promote"
+    assert layout != "positions" or "position-based" in {one.model for one in result.sweep}
     assert len({one.translation for one in result.sweep if one.normaliser_train.value} - {None}) == 5
     assert "This assumes" in Path(result.report).read_text(encoding="utf-8")
     served = load_pyfunc(result.model_uri).predict(pd.DataFrame({"age": np.arange(200) % 50}))
@@ -206,7 +207,10 @@ def test_init_drafts_a_config_that_validates(spark, tmp_path, layout):
         "click": log["click"],
         "id": log["id"],
     }
-    path = worlds.write(tmp_path / "log.parquet", worlds.by_slot(log) if layout == "positions" else log)
+    table = worlds.by_slot(log) if layout == "positions" else log | {"items": np.array(list("abcde"))[log["items"]]}
+    pd.DataFrame({name: values.tolist() for name, values in table.items()}).to_csv(
+        path := tmp_path / "log.csv", index=False
+    )
     (tmp_path / "config.yaml").write_text(init(path, spark).config, encoding="utf-8")
     config = load_config(tmp_path / "config.yaml", {"output": tmp_path / "out"})
     assert config.logs.action.kind == layout and validate(config, spark).is_valid

@@ -24,7 +24,7 @@ from crm_spark.stages.loggers import logger_of
 from crm_spark.stages.measure import measure
 from crm_spark.stages.piloting import Pilot
 from crm_spark.stages.targets import source_for
-from crm_spark.stages.weights import Given, as_a_rival
+from crm_spark.stages.weights import Given, Weighted, as_a_rival
 
 # Stored statistics outlive any one row count, so their smoothing is that of this many.
 STORED_ROWS = 1_000_000
@@ -74,6 +74,20 @@ class Scanner:
         assert profile.sizes is not None
         return plans.unit_cap(log, profile.sizes.largest, self.settings.max_unit_weight)
 
+    def _with_groups(
+        self, log: Log, targets: Mapping[str, Weighted], planned: dict[str, Plan], logger: Logger, actions: int | None
+    ) -> tuple[Log, dict[str, Column], dict[str, Plan]]:
+        if not (groups := self.settings.evaluate.action_groups):
+            return log, {}, planned
+        from crm_spark.stages.grouping import BIASED, with_group_ratios  # it loads torch
+
+        self.job.require_package_on_executors()
+        rows, ratios = with_group_ratios(log, groups.column, targets, logger, actions)
+        grouped = {
+            name: plans.assuming(planned[name], BIASED).model_copy(update={"has_groups": True}) for name in ratios
+        }
+        return rows, ratios, planned | grouped
+
     def scan(
         self, log: Log, profile: Profile, frozen: Mapping[str, Plan | None] | None = None, group: Column | None = None
     ) -> Scanned:
@@ -110,14 +124,7 @@ class Scanner:
         )
         planned = {name: plan or fresh[name] for name, plan in stored.items()}
         wanted = {name: target for name, target in targets.items() if name in planned or name == evaluate.champion}
-        rows, group_ratios = log, dict[str, Column]()
-        if evaluate.action_groups:
-            from crm_spark.stages.grouping import BIASED, with_group_ratios  # it loads torch
-
-            job.require_package_on_executors()
-            rows, group_ratios = with_group_ratios(log, evaluate.action_groups.column, wanted, logger, profile.actions)
-            grouped = {name: plans.assuming(planned[name], BIASED) for name in group_ratios}
-            planned |= {name: plan.model_copy(update={"has_groups": True}) for name, plan in grouped.items()}
+        rows, group_ratios, planned = self._with_groups(log, wanted, planned, logger, profile.actions)
 
         def predicted(name: str) -> Column:
             column: Column = outcome.to_reward(log.by_slot().actions.number(name))
@@ -140,11 +147,8 @@ class Scanner:
                 logger=logger,
             )
 
-        cells, (mixed, more), balanced = (
-            measured(rows, planned, logger, job.reading.segments),
-            where_possible(job, log, profile.actions),
-            None,
-        )
+        cells, balanced = measured(rows, planned, logger, job.reading.segments), None
+        mixed, more = where_possible(job, log, profile.actions)
         if mixed:
             plain = {name: plans.for_balanced_estimates(plan) for name, plan in planned.items()}
             found = measured(replace(rows, balance=mixed.balance), plain, Logger(), ())

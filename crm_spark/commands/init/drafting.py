@@ -6,7 +6,6 @@ from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from crm_spark.logs.survey import ColumnFacts, parsed_rows
 from crm_spark.logs.table import Table
@@ -39,7 +38,7 @@ class Drafter:
         propensity = guesser.propensity()
         column = guesser.take_named(action.strip()) if action else guesser.take("action")
         if column is None and propensity:  # an experiment's table may have a price, or a list, that is only a feature
-            column = guesser.take("page", lambda one: isinstance(one.kind, T.ArrayType))
+            column = guesser.take("page", lambda one: one.holds_lists)
             column = column or guesser.take("amount", lambda one: one.shape == "number" and one.distinct > FEW_VALUES)
         column, why = (column, "as you said" if action else "by its name") if column else self._arms(guesser, feedback)
         lines = [guesser.action(column, why, items)]

@@ -30,9 +30,7 @@ class LoggedCandidates(LoggedActions):
     def draft(
         cls, column: ColumnFacts, offered: ColumnFacts | None, items: Mapping[str, Any] | None
     ) -> dict[str, Any] | None:
-        if (column and isinstance(column.kind, T.ArrayType)) or not (
-            items or (offered and "candidate" in offered.name.lower())
-        ):
+        if (column and column.holds_lists) or not (items or (offered and "candidate" in offered.name.lower())):
             return None
         return ({"candidates": offered.name} if offered else {}) | ({"items": items} if items else {})
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.audit import AuditTotals
@@ -33,7 +32,7 @@ class LoggedSlate(LoggedPages):
     def draft(
         cls, column: ColumnFacts, offered: ColumnFacts | None, items: Mapping[str, Any] | None
     ) -> dict[str, Any] | None:
-        if not column or not isinstance(column.kind, T.ArrayType) or column.holds_flags:
+        if not column or not column.holds_lists or column.holds_flags:
             return None
         listed = {"candidates" if "candidate" in offered.name.lower() else "eligible": offered.name} if offered else {}
         return listed | ({"items": items} if items else {})
@@ -56,9 +55,15 @@ class LoggedSlate(LoggedPages):
     def feedback_shapes(self) -> tuple[str, ...]:
         return ("number", "text") if self._has_one_reward else ("list",)
 
+    @property
+    def _page(self) -> Column:
+        """A CSV file holds a list of words as text."""
+        raw, entry = self.table.column(self.settings.column), self.table.entry_type(self.settings.column)
+        return F.from_json(raw, "array<string>") if entry is None else as_ids(raw, entry)
+
     def _entries(self, name: str) -> Column:
         """A null list has a null for each slot."""
-        nulls = F.transform(self.table.column(self.settings.column), lambda _: F.lit(None).cast("double"))
+        nulls = F.transform(self._page, lambda _: F.lit(None).cast("double"))
         return F.coalesce(self.table.column(name).cast("array<double>"), nulls)
 
     def mean_of(self, name: str, value: Cell) -> Column:
@@ -75,7 +80,7 @@ class LoggedSlate(LoggedPages):
         return F.exists(self._entries(name), lambda entry: is_bad(entry, entry))
 
     def placements(self) -> DataFrame:
-        placed = self.log.every_row.select(F.posexplode(self.columns()["action"]).alias("place", "item"))
+        placed = self.log.every_row.select(F.posexplode(self._page).alias("place", "item"))
         return placed.select((F.col("place") + 1).cast("string").alias("slot"), "item")
 
     def also_read(self) -> list[str]:
@@ -85,7 +90,10 @@ class LoggedSlate(LoggedPages):
 
     def type_problems(self) -> Iterator[Finding]:
         name, table, propensity = self.settings.column, self.table, self.log.settings.propensity
-        if shape_of(table.entry_type(name) or T.BinaryType()) not in ("number", "text"):
+        if (
+            shape_of(table.entry_type(name) or table.type_of(name)) != "text"
+            and shape_of(table.type_of(name)) != "list"
+        ):
             yield wrong_type(name, table.type_of(name), "a list of ids, one for each slot")
         yield from table.expect([propensity.column, propensity.unused], ("list",), "a list with a number for each slot")
         wanted = f"{'one number a page' if self._has_one_reward else 'a list by slot'}, as the feedback is"
@@ -93,10 +101,7 @@ class LoggedSlate(LoggedPages):
         yield from self.offer_problems()
 
     def columns(self) -> dict[str, Column]:
-        name = self.settings.column
-        return self.offer_columns() | {
-            "action": as_ids(self.table.column(name), self.table.entry_type(name) or T.StringType())
-        }
+        return self.offer_columns() | {"action": self._page}
 
     def has_other_length(self, name: str) -> Column:
         raw = self.table.column(name)
@@ -105,8 +110,14 @@ class LoggedSlate(LoggedPages):
     def checks(self) -> Iterator[RowCheck]:
         name, action, propensity = self.settings.column, F.col("action"), self.log.settings.propensity
         is_missing = action.isNull() | (F.size(action) == 0) | F.exists(action, lambda item: item.isNull())
-        remedy = "List an item for each slot. A page may end early, but cannot have a gap."
-        yield RowCheck("action_missing", is_missing, action, f"have no page, or an empty slot, in {name!r}", remedy)
+        remedy = 'List an item for each slot, as in ["hat", "mug"]. A page may end early, but cannot have a gap.'
+        yield RowCheck(
+            "action_missing",
+            is_missing,
+            self.table.column(name),
+            f"have no page, or an empty slot, in {name!r}",
+            remedy,
+        )
         is_repeated, remedy = F.size(F.array_distinct(action)) < F.size(action), "A page shows distinct items."
         yield RowCheck("item_repeated", ~is_missing & is_repeated, action, f"have an item twice in {name!r}", remedy)
         for listed in self.also_read():
@@ -133,7 +144,7 @@ class LoggedSlate(LoggedPages):
     def by_slot(self) -> Log:
         if self._is_by_slot:
             return self.log
-        log, slots = self.log, F.size(self.table.column(self.settings.column))
+        log, slots = self.log, F.size(self._page)
         keys = [*log.roles_among("unit", "id"), *{"place"} & set(log.frame.columns)]
         page = {
             "unit": F.col(keys[0]) if keys else F.monotonically_increasing_id(),
@@ -189,12 +200,9 @@ class LoggedSlate(LoggedPages):
         return super().log_count() if self._is_by_slot else F.log(F.size("offered")) if self.settings.offered else None
 
     def audited(self) -> Audited:
-        usual = super().audited()
-        return (
-            usual
-            if self.log_count() is not None
-            else usual._replace(key=F.col("action"), label=F.concat(F.lit("action "), "key"))
-        )
+        if self.log_count() is not None:
+            return super().audited()
+        return Audited(F.col("action"), F.concat(F.lit("action "), "key"), F.exp(-F.col("log_propensity")))
 
     def audit_findings(self, found: Sequence[Finding], totals: AuditTotals) -> list[Finding]:
         whole = page_reward_findings(self.log, self.layout.slot_pools, self.choices()) if self._has_one_reward else []

@@ -102,6 +102,8 @@ class Constant(WeightSource):
         )
 
     def weights(self, log: Log, actions: int | None) -> Given:
+        if isinstance(page := self.settings.constant, tuple):
+            _require_shown(self.job.log.by_slot(), self.name, log.table.spell(log.settings.action.column, page))
         if not log.actions.is_one_choice:
             return _written_weights(log, self._written(log), self.settings)
         shares = log.table.by_id(log.settings.action.column, self.settings.shares)

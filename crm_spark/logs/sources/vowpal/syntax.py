@@ -67,7 +67,11 @@ def _json_format(logged: dict[str, Any]) -> tuple[str, str] | None:
     if "_label_ca" in logged or "_label_ca" in context:
         return "`_label_ca` marks a continuous action", "dsjson_cats"
     offered = context.get("_multi")
-    if isinstance(offered, list) and any(isinstance(one, dict) and "_slot_id" in one for one in offered):
+    if (
+        "_slots" in context
+        and isinstance(offered, list)
+        and any(isinstance(one, dict) and "_slot_id" in one for one in offered)
+    ):
         return "`_slot_id` marks a slate", "dsjson_slates"
     mark = next((key for key in ("_slots", "_outcomes") if key in logged or key in context), None)
     return (f"`{mark}` marks slots", "dsjson_ccb") if mark else None
