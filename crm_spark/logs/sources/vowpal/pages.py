@@ -16,8 +16,9 @@ PARTS = ("shared", "action", "slot")
 
 
 def _index(text: Any, what: str) -> int:
-    if isinstance(text, bool) or not (str(text).isascii() and str(text).isdigit() and len(str(text)) < 10):
-        raise FormatError(f"{what} is a position from 0, not {str(text)[:20]!r}")
+    text = str(text).removesuffix(".0")  # as a table library writes a whole number
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise FormatError(f"{what} is a position from 0, not {text[:20]!r}")
     return int(text)
 
 
