@@ -4,7 +4,7 @@ name: open_bandit
 output: out/open_bandit
 logs:
   path: open_bandit_dataset/bts/men/men.csv
-  action: {column: item_id}
+  action: {column: item_id, position: position}
   propensity: {column: propensity_score}
   reward: {column: click, range: [0, 1]}
 evaluate:

@@ -65,7 +65,7 @@ UNREAD = {
     # It is given the model, whose training fixed the split.
     "gate": (
         *ELSEWHERE, *WHICH_ROWS, "name", "seed", "split", "policy", "train", "gate.model", "evaluate.policies",
-        "evaluate.champion", "evaluate.reward_model", "evaluate.fold", "evaluate.partitions",
+        "evaluate.champion", "evaluate.reward_model", "evaluate.fold", "evaluate.partitions", "evaluate.action_groups",
     ),
     # The gate's rules are applied to the statistics afterwards.
     "evaluate": (
