@@ -12,7 +12,9 @@ from crm_spark.moved import MovedModules
 
 if TYPE_CHECKING:
     from crm_spark.commands.advance import advance
+    from crm_spark.commands.doctor import doctor
     from crm_spark.commands.evaluate import evaluate
+    from crm_spark.commands.export import export
     from crm_spark.commands.gate import gate
     from crm_spark.commands.init import init
     from crm_spark.commands.promote import promote
@@ -30,8 +32,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "advance", "evaluate", "gate", "init",
-    "load_config", "promote", "readout", "recompute", "register", "rollback", "run", "score", "train", "validate",
+    "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "advance", "doctor", "evaluate",
+    "export", "gate", "init", "load_config", "promote", "readout", "recompute", "register", "rollback", "run", "score",
+    "train", "validate",
 ]  # fmt: skip
 
 _HOMES = {"Config": "config", "load_config": "config", "OnlineTest": "online_test"}

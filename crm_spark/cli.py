@@ -39,7 +39,15 @@ class Example(str, Enum):
     digits = "digits"
 
 
-Configs = Annotated[list[Path], typer.Option("--config", "-c", help="A YAML config. Later ones override earlier ones.")]
+class Format(str, Enum):
+    onnx = "onnx"
+
+
+# Text, since a Path would drop a slash from s3://.
+Configs = Annotated[
+    list[str],
+    typer.Option("--config", "-c", metavar="PATH", help="A YAML config, or its URI. Later ones override earlier ones."),
+]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 4 on reject or stop, and 5 on inconclusive or wait.")]
@@ -169,7 +177,29 @@ def score(config: Configs, overrides: Overrides = None, as_json: Json = False) -
 
 
 @app.command()
-def recompute(decision: Annotated[Path, typer.Argument(help="A stored decision.")], as_json: Json = False) -> None:
+def export(
+    config: Configs,
+    path: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The file to write, or its URI.")],
+    format: Annotated[Format, typer.Option(help="The graph's format.")] = Format.onnx,
+    model: Annotated[
+        str | None, typer.Option(metavar="URI", help="By default the champion, else the challenger, else the latest.")
+    ] = None,
+    eligible: Annotated[bool, typer.Option("--eligible", help="Add an input that limits each row's actions.")] = False,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Write a policy as one graph, from raw columns to probabilities, for services without Python."""
+    _step("export", config, overrides, as_json, path=path, format=format.value, model=model, eligible=eligible)
+
+
+@app.command()
+def doctor(config: Configs, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Check Java, Spark, the executors, the log, `output` and MLflow, and say what to fix."""
+    _step("doctor", config, overrides, as_json)
+
+
+@app.command()
+def recompute(decision: Annotated[str, typer.Argument(help="A stored decision.")], as_json: Json = False) -> None:
     """Recompute a stored decision from its statistics, without Spark."""
     _show(_call(lambda progress: crm_spark.recompute(decision), as_json), as_json)
 
@@ -206,7 +236,7 @@ def demo(
 
 
 def _step(
-    name: str, paths: list[Path], overrides: list[str] | None, as_json: bool, exit_code: bool = False, **arguments: Any
+    name: str, paths: list[str], overrides: list[str] | None, as_json: bool, exit_code: bool = False, **arguments: Any
 ) -> None:
     def work(progress: "Progress") -> Any:
         config = crm_spark.load_config(*paths, overrides=overrides or ())
@@ -216,6 +246,8 @@ def _step(
     _show(result, as_json)
     if not getattr(result, "is_valid", True) or getattr(result, "has_invalid_data", False):
         raise typer.Exit(InvalidDataError.exit_code)
+    if not getattr(result, "is_ready", True):
+        raise typer.Exit(CrmSparkError.exit_code)
     raise typer.Exit(VERDICT_CODES[result.verdict] if exit_code else 0)
 
 
@@ -229,6 +261,8 @@ def _show(result: "Record", as_json: bool) -> None:
 
 
 def _call(work: Callable[["Progress"], Any], as_json: bool) -> Any:
+    # A server that goes down during a job then costs one minute, in place of four.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "5")
     is_debug = bool(os.environ.get("CRM_SPARK_DEBUG"))
     if not is_debug:
         warnings.simplefilter("ignore")

@@ -41,3 +41,10 @@ def secrets_in(settings: Any) -> list[str]:
     given = [pair for key in OPEN_SECTIONS if isinstance(settings.get(key), dict) for pair in settings[key].items()]
     own = [value for key, value in given if isinstance(value, str) and len(value) > 3 and SECRET_KEY.search(key)]
     return own + [secret for value in settings.values() for secret in secrets_in(value)]
+
+
+def without_secrets(message: str, settings: Any) -> str:
+    """A source's own messages may repeat its options."""
+    for secret in secrets_in(settings):
+        message = message.replace(secret, HIDDEN)
+    return message

@@ -1,60 +1,80 @@
 """A folder, local or remote, in which a file appears whole or not at all."""
 
 import posixpath
-import re
 import uuid
 from contextlib import suppress
-from pathlib import Path
-from urllib.request import url2pathname
+from functools import cached_property
+from typing import Any
 
-import pyarrow as pa
-from pyarrow.fs import FileSystem, FileType, LocalFileSystem
+from pyarrow.fs import FileSystem, FileType
 
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError
+from crm_spark.locations import Uri, local_path, opened, reason_of
 
-
-def local_path(location: str) -> Path | None:
-    """None for a remote URI. In a plain path every character stands for itself, ? and # among them."""
-    if location.startswith("file:/"):
-        return Path(url2pathname(re.sub(r"^file:(//(localhost)?(?=/))?", "", location)))
-    return None if re.match(r"[a-zA-Z][\w+.-]+:/", location) else Path(location).expanduser().resolve()
+# They have no folders to make, and show an object only once all of it has arrived.
+OBJECT_STORES = ("s3", "gcs")
 
 
 class Folder:
-    def __init__(self, location: str) -> None:
-        self.local = local_path(location)
-        is_uri = self.local is None or location.startswith("file:/")
-        self._location = (str(self.local or without_credentials(location)) if is_uri else location).rstrip("/") or "/"
-        self._root: str
+    def __init__(self, location: str, role: str = "`output`") -> None:
+        self.local, uri = local_path(location), Uri.parse(location)
+        self._given = str(self.local or location)
+        if uri is not None:
+            location = str(self.local or without_credentials(uri.root) + uri.path)
+        self._location = location.rstrip("/") or "/"
         try:
-            self._files, self._root = (
-                (LocalFileSystem(), str(self.local)) if self.local else FileSystem.from_uri(location)
-            )
-            self._files.create_dir(self._root)
-        except (OSError, pa.ArrowException) as error:
-            raise ConfigError(f"Cannot use `output` as a folder: {without_credentials(str(error))}") from None
+            self._prove_writable()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot use {role} as a folder: {reason_of(error)}. Check {self._location}, and that this job may "
+                "write there."
+            ) from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An executor connects for itself, with its own host's settings and credentials."""
+        return {name: value for name, value in vars(self).items() if name != "_opened"}
+
+    @cached_property
+    def _opened(self) -> tuple[FileSystem, str]:
+        return opened(self._given)
+
+    def _place(self, name: str) -> tuple[FileSystem, str]:
+        return self._opened[0], posixpath.join(self._opened[1], name)
+
+    def _prove_writable(self) -> None:
+        self.write(name := f".{uuid.uuid4().hex}.probe", b"")
+        with suppress(OSError):  # a job that may only add files can still do its work
+            self.remove_file(name)
 
     def write(self, name: str, content: bytes) -> str:
         """Returns the file's path, as the user would give it."""
-        path = posixpath.join(self._root, name)
-        partial = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.partial")
-        self._files.create_dir(posixpath.dirname(path))
-        with self._files.open_output_stream(partial) as stream:
+        files, path = self._place(name)
+        partial = path
+        if files.type_name not in OBJECT_STORES:
+            partial = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.partial")
+            files.create_dir(posixpath.dirname(path))
+        with files.open_output_stream(partial, compression=None) as stream:
             stream.write(content)
-        self._files.move(partial, path)
+        if partial != path:
+            files.move(partial, path)
         return self.path(name)
 
     def path(self, name: str) -> str:
         return posixpath.join(self._location, name)
 
     def read(self, name: str) -> bytes | None:
-        path = posixpath.join(self._root, name)
-        if self._files.get_file_info(path).type != FileType.File:
+        files, path = self._place(name)
+        if files.get_file_info(path).type != FileType.File:
             return None
-        with self._files.open_input_stream(path) as stream:
+        with files.open_input_stream(path, compression=None) as stream:
             return bytes(stream.read())
 
+    def remove_file(self, name: str) -> None:
+        files, path = self._place(name)
+        files.delete_file(path)
+
     def remove(self, subfolder: str) -> None:
+        files, path = self._place(subfolder)
         with suppress(FileNotFoundError):
-            self._files.delete_dir(posixpath.join(self._root, subfolder))
+            files.delete_dir(path)

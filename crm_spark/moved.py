@@ -26,6 +26,7 @@ HOMES = {
     "estimation.betting": "estimation.controls estimation.fixed_bets estimation.wealth",
     "estimation.terms": "estimation.stakes",
     "steps.measure": "stages.measure stages.weights",
+    "cluster.session": "cluster.workers",
 }  # fmt: skip
 for _old, _new, _names in (
     ("steps", "commands.evaluate", "scanning partitions ledger cross_fitting"),

@@ -247,6 +247,35 @@ class RegisterResult(Record):
     reused: bool = False
 
 
+class DoctorResult(Record):
+    """One finding for each check: `info` if it passed."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def is_ready(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+
+class GraphInput(Record):
+    """One input of an exported graph. A dimension that is None may have any length."""
+
+    name: str
+    type: Literal["double", "int64", "string"]
+    shape: tuple[int | None, ...]
+
+
+class ExportResult(Record):
+    """What `export` wrote, and what a service must send it."""
+
+    model_uri: str
+    path: str
+    inputs: tuple[GraphInput, ...]
+    outputs: tuple[str, ...]
+    largest_difference: float  # from the served model's probabilities, on made-up rows
+    findings: tuple[Finding, ...] = ()
+
+
 class ScoreResult(Record):
     """Where `score` wrote its decisions."""
 

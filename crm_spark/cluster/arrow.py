@@ -1,16 +1,29 @@
 """Arrow on both sides of `mapInArrow`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark import cloudpickle
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
+
+from .session import is_classic
 
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
 
 # Rows are encoded and scored in slices of about this many numbers, however wide the features or candidates are.
 SLICE_NUMBERS = 1 << 22
+# Connect refuses a plan of over 128 MB, and is sent it again for every query.
+MOST_BYTES_IN_A_PLAN = 1 << 20
+
+Work = Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]]
+_sent: "WeakKeyDictionary[SparkSession, set[str]]" = WeakKeyDictionary()
 
 
 def raw_columns(batch: pa.RecordBatch, inputs: Mapping[str, str]) -> dict[str, pa.Array]:
@@ -28,6 +41,27 @@ def slices(
         )
         rows = max(1, SLICE_NUMBERS // max(widths, default=1000))
         yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def map_in_arrow(frame: DataFrame, work: Work, schema: StructType | str, barrier: bool = False) -> DataFrame:
+    """For work that holds weights. A classic session broadcasts them, but Connect would put them in the plan."""
+    spark = frame.sparkSession
+    if is_classic(spark) or len(content := cloudpickle.dumps(work)) < MOST_BYTES_IN_A_PLAN:
+        return frame.mapInArrow(work, schema, barrier)
+    name = f"crm-spark-{hashlib.sha256(content).hexdigest()}"
+    if name not in (sent := _sent.setdefault(spark, set())):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder) / name).write_bytes(content)
+            spark.addArtifact(str(path), file=True)
+        sent.add(name)
+
+    def fetched(batches: Iterable[pa.RecordBatch]) -> Iterable[pa.RecordBatch]:
+        from pyspark import SparkFiles
+
+        loaded: Work = cloudpickle.loads(Path(SparkFiles.get(name)).read_bytes())
+        return loaded(batches)
+
+    return frame.mapInArrow(fetched, schema, barrier)
 
 
 def collect_table(frame: DataFrame) -> pa.Table:

@@ -1,9 +1,9 @@
 """Asking the executors, before any real work, whether their Python can run this package."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pyspark.sql import SparkSession
+from pyspark.sql import Row, SparkSession
 
 from crm_spark import __version__
 from crm_spark.errors import ConfigError
@@ -30,16 +30,23 @@ def check_executors(spark: SparkSession) -> None:
 
         absent = [
             name
-            for name in ("crm_spark", "torch", "pydantic", "safetensors", "scipy", "sklearn")
+            for name in ("crm_spark", "torch", "psutil", "pydantic", "safetensors", "scipy", "sklearn")
             if not importlib.util.find_spec(name)
         ]
         found = f"no {', '.join(absent)}" if absent else f"crm-spark {importlib.import_module('crm_spark').__version__}"
         for _ in batches:
             yield pyarrow.RecordBatch.from_pydict({"python": [sys.executable], "found": [found]})
 
+    for python, found in ask_executors(spark, probe, "python string, found string"):
+        if found != f"crm-spark {__version__}":
+            raise ConfigError(f"An executor's Python, {python}, has {found}. {REMEDY}")
+
+
+def ask_executors(spark: SparkSession, probe: Callable[[Iterable[Any]], Iterator[Any]], schema: str) -> list[Row]:
+    """In a task for each slot."""
     tasks = min(MOST_PROBES, task_slots(spark) or 1)
     try:
-        answers = spark.range(tasks, numPartitions=tasks).mapInArrow(probe, "python string, found string").collect()
+        return spark.range(tasks, numPartitions=tasks).mapInArrow(probe, schema).collect()
     except Exception as error:
         lines = [line.strip() for line in str(error).splitlines() if "Error" in line or "Exception" in line]
         cause = next(
@@ -48,6 +55,3 @@ def check_executors(spark: SparkSession) -> None:
         if cause is None:
             raise
         raise ConfigError(f"The executors' Python cannot run a task: {cause[-300:]} {REMEDY}") from None
-    for python, found in answers:
-        if found != f"crm-spark {__version__}":
-            raise ConfigError(f"An executor's Python, {python}, has {found}. {REMEDY}")

@@ -19,7 +19,7 @@ from crm_spark.policy.space import ActionSpace
 from crm_spark.policy.storage import PolicyFiles, from_files
 from crm_spark.policy.vocabulary import Vocabulary
 
-from .arrow import raw_columns, slices
+from .arrow import map_in_arrow, raw_columns, slices
 from .groups import Groups
 
 
@@ -83,7 +83,7 @@ def score(frame: DataFrame, scoring: Scoring, keep: Sequence[str]) -> DataFrame:
             columns = [*(batch[name] for name in keep), *(_as_arrow(scores[name]) for name in added)]
             yield pa.RecordBatch.from_arrays(columns, schema.names)
 
-    return frame.select(*needed).mapInArrow(score_partition, schema)
+    return map_in_arrow(frame.select(*needed), score_partition, schema)
 
 
 def _as_arrow(values: Tensor) -> pa.Array:

@@ -7,6 +7,8 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 
+from .arrow import map_in_arrow
+
 
 def on_sample(
     frame: DataFrame, order: Column, rows: int, columns: list[Column], work: Callable[[pa.RecordBatch], Any]
@@ -19,5 +21,5 @@ def on_sample(
             yield pa.RecordBatch.from_pydict({"found": [json.dumps(work(sample))]})
 
     sample = frame.select(order.alias("crm_order"), *columns).orderBy("crm_order").limit(rows).coalesce(1)
-    found = sample.drop("crm_order").mapInArrow(run, "found string").collect()
+    found = map_in_arrow(sample.drop("crm_order"), run, "found string").collect()
     return json.loads(found[0][0]) if found else None

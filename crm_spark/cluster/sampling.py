@@ -13,7 +13,7 @@ from crm_spark.policy.arms import in_challenger_arm
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.storage import from_files, to_files
 
-from .arrow import raw_columns, slices
+from .arrow import map_in_arrow, raw_columns, slices
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,4 @@ def decide(
                         [*rows.columns, *columns, pa.array(np.full(len(rows), index))], schema.names
                     )
 
-    return frame.mapInArrow(decide_partition, schema)
+    return map_in_arrow(frame, decide_partition, schema)

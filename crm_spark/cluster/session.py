@@ -1,20 +1,18 @@
 """Finding or starting a Spark session, and asking what it can run."""
 
-import atexit
 import os
-import shutil
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pyspark.sql import SparkSession
+from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.sql import DataFrame, SparkSession
 
-from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.errors import ConfigError
 
-EXECUTOR_WAIT_SECONDS = 30
+from .java import find_java, java_version
 
 
 def jvm_log_path() -> Path:
@@ -53,21 +51,19 @@ def _this_python(spark: SparkSession) -> Iterator[None]:
         context.pythonExec = before
 
 
+def starts_java(settings: Mapping[str, str | bool]) -> bool:
+    """Otherwise spark-submit, or a Connect server, owns the JVM and its settings."""
+    return not ({"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"} & set(os.environ) or "spark.remote" in settings)
+
+
 def start_session(name: str, settings: Mapping[str, str | bool]) -> SparkSession:
     builder = SparkSession.builder.appName(f"crm_spark {name}")
     # Recording every Column's call site triples the time that it takes to build a wide aggregation.
     options: dict[str, str | bool] = {"spark.python.sql.dataFrameDebugging.enabled": False}
-    if {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"} & set(os.environ) or "spark.remote" in settings:
-        # spark-submit, or a Connect server, owns the JVM and its settings.
+    if not starts_java(settings):
         return builder.config(map={**options, **settings}).getOrCreate()
 
-    home = os.environ.get("JAVA_HOME")
-    if not shutil.which("java", path=str(Path(home) / "bin") if home else None):
-        where = f"under JAVA_HOME ({home})" if home else "on PATH"
-        raise CrmSparkError(
-            f"Spark needs Java 17, and there is none {where}: `apt install openjdk-17-jre-headless` or "
-            "`brew install openjdk@17`."
-        )
+    find_java()
     if str(settings.get("spark.master", "local")).startswith("local"):
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         options |= {
@@ -79,8 +75,12 @@ def start_session(name: str, settings: Mapping[str, str | bool]) -> SparkSession
             "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
         }
     options["spark.ui.showConsoleProgress"] = False
-    with _children_write_to(jvm_log_path()):
-        return builder.config(map={**options, **settings}).getOrCreate()
+    try:
+        with _children_write_to(jvm_log_path()):
+            return builder.config(map={**options, **settings}).getOrCreate()
+    except PySparkRuntimeError:
+        java_version()  # the usual reason why the JVM ends at once
+        raise
 
 
 @contextmanager
@@ -98,13 +98,28 @@ def _children_write_to(path: Path) -> Iterator[None]:
                 os.close(original)
 
 
-@contextmanager
-def sql_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    """Apply settings for one job, and give the session back as it was."""
-    before = {key: spark.conf.get(key, None) for key in settings}
-    for key, value in settings.items():
-        spark.conf.set(key, value)
+def setting(spark: SparkSession, key: str, if_hidden: str | None = None) -> str | None:
     try:
+        return spark.conf.get(key, None)
+    except PySparkException:  # serverless compute shows only a few
+        return if_hidden
+
+
+@contextmanager
+def sql_settings(spark: SparkSession, settings: Mapping[str, str], needed: Collection[str] = ()) -> Iterator[None]:
+    """For one job, after which the session is as it was. It may refuse those that are not `needed`."""
+    before = {}
+    try:
+        for key, value in settings.items():
+            previous = setting(spark, key)
+            try:
+                spark.conf.set(key, value)
+                before[key] = previous
+            except PySparkException:
+                if key in needed and previous and previous.removeprefix("Etc/").lower() != value.lower():
+                    raise ConfigError(
+                        f"The job needs {key}={value}, but this session keeps it at {previous}. Set it on the cluster."
+                    ) from None
         yield
     finally:
         with suppress(Exception):  # a dead JVM must not hide the error that killed it
@@ -112,62 +127,28 @@ def sql_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[N
                 spark.conf.unset(key) if previous is None else spark.conf.set(key, previous)
 
 
+def cached(frame: DataFrame, cleanup: ExitStack, whole_rows: bool = False) -> DataFrame:
+    """Until the job ends. With `whole_rows`, every column is parsed even where the session keeps no cache."""
+    try:
+        frame = frame.persist()
+    except PySparkException:
+        return frame.mapInArrow(lambda batches: batches, frame.schema) if whole_rows else frame
+    cleanup.callback(frame.unpersist)
+    return frame
+
+
 def is_local(spark: SparkSession) -> bool:
-    master = spark.conf.get("spark.master", None) or ""
-    return _is_classic(spark) and master.partition("[")[0] == "local"
+    master = setting(spark, "spark.master") or ""
+    return is_classic(spark) and master.partition("[")[0] == "local"
 
 
 def task_slots(spark: SparkSession) -> int | None:
     """How many tasks can run at once, where the session can say."""
-    if not _is_classic(spark):
+    if not is_classic(spark):
         return None
     context = spark.sparkContext._jsc.sc()
     return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
-def barrier_obstacle(spark: SparkSession, allow_unencrypted: bool) -> str | None:
-    """Why several training workers cannot run here, with the setting to change."""
-
-    def enabled(key: str) -> bool:
-        return (spark.conf.get(key, None) or "").lower() == "true"
-
-    if enabled("spark.dynamicAllocation.enabled") and not is_local(spark):
-        return "Spark's barrier mode does not run with dynamic allocation: set spark.dynamicAllocation.enabled=false"
-    encrypted = [key for key in ("spark.ssl.enabled", "spark.network.crypto.enabled") if enabled(key)]
-    if encrypted and not allow_unencrypted:
-        return f"{encrypted[0]} is on, but workers exchange gradients in the clear: set train.allow_unencrypted: true"
-    return None
-
-
-def check_workers(spark: SparkSession, workers: int, allow_unencrypted: bool) -> None:
-    """Spark itself would retry an oversized barrier job for ten minutes without a word."""
-    if workers == 1:
-        return
-    if obstacle := barrier_obstacle(spark, allow_unencrypted):
-        raise ConfigError(f"train.workers is {workers}. {obstacle}, or set train.workers: 1.")
-    deadline = time.monotonic() + (0 if is_local(spark) else EXECUTOR_WAIT_SECONDS)
-    while (slots := task_slots(spark)) is not None and slots < workers:
-        if time.monotonic() >= deadline:
-            raise ConfigError(
-                f"train.workers is {workers}, but Spark has {slots} task slots and all workers must run at once. "
-                "Lower train.workers, or give Spark more cores."
-            )
-        time.sleep(1)
-
-
-def stop_barrier_timer_at_exit(spark: SparkSession) -> None:
-    """In Spark 3.5, a barrier task leaves a timer thread that keeps a local spark-submit from ever ending."""
-    if not (is_local(spark) and spark.version.startswith("3.")):
-        return
-    jvm = spark.sparkContext._jvm
-    assert jvm is not None
-
-    @atexit.register
-    def stop() -> None:
-        with suppress(Exception):  # the JVM may be gone already
-            companion = getattr(getattr(jvm.org.apache.spark, "BarrierTaskContext$"), "MODULE$")
-            getattr(companion, "org$apache$spark$BarrierTaskContext$$timer")().cancel()
-
-
-def _is_classic(spark: SparkSession) -> bool:
+def is_classic(spark: SparkSession) -> bool:
     return not type(spark).__module__.startswith("pyspark.sql.connect")

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+import torch.distributed as dist
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -31,18 +32,17 @@ from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError
 from crm_spark.policy.storage import PolicyFiles, from_files, to_files
 
-from .arrow import raw_columns, slices
+from .arrow import map_in_arrow, raw_columns, slices
 from .barrier import process_group
 from .gpus import claim_gpu
-from .session import is_local, stop_barrier_timer_at_exit, task_slots
+from .session import is_local, task_slots
+from .workers import LOST, LostWorkerError, stop_barrier_timer_at_exit, while_slots_last
 
 FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight", "lot")
 PIECE_BYTES = 1 << 24
+# Of the rows that report one, the likeliest cause first.
+ERRORS = ("refusal", "failure", "lost")
 RESULT_SCHEMA = pa.schema([("kind", pa.string()), ("details", pa.string()), ("weights", pa.binary())])
-
-
-class LostWorkerError(RuntimeError):
-    """A worker, an executor or the link between them failed, so another attempt may succeed."""
 
 
 @dataclass(frozen=True)
@@ -59,29 +59,36 @@ class _Task:
     progress_file: Path | None = None
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        # Raised, one rank's error would reach the driver as another's "connection closed". So errors return as rows.
-        threads_before = torch.get_num_threads()
-        try:
-            context = TaskContext.get()
-            assert context is not None
+        context = TaskContext.get()
+        assert context is not None
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads or context.cpus())
-            device = claim_gpu(self.workers, self.is_local) if self.on_gpus else CPU
-            with (
-                own_core(context.partitionId(), self.workers) if self.is_local and device == CPU else nullcontext(),
-                process_group(self.workers, self.on_gpus),
-                tempfile.TemporaryDirectory(dir=_scratch_folder()) as folder,
-            ):
-                results = self._train(batches, Path(folder), device)
-        except PolicyError as error:
-            results = [("refusal", str(error), b"")]
-        except Exception:
-            if self.on_gpus and self.workers > 1:
-                raise  # NCCL may not notice that a rank has left, so Spark must end the others
-            results = [("failure", traceback.format_exc(), b"")]
-        finally:
-            torch.set_num_threads(threads_before)
+            try:
+                device = claim_gpu(self.workers, self.is_local) if self.on_gpus else CPU
+            except PolicyError as error:
+                results = [("refusal", str(error), b"")]
+            else:
+                if self.is_local and device == CPU:
+                    stack.enter_context(own_core(context.partitionId(), self.workers))
+                # A failure up to here is raised, since only Spark can end ranks that wait for this one to join them.
+                stack.enter_context(process_group(self.workers, self.on_gpus))
+                results = self._attempt(batches, device)
         for result in results:
             yield pa.RecordBatch.from_pylist([dict(zip(RESULT_SCHEMA.names, result, strict=True))], RESULT_SCHEMA)
+
+    def _attempt(self, batches: Iterable[pa.RecordBatch], device: torch.device) -> list[tuple[str, str, bytes]]:
+        """Raised, one rank's error would reach the driver as another's "connection closed". So it returns as a row."""
+        try:
+            with tempfile.TemporaryDirectory(dir=_scratch_folder()) as folder:
+                return self._train(batches, Path(folder), device)
+        except Exception as error:
+            if self.on_gpus and self.workers > 1:
+                raise  # NCCL may not notice that a rank has left, so Spark must end the others
+            if isinstance(error, PolicyError):
+                return [("refusal", str(error), b"")]
+            is_lost = isinstance(error, dist.DistError) or "/gloo/transport/" in str(error)
+            return [("lost", str(error), b"") if is_lost else ("failure", traceback.format_exc(), b"")]
 
     def _train(
         self, batches: Iterable[pa.RecordBatch], folder: Path, device: torch.device
@@ -155,25 +162,23 @@ def train_on_spark(
         watcher.submit(_watch, progress_file, finished, on_progress)
         try:
             schema = "kind string, details string, weights binary"
-            rows = shards.mapInArrow(lambda batches: task(batches), schema, barrier=workers > 1).collect()
+            with while_slots_last(frame.sparkSession, workers):
+                rows = map_in_arrow(shards, lambda batches: task(batches), schema, barrier=workers > 1).collect()
         except Exception as error:
-            raise LostWorkerError(str(error)) from error
+            if lost := next(filter(LOST.search, str(error).splitlines()), None):
+                raise LostWorkerError(lost.strip()[-400:]) from error
+            raise
         finally:
             finished.set()
 
-    errors = [row for row in rows if row.kind in ("refusal", "failure")]
-    if errors:
-        cause = min(errors, key=lambda row: (row.kind != "refusal", _is_lost_link(row.details)))
-        if _is_lost_link(cause.details):
+    if errors := [row for row in rows if row.kind in ERRORS]:
+        cause = min(errors, key=lambda row: ERRORS.index(row.kind))
+        if cause.kind == "lost":
             raise LostWorkerError(cause.details)
         raise CrmSparkError(f"Training failed on a worker. {cause.details}")
     rows.sort(key=lambda row: int(row.details))
     contents = (b"".join(row.weights for row in rows if row.kind == str(learner)) for learner in range(len(learners)))
     return list(map(SweepOutcome.from_bytes, contents))
-
-
-def _is_lost_link(details: str) -> bool:
-    return "gloo" in details.lower() or "NCCL" in details
 
 
 def _watch(progress_file: Path, finished: threading.Event, on_progress: Callable[[float], None]) -> None:

@@ -45,7 +45,7 @@ def promote(
                 champion_uri=champion_uri, move=None, message=message, verdict="stop" if verdict == "stop" else "wait"
             )
             return written(config, "promote", held)
-    store.client.set_model_version_tag(store.name, candidate.version, PREVIOUS_TAG, champion_uri or "none")
+    store.tag(candidate, PREVIOUS_TAG, champion_uri or "none")
     if ROLLED_BACK_TAG in candidate.tags:
         store.client.delete_model_version_tag(store.name, candidate.version, ROLLED_BACK_TAG)
     why = reason or f"It passed the gate{' and its online test' if online else ''}."

@@ -1,17 +1,16 @@
 """`recompute`: judge a stored decision from its statistics. It needs no JVM, no data and no model."""
 
 import os
-from pathlib import Path
 
 from crm_spark.errors import ConfigError, CrmSparkError
 from crm_spark.estimation.decision import Decision, Judgement
+from crm_spark.given_files import read_given
 
 
 def read_decision(path: str | os.PathLike[str]) -> Decision:
+    content = read_given(path, "the decision")
     try:
-        return Decision.from_json(Path(path).read_bytes(), str(path))
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        return Decision.from_json(content, str(path))
     except (ValueError, TypeError, KeyError):
         raise ConfigError(
             f"{path} is not a decision. Give a file from the `decisions` folder under `output`."

@@ -60,7 +60,7 @@ def register(
         key = digest(registry.Pinned("", Model(served, None, training)).digest, rule.model_dump())
         uri = earlier = next(map(registry.version_uri, registry.versions_with(job.store, key)), None)
         if uri is None:
-            with job.store.run("register", {STEP_TAG: "train"}) as run_id:
+            with job.store.run("register", {STEP_TAG: "train", registry.TRAINING_KEY_TAG: key}) as run_id:
                 job.store.log(run_id, {"policy": source.described()[:5000], "source": job.source})
                 uri = registry.register(job.store, run_id, Model(served, None, training), key)
         uri = uri or registry.version_uri(registry.versions_with(job.store, key)[0])

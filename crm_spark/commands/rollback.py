@@ -38,7 +38,7 @@ def rollback(
     if previous is not None and ROLLED_BACK_TAG in previous.tags and not force:
         raise CrmSparkError(f"Its predecessor, {earlier}, was itself rolled back. {FORCE}")
     why = reason or "It was rolled back."
-    store.client.set_model_version_tag(store.name, champion.version, ROLLED_BACK_TAG, "true")
+    store.tag(champion, ROLLED_BACK_TAG, "true")
     if (challenger := holder(store, CHALLENGER)) and version_uri(challenger) == uri:
         move_alias(store, CHALLENGER, challenger, None, why, force)
     if previous is not None and ROLLED_BACK_TAG in previous.tags:

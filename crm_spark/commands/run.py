@@ -16,6 +16,7 @@ def run(
     config = load_config(config)
     trainer = Trainer.of(config)
     with open_job(config, spark, data, on_progress, alone=True) as job:
+        job.require_package_on_executors()
         profile = job.checked()
         trained = trainer.train(job, profile)
         result = RunResult(**dict(trained) | dict(gate_job(job, Gating.of(config), trained.model_uri, profile)))

@@ -10,6 +10,7 @@ from pyspark.sql import Column, Observation
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
 
+from crm_spark.cluster.paths import for_spark, under
 from crm_spark.cluster.sampling import Arms, decide
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.logs import Logs, Source
@@ -20,7 +21,7 @@ from crm_spark.logs.actions.base import ids_in
 from crm_spark.logs.checks.features import feature_checks
 from crm_spark.logs.checks.scan import malformed_checks, scan
 from crm_spark.logs.roles import logged_actions
-from crm_spark.logs.sources.readers import for_spark, read_table
+from crm_spark.logs.sources.readers import read_table
 from crm_spark.logs.table import Table, normalised
 from crm_spark.logs.values import as_id
 from crm_spark.online_test import LOGGER, unit_column
@@ -39,10 +40,12 @@ def score(
     """Rows come from `score.path` or `score.table`, else from the log. Each run draws afresh."""
     config = load_config(config)
     with open_job(config, spark, data, on_progress) as job:
-        settings = config.score
+        settings, name = config.score, f"scores/{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}"
+        path = settings.output or job.output.path(name)
+        destination = for_spark(job.spark, path) if settings.output else under(job.spark, job.output, name)
         job.stage("Loading the models")
-        uris = [settings.model or f"models:/{config.name}@{CHAMPION}"]
-        uris += [f"models:/{config.name}@{CHALLENGER}"] if settings.online_test else []
+        uris = [settings.model or f"models:/{job.store.name}@{CHAMPION}"]
+        uris += [f"models:/{job.store.name}@{CHALLENGER}"] if settings.online_test else []
         in_use = (
             config.gate.incumbent
             if settings.online_test and not (settings.model or holder(job.store, CHAMPION))
@@ -72,14 +75,13 @@ def score(
             arms,
             listed,
         )
-        path = settings.output or job.output.path(f"scores/{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}")
         counted = Observation()
         decided, parts = kind.as_logged(decided, config.logs, actions)
         rows = decided.select(*_log_columns(config, table, pinned, parts)).observe(
             counted, F.count(F.lit(1)).alias("rows")
         )
         try:
-            rows.write.parquet(for_spark(job.spark, path), settings.mode)
+            rows.write.parquet(destination, settings.mode)
         except AnalysisException as error:
             if "already exists" not in str(error):
                 raise

@@ -1,17 +1,18 @@
 """YAML files, mappings and `key=value` overrides to one checked config."""
 
 import difflib
+import io
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from crm_spark.credentials import HIDDEN, redacted
+from crm_spark.credentials import HIDDEN, redacted, without_credentials
 from crm_spark.errors import ConfigError
+from crm_spark.given_files import read_given
 
 from .schema import Config
 
@@ -53,11 +54,10 @@ def _as_mapping(source: ConfigSource) -> Mapping[str, Any]:
         return source.model_dump(exclude_unset=True)
     if isinstance(source, Mapping):
         return source
+    stream, source = io.BytesIO(read_given(source, "the config")), without_credentials(os.fspath(source))
+    stream.name = source  # for YAML's own messages
     try:
-        with Path(source).open("rb") as stream:
-            content = yaml.load(stream, _UniqueKeyLoader)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config {source}: {error.strerror}.") from None
+        content = yaml.load(stream, _UniqueKeyLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"The config {source} is not valid UTF-8 YAML, indented with spaces: {error}") from None
     if not isinstance(content, dict):

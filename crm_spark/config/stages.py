@@ -1,11 +1,12 @@
 """What each stage reads of the config. It gets nothing else, so its settings' hash says when to reuse its work."""
 
 import hashlib
+import io
 import json
-from pathlib import Path
 
 from crm_spark import __version__
 from crm_spark.errors import ConfigError
+from crm_spark.given_files import read_given
 from crm_spark.policy.kinds import KINDS
 
 from .gate import Gate, Measure
@@ -46,8 +47,11 @@ class Fitting(Stage):
     def of(cls, config: Config) -> "Fitting":
         policy, module = config.policy, config.policy.module
         try:
-            source = module and Path(module.file).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
+            source = (
+                module
+                and io.TextIOWrapper(io.BytesIO(read_given(module.file, "policy.module.file")), "utf-8-sig").read()
+            )
+        except UnicodeError as error:
             raise ConfigError(f"Cannot read policy.module.file: {error}") from None
         policy = policy.narrowed(PolicySettings, try_linear=policy.settled_try_linear(policy.try_linear))
         train = config.train.narrowed(Learning)

@@ -15,8 +15,8 @@ from crm_spark.findings import Finding
 
 from .canonical import key_columns, measured_columns
 from .roles import Log, logged_actions
-from .sources.readers import read_table
-from .table import normalised, wrong_type
+from .sources.readers import columns_of, read_table
+from .table import Table, normalised, wrong_type
 from .times import seconds_in
 from .timing import in_time, with_feedback
 from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
@@ -83,6 +83,17 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     log = replace(log, table=table)
     frame = table.frame.withColumns(log.actions.columns())
     return replace(log, frame=frame.withColumns(measured_columns(log) | key_columns(log)))
+
+
+def glance_at_log(spark: SparkSession, settings: Reading) -> bool:
+    """That its tables open, and have the columns that the config names. False if their formats do not list those."""
+    logs = settings.logs
+    if logs.action.items:
+        columns_of(spark, logs.action.items)
+    found = [columns_of(spark, source) for source in (logs, logs.feedback_table) if source]
+    if None not in found:
+        Table(spark.range(0), {name: name for names in found for name in names or ()}).require(_named_columns(settings))
+    return None not in found
 
 
 def _distribution_columns(logs: Roles) -> list[str]:

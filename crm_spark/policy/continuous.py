@@ -25,7 +25,7 @@ SPREAD_PRICE = 0.03
 BANDS_SHOWN = 8
 
 
-def _shapes(cells: int) -> Tensor:
+def curve_shapes(cells: int) -> Tensor:
     place = (torch.arange(cells, dtype=torch.float64) + 0.5) / cells
     bumps = [
         height * (-(((place - centre) * (count - 1)) ** 2)).exp()
@@ -40,7 +40,7 @@ class Curve:
     """Neighbouring cells share their outputs, so a row teaches it about the values near the logged one too."""
 
     def __init__(self, spec: Spec) -> None:
-        self._shapes = _shapes(len(spec.actions.ids))
+        self._shapes = curve_shapes(len(spec.actions.ids))
         self.tower = Tower("context", spec.inputs, spec.hidden, len(self._shapes) + 1, spec.embedding_size)
 
     def initial_weights(self, seed: int) -> Weights:
@@ -56,7 +56,7 @@ def _overlaps(lows: NDArray[np.float64], highs: NDArray[np.float64], edges: NDAr
     return torch.tensor((np.minimum(highs[:, None], edges[1:]) - np.maximum(lows[:, None], edges[:-1])).clip(0))
 
 
-def _smoothing(actions: Actions) -> Tensor:
+def smoothing_of(actions: Actions) -> Tensor:
     """From each cell to its neighbours. What would fall outside the range goes to those that are inside it."""
     edges = np.array(actions.edges) if actions.bandwidth else np.arange(len(actions.edges), dtype=float)
     centres, reach = (edges[1:] + edges[:-1]) / 2, actions.bandwidth or USUAL_REACH
@@ -71,7 +71,7 @@ class OnARange(OneOfMany):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._edges, self._smoothing = torch.tensor(spec.actions.edges, dtype=torch.float64), _smoothing(spec.actions)
+        self._edges, self._smoothing = torch.tensor(spec.actions.edges, dtype=torch.float64), smoothing_of(spec.actions)
         self._widths = self._edges.diff()
 
     def sharpened(self, outputs: Tensor, sharpness: float, batch: Batch | None = None) -> Tensor:

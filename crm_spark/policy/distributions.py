@@ -93,7 +93,7 @@ class OneOfMany(Distribution):
         super().__init__(spec)
         # Zero predicts the mean, and rewards that fill little of their range still need outputs of order one.
         self.gain = min(1.0, self._spread / (self._mean * (1 - self._mean)))
-        self._usual_logit = math.log(self._mean / (1 - self._mean))
+        self.usual_logit = math.log(self._mean / (1 - self._mean))
 
     def votes(self, outputs: Tensor, batch: Batch) -> Tensor:
         return functional.pad((self._scores(outputs, batch).softmax(2) + LEAST_VOTE).log(), (0, 1))
@@ -141,11 +141,11 @@ class OneOfMany(Distribution):
         return self._logit(self._at_logged(outputs, batch) * (batch.logged >= 0) + outputs[..., -1])
 
     def _logit(self, scores: Tensor) -> Tensor:
-        return scores * self.gain + self._usual_logit
+        return scores * self.gain + self.usual_logit
 
     def outputs_for(self, logits: Tensor, level: Tensor) -> Tensor:
         """Those of a reward model that gives the actions these logits, and any other action the `level`."""
-        return torch.cat([logits - level, level - self._usual_logit], dim=2) / self.gain
+        return torch.cat([logits - level, level - self.usual_logit], dim=2) / self.gain
 
     @staticmethod
     def _scores(outputs: Tensor, batch: Batch) -> Tensor:

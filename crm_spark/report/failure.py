@@ -21,11 +21,16 @@ def explain(error: Exception) -> tuple[str, dict[str, Any]]:
     if isinstance(error, InvalidDataError):
         findings = [finding.model_dump() for finding in error.findings]
         return str(error), {"rows": error.rows, "invalid_rows": error.invalid_rows, "findings": findings}
+    hint = "" if isinstance(error, CrmSparkError) else "\nSet CRM_SPARK_DEBUG=1 for the traceback."
+    return cause_of(error) + hint, {}
+
+
+def cause_of(error: Exception) -> str:
     if isinstance(error, CrmSparkError):
-        return without_credentials(str(error)), {}
+        return without_credentials(str(error))
     # Spark buries the reason under a JVM or worker traceback.
     text = str(error).strip()
     causes = CAUSE.findall(text)
     lines = dict.fromkeys([causes[0], causes[-1]] if causes else text.splitlines()[:1])
     summary = without_credentials(" ".join(line[:600] for line in lines))
-    return f"{type(error).__name__}: {summary}\nSet CRM_SPARK_DEBUG=1 for the traceback.", {}
+    return f"{type(error).__name__}: {summary}"

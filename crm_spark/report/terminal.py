@@ -14,7 +14,9 @@ from crm_spark.estimation.summary import PolicySummary
 from crm_spark.findings import Finding, Record
 from crm_spark.results import (
     AdvanceResult,
+    DoctorResult,
     EvaluateResult,
+    ExportResult,
     GateResult,
     MoveResult,
     ReadoutResult,
@@ -71,6 +73,32 @@ def show(console: Console, result: Record) -> None:
         say(console, f"{result.model_uri} is {result.policy}. Judge it with `crm-spark gate`.")
     if isinstance(result, ScoreResult):
         say(console, f"{' and '.join(result.model_uris)} decided on {result.rows:,} rows: {result.path}")
+    if isinstance(result, DoctorResult):
+        show_checks(console, result)
+    if isinstance(result, ExportResult):
+        show_export(console, result)
+
+
+def show_checks(console: Console, result: DoctorResult) -> None:
+    for finding in result.findings:
+        state = "ok" if finding.severity == "info" else finding.severity
+        say(console, f"{state} ({finding.check}): {finding}", COLOURS.get(finding.severity, ""))
+    ending = "Ready. `crm-spark validate` checks the rows themselves." if result.is_ready else "Not ready."
+    say(console, ending, "bold")
+
+
+def show_export(console: Console, result: ExportResult) -> None:
+    rows = [
+        [one.name, one.type, " × ".join(["rows", *(str(length or "any") for length in one.shape[1:])])]
+        for one in result.inputs
+    ]
+    print_table(console, "Inputs", ["Name", "Type", "Shape"], rows)
+    say(
+        console,
+        f"Send NaN for a missing number, and empty text for a missing category. Outputs: {', '.join(result.outputs)}.",
+    )
+    show_findings(console, result.findings)
+    say(console, f"{result.model_uri} is written to {result.path}.", "bold")
 
 
 def show_step(console: Console, result: AdvanceResult) -> None:

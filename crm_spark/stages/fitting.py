@@ -5,14 +5,24 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from safetensors import SafetensorError
 
-from crm_spark.cluster.session import barrier_obstacle, check_workers, is_local, task_slots
-from crm_spark.cluster.training import LostWorkerError, train_on_spark
+from crm_spark.cluster.session import is_local, setting, task_slots
+from crm_spark.cluster.training import train_on_spark
+from crm_spark.cluster.workers import (
+    LostWorkerError,
+    barrier_obstacle,
+    check_workers,
+    in_the_clear,
+    slots_short_of,
+    without_barriers,
+)
 from crm_spark.config.schema import Learning
 from crm_spark.config.stages import Fitting
-from crm_spark.errors import ConfigError
+from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.findings import Finding, info, warning
 from crm_spark.learning.base import Learner
 from crm_spark.learning.checkpoints import Checkpoints
 from crm_spark.learning.outcome import SweepOutcome
@@ -37,8 +47,21 @@ PERCENTILE_ROWS = 20_000
 LOTS = 1 << 24  # as many as single precision tells apart
 
 
+def lone_worker_notes(spark: SparkSession, workers: int | None, allow_unencrypted: bool) -> list[Finding]:
+    """Why training has one worker, where it might have had more."""
+    why, remedy = without_barriers(spark), "That costs only time. Several workers need a cluster of fixed size."
+    if why is None and workers is None:
+        why = in_the_clear(spark, allow_unencrypted)
+        remedy = "That costs only time. For several workers, set train.allow_unencrypted: true."
+    if why is None or workers == 1:
+        return []
+    return [(warning if workers else info)("one_worker", f"Training uses one worker: {why}.", remedy)]
+
+
 def worker_count(job: Job, settings: Learning, rows: int) -> int:
-    share = float(job.spark.conf.get(GPU_SHARE, None) or 1) if settings.device == "cuda" else 1
+    if without_barriers(job.spark):
+        return 1
+    share = float(setting(job.spark, GPU_SHARE) or 1) if settings.device == "cuda" else 1
     if share < 1 and settings.workers != 1:
         raise ConfigError(f"{GPU_SHARE} is {share:g}, but workers cannot share a GPU. Set it, or train.workers, to 1.")
     if settings.workers is not None:
@@ -136,11 +159,18 @@ def fit(
                 on_gpus,
             )
             break
-        except LostWorkerError:
+        except LostWorkerError as error:
             if (retries := retries + 1) > job.attempts.retries:
-                raise
+                raise LostWorkerError(
+                    f"Training lost a worker, and train.retries is used up. Check the executors' memory, and that they "
+                    f"reach each other on any port. Then run again, which goes on from the last checkpoint. {error}"
+                ) from error
             job.stage(f"A worker was lost: retry {retries} of {job.attempts.retries}")
-            check_workers(job.spark, workers, job.attempts.allow_unencrypted)
+            if (slots := slots_short_of(job.spark, workers)) is not None:
+                raise CrmSparkError(
+                    f"An executor was lost, which leaves {slots} task slots for {workers} workers. Run again once it "
+                    "is replaced, which goes on from the last checkpoint."
+                ) from error
     for name, outcome in zip(names, outcomes, strict=True) if key else ():
         job.output.write(name, outcome.to_bytes())
     return outcomes

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 import pandas as pd
@@ -16,9 +16,9 @@ from crm_spark.config import Config
 from crm_spark.config.logs import VW_DEFAULTS
 from crm_spark.config.schema import Attempts
 from crm_spark.config.stages import Reading
-from crm_spark.credentials import HIDDEN, secrets_in, without_credentials
+from crm_spark.credentials import without_credentials, without_secrets
 from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
-from crm_spark.findings import warning
+from crm_spark.findings import Finding, warning
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.checks.quarantine import quarantined
 from crm_spark.logs.checks.validation import Profile, validate_log
@@ -48,6 +48,12 @@ SQL_SETTINGS = {
     # Past the default of 100 columns, Spark stops compiling the aggregation.
     "spark.sql.codegen.maxFields": "400",
 }
+# Without these a result could be wrong, so a session that keeps other values is refused.
+NEEDED_SETTINGS = (
+    "spark.sql.session.timeZone",
+    "spark.sql.files.ignoreCorruptFiles",
+    "spark.sql.files.ignoreMissingFiles",
+)
 
 
 @dataclass
@@ -60,6 +66,7 @@ class Job:
     output: Output
     cleanup: ExitStack
     on_progress: Progress | None
+    notes: Sequence[Finding] = ()  # on the setting in which it runs
     _has_package: bool = False
 
     @cached_property
@@ -69,7 +76,7 @@ class Job:
         if logs.format in VW_DEFAULTS:
             self.require_package_on_executors()
         log = read_log(self.spark, self.reading, self.cleanup, self.data)
-        return quarantined(log, logs.quarantine, self.output.path("quarantine")) if logs.quarantine else log
+        return quarantined(log, logs.quarantine, self.output) if logs.quarantine else log
 
     @cached_property
     def store(self) -> "Store":
@@ -140,9 +147,9 @@ def open_job(
     """`alone` is for the commands that register or judge a version."""
     given, data = session_and_data(spark, data)
     output = Output(config.output)
-    if on_progress is not None:
-        on_progress("Starting Spark", None)
+    announce = on_progress or (lambda stage, share: None)
 
+    @cache
     def open_store() -> "Store":
         from crm_spark.tracking.store import Store
 
@@ -150,8 +157,12 @@ def open_job(
 
     with ExitStack() as cleanup:
         cleanup.enter_context(output.alone() if alone else nullcontext())
+        if alone:
+            announce("Checking MLflow", None)
+        notes = _recording_notes(open_store()) if alone else []
+        announce("Starting Spark", None)
         session = cleanup.enter_context(spark_session(config.name, config.spark, given))
-        cleanup.enter_context(sql_settings(session, SQL_SETTINGS))
+        cleanup.enter_context(sql_settings(session, SQL_SETTINGS, NEEDED_SETTINGS))
         job = Job(
             config.narrowed(Reading),
             config.train.narrowed(Attempts),
@@ -161,6 +172,7 @@ def open_job(
             output,
             cleanup,
             on_progress,
+            notes,
         )
         try:
             yield job
@@ -175,13 +187,16 @@ def open_job(
                 f"The SQL {rest.splitlines()[1].strip()!r} fails on some rows. Guard it with CASE or NULLIF. {reason}"
             ) from None
         except Exception as error:
-            # A source's own messages may repeat its options.
-            message = str(error)
-            for secret in secrets_in(config.model_dump()):
-                message = message.replace(secret, HIDDEN)
-            if message == str(error):
+            if (message := without_secrets(str(error), config.model_dump())) == str(error):
                 raise
             raise (type(error) if isinstance(error, CrmSparkError) else RuntimeError)(message) from None
+
+
+def _recording_notes(store: "Store") -> list[Finding]:
+    from crm_spark.tracking.access import artifact_notes, is_registered
+
+    is_registered(store)
+    return artifact_notes(store)
 
 
 def refusal(error: InvalidDataError) -> ValidateResult:

@@ -43,6 +43,8 @@ class Output(Folder):
         """Refuse a second job on a local folder. The system frees the lock if its holder dies."""
         try:
             lock = FileLock(self.local / ".lock", timeout=0).acquire() if self.local else nullcontext()
+        except NotImplementedError:  # a mounted object store has no locks
+            lock = nullcontext()
         except Timeout:
             raise CrmSparkError(
                 f"Another job is training or gating in {self.path('')}. Run again once it ends."

@@ -49,7 +49,7 @@ def record_decision(
     client, run_id, judgement = store.client, str(version.run_id), decision.judgement
     run = client.get_run(run_id)
     attempt = len({name for name in run.data.tags if name.startswith(ATTEMPT_TAG)} | {ATTEMPT_TAG + keys[0]})
-    client.set_model_version_tag(version.name, version.version, KEY_TAG, "unfinished")
+    store.tag(version, KEY_TAG, "unfinished")
     client.set_tag(run_id, ATTEMPT_TAG + keys[0], " ".join(sketch))
     stored = f"decisions/{keys[0]}.json"
     client.log_text(run_id, decision.model_dump_json(indent=2), stored)
@@ -71,7 +71,7 @@ def record_decision(
         "report": f"runs:/{run_id}/{REPORT}",
     }
     for name, value in tags.items():
-        client.set_model_version_tag(version.name, version.version, name, value)
+        store.tag(version, name, value)
     # The alias moves after these, so a challenger always has its decision on record.
     follow_verdict(store, version, judgement.verdict == "promote", tags["decision"])
-    client.set_model_version_tag(version.name, version.version, KEY_TAG, keys[1])
+    store.tag(version, KEY_TAG, keys[1])

@@ -42,10 +42,11 @@ class PolicyModel(PythonModel):
         # MLflow 3.1 also calls this while saving, before the model's code is on the path.
         if importlib.util.find_spec("{package}") is None:
             return
-        from {package} import ranking, serving, storage
+        from {package} import ranking, requests, serving, storage
 
         self.serving = serving
         self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
+        requests.take_over(self.policy.spec)
         outcome = json.loads(pathlib.Path(context.artifacts["training"]).read_bytes())["outcome"]
         worst, best = (outcome["high"], outcome["low"]) if outcome["is_loss"] else (outcome["low"], outcome["high"])
         folder = context.artifacts.get("reward_model")
@@ -139,7 +140,7 @@ def signature_of(policy: Policy) -> ModelSignature:
     names = dict.fromkeys([*policy.spec.columns, ELIGIBLE])
     inputs = Schema([ColSpec(AnyType(), name, required=name in policy.spec.columns) for name in names])
     parameters = ParamSchema([ParamSpec("seed", DataType.long, -1), ParamSpec("top_k", DataType.long, 0)])
-    return ModelSignature(inputs if policy.spec.columns else None, Schema(outputs), parameters)
+    return ModelSignature(inputs, Schema(outputs), parameters)
 
 
 def _requirements(policy: Policy) -> list[str]:

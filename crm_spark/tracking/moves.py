@@ -9,12 +9,16 @@ from mlflow.entities.model_registry import ModelVersion
 from crm_spark.errors import CrmSparkError
 from crm_spark.results import Move
 
+from .platforms import TAG_LENGTH
 from .registry import CHALLENGER, CHAMPION, holder, version_uri
 from .store import Store
 
 ROLLED_BACK_TAG = "rolled_back"
 PREVIOUS_TAG = "previous_champion"
+MOVE_TAG = "move_"
 REASON_LENGTH = 500
+# Left for the gate, the readouts and the users.
+OTHER_TAGS = 30
 
 
 def _user() -> str:
@@ -22,6 +26,17 @@ def _user() -> str:
         return os.environ.get("CRM_SPARK_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return f"uid {os.getuid()}"
+
+
+def _make_room(store: Store, version: ModelVersion) -> None:
+    """Where the registry limits a version's tags, its oldest moves become artifacts of its run."""
+    if store.most_tags is None:
+        return
+    tags = store.client.get_model_version(version.name, version.version).tags
+    moves = sorted((name for name in tags if name.startswith(MOVE_TAG)), reverse=True)
+    for name in moves[store.most_tags - OTHER_TAGS - 1 :]:
+        store.client.log_text(str(version.run_id), tags[name], f"moves/{name}.json")
+        store.client.delete_model_version_tag(version.name, version.version, name)
 
 
 def move_alias(
@@ -42,10 +57,11 @@ def move_alias(
     # MLflow has no compare-and-set, so this only narrows the time in which two moves can cross.
     if ((current := holder(store, alias)) and version_uri(current)) != was:
         raise CrmSparkError(f"Another job has just moved `{alias}`. Nothing was changed; run again.")
+    while len(record := move.model_dump_json()) > TAG_LENGTH and move.why:  # escapes lengthen it
+        move = move.model_copy(update={"why": move.why[:-10]})
     for version in filter(None, (before, after)):
-        store.client.set_model_version_tag(
-            version.name, version.version, f"move_{now:%Y%m%d_%H%M%S_%f}", move.model_dump_json()
-        )
+        _make_room(store, version)
+        store.tag(version, f"{MOVE_TAG}{now:%Y%m%d_%H%M%S_%f}", record)
     if after is None:
         store.client.delete_registered_model_alias(store.name, alias)
     else:

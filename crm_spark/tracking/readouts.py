@@ -60,4 +60,4 @@ def record_readout(
         (VERDICT_TAG, result.verdict),
     ]
     for name, value in tags:
-        store.client.set_model_version_tag(version.name, version.version, name, str(value))
+        store.tag(version, name, value)

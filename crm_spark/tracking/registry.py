@@ -10,21 +10,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
+from mlflow.entities import ViewType
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import PyFuncModel
 from mlflow.pyfunc import load_model as load_pyfunc
 
 from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.locations import ARROW_SCHEMES, Uri, for_mlflow
 from crm_spark.policy.storage import to_files
 
 from .model import Model, load_model, save_model
+from .platforms import guarded_files
 from .store import Store, unless_it_exists
 
 CHALLENGER, CHAMPION = "challenger", "champion"
 TRAINING_KEY_TAG = "training_key"
 REGISTRY_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>\d+|latest)|@(?P<alias>[\w-]+))")
 ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
+PAGE_SIZE = 1000
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,30 @@ def log_model(store: Store, run_id: str, model: Model) -> None:
         store.client.log_artifacts(run_id, str(Path(scratch) / "model"), "model")
 
 
+def versions_of(store: Store, name: str) -> list[ModelVersion]:
+    """Those that are ready, the earliest first. Unity Catalog searches by name alone, and lists no tags."""
+    # The filter has no escapes.
+    pattern = re.sub(r"""['"\\]""", "_", name)
+    found: list[ModelVersion] = []
+    token = None
+    while True:
+        wanted = f"name {'=' if pattern == name else 'LIKE'} '{pattern}'"
+        found += (page := store.client.search_model_versions(wanted, PAGE_SIZE, page_token=token))
+        if not (token := page.token):
+            ready = [version for version in found if version.name == name and version.status == "READY"]
+            return sorted(ready, key=lambda version: int(version.version))
+
+
 def versions_with(store: Store, key: str) -> list[ModelVersion]:
     """Those trained under this key, the earliest first."""
-    found = store.client.search_model_versions(f"tags.{TRAINING_KEY_TAG} = '{key}'")
-    return sorted(
-        (version for version in found if version.name == store.name), key=lambda version: int(version.version)
+    trained = store.client.search_runs([store.experiment_id()], f"tags.{TRAINING_KEY_TAG} = '{key}'", ViewType.ALL)
+    runs = {run.info.run_id for run in trained}
+    likely = (
+        find_version(store, version_uri(version))
+        for version in versions_of(store, store.name)
+        if version.run_id in runs or (isinstance(version.tags, dict) and version.tags.get(TRAINING_KEY_TAG) == key)
     )
+    return [version for version in likely if version and version.tags.get(TRAINING_KEY_TAG) == key]
 
 
 def register(store: Store, run_id: str, model: Model, key: str) -> str | None:
@@ -81,8 +103,8 @@ def find_version(store: Store, uri: str) -> ModelVersion | None:
         if named["alias"]:
             return store.client.get_model_version_by_alias(named["name"], named["alias"])
         if named["version"] == "latest":
-            versions = store.client.get_registered_model(named["name"]).latest_versions or []
-            return max(versions, key=lambda version: int(version.version), default=None)
+            versions = versions_of(store, store.client.get_registered_model(named["name"]).name)
+            return find_version(store, version_uri(versions[-1])) if versions else None
         return store.client.get_model_version(named["name"], named["version"])
     except MlflowException as error:
         if error.error_code in ABSENT:
@@ -90,26 +112,32 @@ def find_version(store: Store, uri: str) -> ModelVersion | None:
         raise
 
 
+def _fetch(store: Store, version: ModelVersion, folder: str) -> str:
+    if files := guarded_files(version_uri(version), store.registry_uri):
+        return str(files.download_artifacts("", folder))
+    source = store.client.get_model_version_download_uri(version.name, version.version)
+    return str(download_artifacts(source, dst_path=folder, tracking_uri=store.tracking_uri))
+
+
 def pin(store: Store, uri: str) -> Pinned:
     """Load a registered version, or a model at any other MLflow URI or path."""
-    version, source = None, uri
-    if uri.startswith("models:"):
-        version = find_version(store, uri)
-        if version is None:
-            raise ConfigError(f"The registry has no {uri}. Check the name, and mlflow.tracking_uri.")
-        uri, source = version_uri(version), store.client.get_model_version_download_uri(version.name, version.version)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri)
-        return Pinned(uri, load_model(Path(folder)), version)
+        if not uri.startswith("models:"):
+            source = for_mlflow(uri) if (parsed := Uri.parse(uri)) and parsed.scheme in ARROW_SCHEMES else uri
+            folder = download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri)
+            return Pinned(uri, load_model(Path(folder)))
+        if (version := find_version(store, uri)) is None:
+            raise ConfigError(f"The registry has no {uri}. Check the name, and mlflow.tracking_uri.")
+        return Pinned(version_uri(version), load_model(Path(_fetch(store, version, scratch))), version)
 
 
 def load_as_a_user(store: Store, version: ModelVersion) -> PyFuncModel:
     """With the model's own code."""
-    source, search_path = store.client.get_model_version_download_uri(version.name, version.version), list(sys.path)
+    search_path = list(sys.path)
     # Kept, because Python remembers where the model's code lies, and a model may import more of it at any call.
     atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
     try:
-        return load_pyfunc(download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri), True)
+        return load_pyfunc(_fetch(store, version, scratch), True)
     finally:
         sys.path[:] = search_path
 

@@ -32,15 +32,10 @@ def log_validation(store: Store, source: str, result: ValidateResult) -> None:
 def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[tuple[int, float]]) -> str:
     tags = {"mlflow.parentRunId": parent_id, STEP_TAG: "sweep", "selected": str(run.selected).lower()}
     tags |= {key: text for key, text in (("discarded", run.discarded), ("warning", run.warning)) if text}
-    run_id = store.start_run(run.label, tags)
     estimates = {name: value for name, value in run if isinstance(value, Estimate)}
     figures = run.model_dump(include={"ess", "ess_train", "kept_epoch", "score"})
-    status = "FAILED"
-    try:
+    with store.run(run.label, tags, "FAILED" if run.failed else "FINISHED") as run_id:
         store.log(run_id, run.model_dump(include=SWEEP_PARAMS), metrics_of(estimates) | figures, curve)
-        status = "FAILED" if run.failed else "FINISHED"
-    finally:
-        store.end_run(run_id, status)
     return run_id
 
 

@@ -10,17 +10,21 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.tracking._model_registry.utils import _resolve_registry_uri
 from sqlalchemy import URL, make_url
 
 from crm_spark.config import Config
 from crm_spark.credentials import without_credentials
-from crm_spark.errors import ConfigError
-from crm_spark.folder import local_path
+from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.locations import for_mlflow, local_path
+
+from .platforms import MOST_TAGS, TAG_LENGTH, UNITY_CATALOG, WORKSPACE, experiment_name, registered_name
+from .reach import DATABASES, require_answer, scheme_of
 
 STEP_TAG = "crm_spark_step"
 OUTPUT_TAG = "crm_spark_output"
@@ -33,11 +37,6 @@ def unless_it_exists() -> Iterator[None]:
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
-
-
-def _as_location(path: Path) -> str:
-    """MLflow would read a ?, # or % in a plain path as it does in a URI."""
-    return path.as_uri() if set("?#%") & set(str(path)) else str(path)
 
 
 def sqlite_in(folder: Path | None) -> str:
@@ -60,23 +59,26 @@ class Store:
     experiment: str
     artifact_root: str | None
     output_key: str  # one job at a time uses an `output`, so its unfinished runs are a dead job's
+    registry_uri: str = ""
+    most_tags: int | None = None  # on a version
 
     @classmethod
     def open(cls, config: Config) -> "Store":
         uri = config.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         folder = local_path(config.output)
         uri = uri or sqlite_in(folder)
-        # A database holds no files, and MLflow's default would put them in whatever folder the job started in.
-        is_database = urlsplit(uri).scheme.partition("+")[0] in ("sqlite", "postgresql", "mysql", "mssql")
-        artifacts = (
-            f"{config.output.rstrip('/')}/mlartifacts" if folder is None else _as_location(folder / "mlartifacts")
-        )
         registry = config.mlflow.registry_uri or os.environ.get("MLFLOW_REGISTRY_URI")
-        client = MlflowClient(uri, registry or (None if uri.startswith("databricks") else uri))
+        registry = registry or (str(_resolve_registry_uri(None, uri)) if scheme_of(uri) == WORKSPACE else uri)
+        name, experiment = registered_name(config.name, registry), config.mlflow.experiment or config.name
+        experiment = experiment_name(experiment, uri)
+        # A database holds no files, and MLflow's default would put them in whatever folder the job started in.
+        artifacts = f"{for_mlflow(config.output).rstrip('/')}/mlartifacts" if scheme_of(uri) in DATABASES else None
+        for address, setting in {registry: "mlflow.registry_uri", uri: "mlflow.tracking_uri"}.items():
+            require_answer(address, setting)
         place = without_credentials(config.output).rstrip("/") if folder is None else str(folder)
         key = hashlib.sha256(place.encode()).hexdigest()[:16]
-        experiment = config.mlflow.experiment or config.name
-        return cls(client, uri, config.name, experiment, artifacts if is_database else None, key)
+        most_tags = MOST_TAGS if scheme_of(registry) == UNITY_CATALOG else None
+        return cls(MlflowClient(uri, registry), uri, name, experiment, artifacts, key, registry, most_tags)
 
     @property
     def public_uri(self) -> str:
@@ -115,10 +117,14 @@ class Store:
         try:
             yield run_id
         except BaseException:
-            with suppress(MlflowException):
+            with suppress(MlflowException, CrmSparkError):
+                require_answer(self.tracking_uri, "mlflow.tracking_uri")
                 self.end_run(run_id, "FAILED")
             raise
         self.end_run(run_id, status)
+
+    def tag(self, version: ModelVersion, name: str, value: object) -> None:
+        self.client.set_model_version_tag(version.name, version.version, name, str(value)[:TAG_LENGTH])
 
     def read(self, run_id: str, artifact: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:

@@ -53,4 +53,4 @@ class TrialRecord:
 
 def mark_retired(store: Store, uri: str, why: str) -> None:
     if version := find_version(store, uri):
-        store.client.set_model_version_tag(version.name, version.version, RETIRED_TAG, why[:500])
+        store.tag(version, RETIRED_TAG, why[:500])

@@ -7,7 +7,8 @@ from pytest import approx
 
 from crm_spark import ConfigError
 from crm_spark.cluster.aggregation import Subject, aggregate
-from crm_spark.cluster.session import check_workers, sql_settings
+from crm_spark.cluster.session import sql_settings
+from crm_spark.cluster.workers import check_workers
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Comparison, Control, Plan
 from crm_spark.estimation.rows import Rows

@@ -117,6 +117,6 @@ def test_a_scheme_is_never_taken_for_a_local_folder(spark, configure, tmp_path, 
     monkeypatch.chdir(tmp_path)
     config = configure(worlds.bits(20))
     validate(load_config(config, {"output": f"file:{tmp_path}/out"}), spark)
-    with pytest.raises(ConfigError, match="Cannot use `output`"):
+    with pytest.raises(ConfigError, match="only on Databricks"):
         validate(load_config(config, {"output": "dbfs:/out"}), spark)
     assert ([path.name for path in tmp_path.iterdir()], (tmp_path / "out/validate.json").exists()) == (["out"], True)

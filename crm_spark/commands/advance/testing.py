@@ -79,7 +79,7 @@ def _read(
         return len(days), None
     readout = read_test(test, of_test)
     if readout.verdict == "wait":
-        job.store.client.set_model_version_tag(challenger.name, challenger.version, LAST_DAY_TAG, str(days[-1]))
+        job.store.tag(challenger, LAST_DAY_TAG, str(days[-1]))
     return len(days), readout
 
 

@@ -38,7 +38,7 @@ def gate(
     """Judge `gate.model`, or else the last that `train` or `register` gave. Invalid data is a rejection."""
     config = load_config(config)
     with open_job(config, spark, data, on_progress, alone=True) as job:
-        uri, settings = config.gate.model or job.output.last_model(config.name), Gating.of(config)
+        uri, settings = config.gate.model or job.output.last_model(job.store.name), Gating.of(config)
         try:
             return gate_job(job, settings, uri)
         except InvalidDataError as error:

@@ -12,7 +12,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from crm_spark.cluster.session import spark_session, sql_settings
+from crm_spark.cluster.session import cached, spark_session, sql_settings
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
@@ -21,7 +21,7 @@ from crm_spark.logs.sources.vowpal.syntax import format_in
 from crm_spark.logs.survey import survey_columns, survey_sample
 from crm_spark.logs.table import Table, normalised
 from crm_spark.results import InitResult
-from crm_spark.stages.job import SQL_SETTINGS, Data, Progress, session_and_data
+from crm_spark.stages.job import NEEDED_SETTINGS, SQL_SETTINGS, Data, Progress, session_and_data
 
 from .drafting import Drafter
 from .guessing import Guesser, vw_lines
@@ -67,7 +67,11 @@ def init(
     source = Source.model_validate(given)
     if on_progress is not None:
         on_progress("Looking at the table", None)
-    with spark_session("init", {}, spark) as session, sql_settings(session, SQL_SETTINGS), ExitStack() as cleanup:
+    with (
+        spark_session("init", {}, spark) as session,
+        sql_settings(session, SQL_SETTINGS, NEEDED_SETTINGS),
+        ExitStack() as cleanup,
+    ):
         kind = None if is_table or not path else format_of(session, source)
         if kind in (*VW_DEFAULTS, "json") and not format and (shown := _vw_format_of(session, source)):
             kind, source = shown, source.model_copy(update={"format": shown})
@@ -75,8 +79,7 @@ def init(
         table.require(
             {name: f"--{key}" for key, name in (("reward", reward), ("loss", loss), ("action", action)) if name}
         )
-        sample = survey_sample(table).persist()
-        cleanup.callback(sample.unpersist)
+        sample = cached(survey_sample(table), cleanup)
         table = replace(
             table, disputed={}, aliases={n: a for n, a in table.aliases.items() if normalised(n) not in table.disputed}
         )

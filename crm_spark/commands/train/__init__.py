@@ -21,7 +21,7 @@ from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.report.plots import sweep_plot
 from crm_spark.results import SplitRule, Training, TrainResult
 from crm_spark.stages.balancing import as_declared
-from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, untrained_policy, worker_count
+from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, lone_worker_notes, untrained_policy, worker_count
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.measure import require_inputs
 from crm_spark.stages.studying import require_room
@@ -34,7 +34,7 @@ from .choosing import Choice, at_confidence, choose
 from .refitting import Refitted, refit
 
 # The other notes are about the log, which is checked afresh when a training is reused.
-OWN_NOTES = ("sweep_edge", "resumed")
+OWN_NOTES = ("sweep_edge", "resumed", "one_worker")
 
 
 def train(
@@ -81,7 +81,7 @@ class Trainer:
         run_id, uri, training = earlier or self._afresh(job, log, profile, rule, sizes, start, key)
         job.output.remove(CHECKPOINTS)
         sweep = tuple(at_confidence(run, self.confidence, sizes) for run in training.sweep)
-        notes = (*profile.findings, *(note for note in training.notes if note.check in OWN_NOTES))
+        notes = (*profile.findings, *job.notes, *(note for note in training.notes if note.check in OWN_NOTES))
         stated: dict[str, Any] = dict(
             training.model_copy(update={"sweep": sweep, "notes": notes}), row_counts=profile.counts
         )
@@ -128,7 +128,12 @@ class Trainer:
             sweep=choice.runs,
             is_refitted=again is not None,
             memory=memory,
-            notes=(*profile.findings, *choice.notes, *_resumption(outcomes[0])),
+            notes=(
+                *profile.findings,
+                *choice.notes,
+                *_resumption(outcomes[0]),
+                *lone_worker_notes(job.spark, settings.train.workers, job.attempts.allow_unencrypted),
+            ),
         )
         parameters: dict[str, object] = {"workers": workers}
         for learner, outcome in zip(learners.values(), outcomes, strict=True):

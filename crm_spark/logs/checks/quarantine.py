@@ -7,13 +7,14 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from crm_spark import limits
+from crm_spark.cluster.paths import for_spark, under
 from crm_spark.config.logs import Quarantine
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.outliers import stands_out
 from crm_spark.findings import Finding, invalid, warning
+from crm_spark.folder import Folder
 from crm_spark.logs.roles import Log
-from crm_spark.logs.sources.readers import for_spark
 from crm_spark.logs.table import READER_COLUMNS, with_columns
 from crm_spark.logs.values import outside, parse_number
 
@@ -24,8 +25,10 @@ from .scan import RowCheck, any_error, scan
 REASONS = "crm_reasons"
 
 
-def quarantined(log: Log, settings: Quarantine, default_path: str) -> Log:
+def quarantined(log: Log, settings: Quarantine, output: Folder) -> Log:
     """The log without its bad rows. They replace the table at the quarantine's path, so it never holds stale ones."""
+    spark, path = log.frame.sparkSession, settings.path or output.path("quarantine")
+    destination = for_spark(spark, path) if settings.path else under(spark, output, "quarantine")
     features, widths = input_checks(log, list(log.settings.features))
     checks, frame = [*log_checks(log), *features], log.frame
     if log.settings.id:
@@ -40,8 +43,8 @@ def quarantined(log: Log, settings: Quarantine, default_path: str) -> Log:
         full = invalid("quarantine_full", message, remedy, found.invalid_rows)
         raise InvalidDataError([full, *found.findings, *log.table.notes], found.rows, found.invalid_rows)
 
-    path, is_bad = settings.path or default_path, any_error(found.errors)
-    _write(log, frame.where(is_bad), found.errors, for_spark(frame.sparkSession, path))
+    is_bad = any_error(found.errors)
+    _write(log, frame.where(is_bad), found.errors, destination)
     if not found.errors:
         return log
     message = f"{found.invalid_rows:,} of {found.rows:,} rows were set aside in {without_credentials(path)}."

@@ -11,6 +11,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
 from crm_spark import limits
+from crm_spark.cluster.session import cached
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import invalid, warning
 from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised, quoted
@@ -38,8 +39,7 @@ def read_cells(
     spark: SparkSession, paths: list[str], options: Mapping[str, str], kind: str, positions: bool, cleanup: ExitStack
 ) -> tuple[DataFrame, str]:
     """Every cell as text, and the separator. Spark binds columns by position, so other headers are read apart."""
-    options = {key.lower(): value for key, value in (OPTIONS | dict(options)).items()}
-    options["sep"] = options.get("sep") or options.get("delimiter") or _separator(spark, paths, options, kind)
+    options = _settled(spark, paths, options, kind)
     frames = _read_listed(spark, paths, options, positions)
     names = [{normalised(name) for name in frame.columns} for frame in frames]
     if uneven := set.union(*names) - set.intersection(*names):
@@ -54,9 +54,19 @@ def read_cells(
     spelling = {normalised(name): name.strip() for name in frames[0].columns}
     frames = [frame.toDF(*(spelling[normalised(name)] for name in frame.columns)) for frame in frames]
     # Parsed once, and with every column: Spark notices a short or long row only when none is pruned.
-    cells = reduce(DataFrame.unionByName, frames).persist()
-    cleanup.callback(cells.unpersist)
-    return cells, options["sep"]
+    return cached(reduce(DataFrame.unionByName, frames), cleanup, whole_rows=True), options["sep"]
+
+
+def header_of(spark: SparkSession, paths: list[str], options: Mapping[str, str], kind: str) -> list[str]:
+    """Of the first file, without reading further."""
+    options = _settled(spark, paths, options, kind)
+    _check_header(names := spark.read.options(**options).csv(paths).columns, options["sep"])
+    return [name.strip() for name in names]
+
+
+def _settled(spark: SparkSession, paths: list[str], options: Mapping[str, str], kind: str) -> dict[str, str]:
+    options = {key.lower(): value for key, value in (OPTIONS | dict(options)).items()}
+    return options | {"sep": options.get("sep") or options.get("delimiter") or _separator(spark, paths, options, kind)}
 
 
 def _separator(spark: SparkSession, paths: list[str], options: Mapping[str, str], kind: str) -> str:

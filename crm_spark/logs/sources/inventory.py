@@ -12,12 +12,12 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import orc
-from pyarrow.fs import FileSystem
 from pyspark.sql import DataFrameReader, SparkSession
 
 from crm_spark.credentials import without_credentials
-from crm_spark.errors import InvalidDataError
+from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.findings import Finding, invalid, warning
+from crm_spark.locations import opened
 
 from ..table import normalised
 
@@ -119,15 +119,15 @@ def _hidden(paths: Sequence[str]) -> Iterator[Finding]:
 
 def stored_schemas(files: Collection[str], kind: str) -> dict[str, pa.Schema]:
     """From their footers. One that cannot be read here is left out: Spark reports it, if it needs that file."""
-    store = cache(FileSystem.from_uri)
+    store = cache(opened)
 
     def schema(uri: str) -> pa.Schema | None:
-        root, path = re.findall(r"^(file:/|\w+://[^/]+/)/*(.*)", re.sub(r"^s3[an]:", "s3:", uri))[0]
+        root, path = re.findall(r"^(file:/|\w+://[^/]+/)/*(.*)", uri)[0]
         try:
             system, base = store("file:///" if root == "file:/" else root)
             with system.open_input_file(f"{base.rstrip('/')}/{unquote(path)}") as file:
                 return FOOTERS[kind](file)
-        except (OSError, pa.ArrowException):
+        except (OSError, ConfigError, pa.ArrowException):
             return None
 
     known = [file for file in files if kind in FOOTERS and re.match(r"file:/|\w+://[^/]+/", file)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +13,13 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, MapType, StructField, UserDefinedType
 
-from crm_spark.cluster.session import is_local
+from crm_spark.cluster.paths import for_spark
+from crm_spark.cluster.session import cached
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
 from crm_spark.findings import info, invalid
+from crm_spark.locations import Uri
 from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised
 from crm_spark.logs.values import is_number
 
@@ -44,7 +46,7 @@ def read_table(
     keys: Collection[str] = (),
 ) -> Table:
     """In a text file, `ids` keep their spelling, and so do `keys` where two spellings would become one number."""
-    options = {key: str(value).lower() if isinstance(value, bool) else value for key, value in source.options.items()}
+    options = _as_text(source.options)
     try:
         if isinstance(data, pd.DataFrame):
             table = Table(from_pandas(spark, data, positions, cleanup), {}, decimal=source.decimal)
@@ -89,6 +91,27 @@ def read_table(
     )
 
 
+def _as_text(options: Mapping[str, str | bool]) -> dict[str, str]:
+    return {key: str(value).lower() if isinstance(value, bool) else value for key, value in options.items()}
+
+
+def columns_of(spark: SparkSession, source: Source) -> list[str] | None:
+    """In seconds, however large the source is. None for a format whose columns only a scan can tell."""
+    options = _as_text(source.options)
+    try:
+        if source.table:
+            return spark.read.options(**options).table(source.table).columns
+        paths, kind = located(spark, source), format_of(spark, source)
+        if kind in ("csv", "tsv"):
+            return delimited.header_of(spark, paths, options, kind)
+        if kind == "json" or kind in VW_DEFAULTS:
+            spark.read.options(**options).text(paths).take(1)
+            return None
+        return spark.read.format(kind).options(**options).load(paths[0] if len(paths) == 1 else paths or None).columns
+    except AnalysisException as error:
+        raise _unreadable(source, error) from None
+
+
 def _read_paths(
     spark: SparkSession,
     source: Source,
@@ -125,8 +148,7 @@ def _read_paths(
             message = "Only Spark can open these files, so their columns and types were not compared with each other."
             notes.append(info("files_not_compared", message, "A column that one of them lacks is read as null there."))
         if kind == "json":  # Spark will not count malformed lines without the whole row in hand
-            frame = frame.persist()
-            cleanup.callback(frame.unpersist)
+            frame = cached(frame, cleanup, whole_rows=True)
         is_merged = {key.lower(): value for key, value in options.items()}.get("mergeschema") == "true"
         disputed = {
             name: one for name, one in disagreements(schemas).items() if not (is_merged and one.check == "file_columns")
@@ -160,18 +182,10 @@ def _filtered(table: Table, where: str, ids: Collection[str]) -> Table:
     return table.filtered("filtered", delimited.retyped(frame, table.mostly_numbers, table.decimal, ids))
 
 
-def for_spark(spark: SparkSession, path: str) -> str:
-    """A local JVM keeps the working directory that it started in, wherever Python has gone since."""
-    return (
-        str(Path(path).expanduser().absolute())
-        if is_local(spark) and not re.match(r"[a-zA-Z][\w+.-]+:/", path)
-        else path
-    )
-
-
 def located(spark: SparkSession, source: Source) -> list[str]:
     """A path that names a local file or folder as it stands is no glob, even if it holds [ or ?."""
-    paths = [for_spark(spark, path) for path in source.path or ()]
+    is_stored = (source.format or "parquet").lower() in (*FILE_FORMATS, *VW_DEFAULTS, "delta")
+    paths = [for_spark(spark, path) if is_stored or not Uri.parse(path) else path for path in source.path or ()]
     return [without_globs(path) if Path(path).is_absolute() and Path(path).exists() else path for path in paths]
 
 

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from crm_spark import limits
+from crm_spark.cluster.session import cached
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.table import FILE, LINE, MALFORMED, POSITION
@@ -69,18 +70,15 @@ def read_events(
     text = F.substring(F.col("value").cast("binary"), 1, 4 * limits.LINE_CHARACTERS + 4)
     lines = spark.read.options(**options).text(paths).select("_metadata.file_path", "_metadata.file_block_start", text)
     # Kept on disk, since parsing is slow and every step reads the rows several times.
-    parsed = lines.mapInArrow(inside, from_arrow_schema(schema)).persist()
-    cleanup.callback(parsed.unpersist)
+    parsed = cached(lines.mapInArrow(inside, from_arrow_schema(schema)), cleanup)
     edges = parsed.where(F.col("edge").isNotNull()).select("file", "block", "edge")
     before = F.sum("edge.lines").over(Window.partitionBy("file").orderBy("block")) - F.col("edge.lines")
-    offsets = edges.select("file", "block", before.alias("before")).persist()
-    cleanup.callback(offsets.unpersist)
+    offsets = cached(edges.select("file", "block", before.alias("before")), cleanup)
     events = parsed.where(F.col("edge").isNull()).join(F.broadcast(offsets), ["file", "block"])
     events = events.withColumn("line", F.col("line") + F.col("before")).select(*schema.names)
     if kind in OF_SEVERAL_LINES:
         in_order = edges.repartition("file").sortWithinPartitions("file", "block")
-        joined = in_order.mapInArrow(across, from_arrow_schema(schema)).persist()
-        cleanup.callback(joined.unpersist)
+        joined = cached(in_order.mapInArrow(across, from_arrow_schema(schema)), cleanup)
         events = events.unionByName(joined)
 
     notes = _skipped(events, kind)

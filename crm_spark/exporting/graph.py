@@ -1,0 +1,157 @@
+"""Writing an ONNX graph as arithmetic."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from crm_spark.errors import ConfigError
+
+OPSETS = {"": 17, "ai.onnx.ml": 2}
+IR_VERSION = 8
+TYPES = {"double": TensorProto.DOUBLE, "float": TensorProto.FLOAT, "int64": TensorProto.INT64}
+TYPES |= {"string": TensorProto.STRING, "bool": TensorProto.BOOL}
+MOST_BYTES = 2_000_000_000  # protobuf's limit
+
+
+class NotExportableError(ConfigError):
+    def __init__(self, what: str, remedy: str = "") -> None:
+        super().__init__(f"ONNX cannot hold {what}. {remedy}{' Or s' if remedy else 'S'}erve the MLflow model itself.")
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor. Beside it, a Python float is a double, and an int is an int64."""
+
+    graph: "Graph"
+    name: str
+
+    def then(self, operator: str, *others: Any, **attributes: Any) -> "Value":
+        return self.graph.node(operator, self, *others, **attributes)
+
+    def __add__(self, other: Any) -> "Value":
+        return self.then("Add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.then("Sub", other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.graph.node("Sub", other, self)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.then("Mul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.then("Div", other)
+
+    def __matmul__(self, other: Any) -> "Value":
+        return self.then("MatMul", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self.then("Greater", other)
+
+    def __lt__(self, other: Any) -> "Value":
+        return self.then("Less", other)
+
+    def __and__(self, other: "Value") -> "Value":
+        return self.then("And", other)
+
+    def __or__(self, other: "Value") -> "Value":
+        return self.then("Or", other)
+
+    def __invert__(self) -> "Value":
+        return self.then("Not")
+
+    def to(self, kind: str) -> "Value":
+        return self.then("Cast", to=TYPES[kind])
+
+    def single(self) -> "Value":
+        """Rounded as the encoder rounds it, since a sharp policy would magnify the difference."""
+        return self.to("float").to("double")
+
+    def choose(self, if_so: Any, if_not: Any) -> "Value":
+        return self.then("Where", if_so, if_not)
+
+    def clip(self, low: float, high: float) -> "Value":
+        return self.then("Max", float(low)).then("Min", float(high))
+
+    def widened(self, axis: int = -1) -> "Value":
+        return self.then("Unsqueeze", [axis])
+
+    def shaped(self, *lengths: "int | Value") -> "Value":
+        return self.then("Reshape", self.graph.joined([[n] if isinstance(n, int) else n for n in lengths]), allowzero=1)
+
+    def length(self, axis: int) -> "Value":
+        return self.then("Shape").then("Gather", [axis])
+
+    def total(self, axis: int, keep: bool = True) -> "Value":
+        return self.then("ReduceSum", [axis], keepdims=int(keep))
+
+    def any(self, axis: int) -> "Value":
+        return self.to("double").total(axis) > 0.0
+
+    def part(self, start: int, end: int = 2**62) -> "Value":
+        """Of the last axis."""
+        return self.then("Slice", [start], [end], [-1])
+
+    def look_up(self, positions: Mapping[str, int], otherwise: int) -> "Value":
+        keys = {"keys_strings": list(positions), "values_int64s": list(positions.values())}
+        return self.then("LabelEncoder", domain="ai.onnx.ml", default_int64=otherwise, **keys)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._proto, self._numbers, self._bytes = onnx.GraphProto(name="policy"), count(), 0
+
+    def _new(self) -> Value:
+        return Value(self, f"crm:{next(self._numbers)}")
+
+    def input(self, name: str, kind: str, shape: Sequence[int | str]) -> Value:
+        if name in (one.name for one in self._proto.input):
+            raise NotExportableError(f"two inputs named {name!r}", "Rename one of the columns.")
+        self._proto.input.append(helper.make_tensor_value_info(name, TYPES[kind], shape))
+        return Value(self, name)
+
+    def output(self, name: str, value: Value, kind: str, shape: Sequence[int | str]) -> None:
+        if name in (one.name for one in self._proto.input):
+            raise NotExportableError(f"a column named {name!r}, like one of its outputs", "Rename the column.")
+        self._proto.node.append(helper.make_node("Identity", [value.name], [name]))
+        self._proto.output.append(helper.make_tensor_value_info(name, TYPES[kind], shape))
+
+    def constant(self, content: Any) -> Value:
+        """Single precision is stored as it is, and read as double."""
+        if isinstance(content, Value):
+            return content
+        array = np.asarray(content)
+        return self._stored(array).to("double") if array.dtype == np.float32 else self._stored(array)
+
+    def rows_of(self, table: NDArray[Any], places: Value) -> Value:
+        found = self._stored(table).then("Gather", places)
+        return found.to("double") if table.dtype == np.float32 else found
+
+    def _stored(self, array: NDArray[Any]) -> Value:
+        self._bytes += array.nbytes
+        if self._bytes > MOST_BYTES:
+            raise NotExportableError("over 2 GB of weights", "Lower policy.embedding_size.")
+        array = array.astype(np.int64) if array.dtype.kind in "iu" else array
+        self._proto.initializer.append(numpy_helper.from_array(array, (value := self._new()).name))
+        return value
+
+    def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
+        names = [self.constant(one).name for one in inputs]
+        self._proto.node.append(helper.make_node(operator, names, [(value := self._new()).name], **attributes))
+        return value
+
+    def joined(self, parts: Sequence[Any]) -> Value:
+        return self.node("Concat", *parts, axis=-1)
+
+    def to_bytes(self, metadata: Mapping[str, str]) -> bytes:
+        opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items()]
+        model = helper.make_model(self._proto, opset_imports=opsets, ir_version=IR_VERSION, producer_name="crm_spark")
+        helper.set_model_props(model, dict(metadata))
+        return bytes(model.SerializeToString())
