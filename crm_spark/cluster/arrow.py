@@ -22,7 +22,7 @@ SLICE_NUMBERS = 1 << 22
 # Connect refuses a plan of over 128 MB, and is sent it again for every query.
 MOST_BYTES_IN_A_PLAN = 1 << 20
 
-Work = Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]]
+Work = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 _sent: "WeakKeyDictionary[SparkSession, set[str]]" = WeakKeyDictionary()
 
 
@@ -55,7 +55,7 @@ def map_in_arrow(frame: DataFrame, work: Work, schema: StructType | str, barrier
             spark.addArtifact(str(path), file=True)
         sent.add(name)
 
-    def fetched(batches: Iterable[pa.RecordBatch]) -> Iterable[pa.RecordBatch]:
+    def fetched(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from pyspark import SparkFiles
 
         loaded: Work = cloudpickle.loads(Path(SparkFiles.get(name)).read_bytes())

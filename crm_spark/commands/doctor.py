@@ -72,7 +72,8 @@ def doctor(
     if output or config.mlflow.tracking_uri:
         _check_mlflow(visit)
     is_ours = starts_java(config.spark) and not (spark or SparkSession.getActiveSession())
-    if not is_ours or visit.check("java", java_version, "Java {} is installed.".format):
+    java = visit.check("java", java_version, lambda found: f"Java {found} is installed.") if is_ours else None
+    if java or not is_ours:
         with ExitStack() as cleanup:
             start = partial(_session, config, spark, cleanup)
             if session := visit.check("spark", start, lambda found: f"Spark {found.version} is running."):

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from importlib.util import find_spec
+from pathlib import Path
 
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.errors import ConfigError
@@ -55,7 +56,7 @@ def export(
 def _destination(path: str) -> tuple[Folder, str]:
     uri = Uri.parse(path)
     parent, name = posixpath.split(uri.path if uri else path)
-    if not name or os.path.isdir(path):
+    if not name or Path(path).is_dir():
         raise ConfigError(f"-o must name a file, such as policy.onnx, but {path!r} is a folder.")
     return Folder(f"{uri.root}{parent}{uri.options}" if uri else parent or ".", "-o's place"), name
 

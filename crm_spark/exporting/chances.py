@@ -52,7 +52,8 @@ def _on_a_range(policy: Policy, outputs: Outputs, allowed: Value | None) -> Valu
         )
         scores = (rewards - best) / (gain * SPREAD_PRICE)
     widths, smoothing = np.diff(spec.actions.edges), smoothing_of(spec.actions).numpy() * (1 - spec.exploration)
-    return _softmax(scores, None) @ smoothing + spec.exploration * widths / widths.sum()
+    floor = scores.graph.constant(spec.exploration * widths / widths.sum())
+    return _softmax(scores, None) @ scores.graph.constant(smoothing) + floor
 
 
 CHANCES: dict[type, Callable[[Policy, Outputs, Value | None], Value]] = {

@@ -21,20 +21,16 @@ class Port:
     take: Callable[[Mapping[str, Any]], Any]  # from one row, in which None is missing
 
     def filled(self, rows: Sequence[Mapping[str, Any]]) -> NDArray[Any]:
-        kind, depth = self.described.type, len(self.described.shape)
-        cells = list(_cells([self.take(row) for row in rows], depth, ()))
-        ends = np.max([place for place, _ in cells] or [[0] * depth], axis=0) + 1
-        shape = [length or end for length, end in zip(self.described.shape[1:], ends[1:], strict=True)]
-        array = np.full((len(rows), *shape), PADDING[kind], object if kind == "string" else kind)
-        for place, value in cells:
+        kind, shape = self.described.type, [len(rows)]
+        cells: list[tuple[tuple[int, ...], Any]] = [((at,), self.take(row)) for at, row in enumerate(rows)]
+        for length in self.described.shape[1:]:
+            lists = [(place, values) for place, values in cells if values is not None]
+            shape.append(length or max([1, *(len(values) for _, values in lists)]))
+            cells = [((*place, at), value) for place, values in lists for at, value in enumerate(values)]
+        array = np.full(shape, PADDING[kind], object if kind == "string" else kind)
+        for place, value in (cell for cell in cells if cell[1] is not None):
             array[place] = str(value) if kind == "string" else value
         return array
-
-
-def _cells(values: Any, depth: int, place: tuple[int, ...]) -> list[tuple[tuple[int, ...], Any]]:
-    if values is None or not depth:
-        return [] if values is None else [(place, values)]
-    return [cell for at, value in enumerate(values) for cell in _cells(value, depth - 1, (*place, at))]
 
 
 @dataclass

@@ -45,7 +45,7 @@ def experiment_name(name: str, tracking_uri: str) -> str:
 def guarded_files(model_uri: str, registry_uri: str) -> ArtifactRepository | None:
     """Where only the registry hands out the credentials for a version's files."""
     if scheme_of(registry_uri) == UNITY_CATALOG:
-        return UnityCatalogModelsArtifactRepository(model_uri, registry_uri)
+        return UnityCatalogModelsArtifactRepository(model_uri, registry_uri)  # type: ignore[abstract]
     if scheme_of(registry_uri) == WORKSPACE:
         return DatabricksModelsArtifactRepository(add_databricks_profile_info_to_artifact_uri(model_uri, registry_uri))
     return None

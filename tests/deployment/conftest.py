@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,8 @@ import pytest
 import yaml
 
 from tests import worlds
-from tests.deployment.services import HOST, VARIABLES, MlflowServer, Process, fetch, free_port, wait_for
+from tests.deployment.hosts import Hosts, OneHost, can_make_hosts
+from tests.deployment.services import VARIABLES, MlflowServer, Process, fetch, free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
 SPARK_HOME = Path(pyspark.__file__).parent
@@ -43,13 +45,31 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def start(home):
+def hosts(home, tmp_path_factory):
+    """The tests themselves run at the head, so that its loopback is theirs."""
+    with ExitStack() as cleanup:
+        if not can_make_hosts():
+            yield OneHost()
+            return
+        hosts = Hosts(tmp_path_factory.mktemp("hosts"), cleanup)
+        cleanup.enter_context(hosts.at_the_head())
+        yield hosts
+
+
+@pytest.fixture(scope="session")
+def two_hosts(hosts):
+    if not hosts.are_apart:
+        pytest.skip("Network namespaces need root and iproute2.")
+    return hosts
+
+
+@pytest.fixture(scope="session")
+def start(home, hosts):
     started, numbers = [], itertools.count()
     folders = [home / "with/bin", SPARK_HOME / "bin", Path(sys.executable).parent, os.environ["PATH"]]
     environment = VARIABLES | {
         "PATH": os.pathsep.join(map(str, folders)),
         "SPARK_HOME": str(SPARK_HOME),
-        "SPARK_LOCAL_IP": HOST,
         "SPARK_DAEMON_JAVA_OPTS": "-Dspark.master.rest.enabled=false -XX:TieredStopAtLevel=1",
         "PYSPARK_PYTHON": str(home / "with/bin/python"),
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
@@ -57,8 +77,8 @@ def start(home):
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
 
-    def start(*arguments, **variables):
-        started.append(Process(arguments, home / f"{next(numbers)}.log", environment | variables))
+    def start(*arguments, host="head", **variables):
+        started.append(Process([*hosts.on(host), *arguments], home / f"{next(numbers)}.log", environment | variables))
         return started[-1]
 
     yield start
@@ -68,7 +88,10 @@ def start(home):
 
 @pytest.fixture(scope="session")
 def server(start, tmp_path_factory):
-    server = MlflowServer(start, tmp_path_factory.mktemp("server"))
+    folder = tmp_path_factory.mktemp("server")
+    server = MlflowServer(
+        start, "--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"
+    )
     server.start()
     return server
 
@@ -79,15 +102,18 @@ def client(server):
 
 
 @pytest.fixture(scope="session")
-def cluster(start, home):
+def cluster(start, home, hosts):
     port, page = free_port(), free_port()
-    daemon, url = ("spark-class", "org.apache.spark.deploy"), f"spark://{HOST}:{port}"
-    master = start(daemon[0], f"{daemon[1]}.master.Master", "--host", HOST, "--port", port, "--webui-port", page)
-    size = ["--host", HOST, "--cores", 1, "--memory", "1g", "--webui-port", 0]
-    workers = [start(daemon[0], f"{daemon[1]}.worker.Worker", url, *size, "-d", home / name) for name in "ab"]
+    daemon, url = ("spark-class", "org.apache.spark.deploy"), f"spark://{hosts.head}:{port}"
+    place = ["--host", hosts.head, "--port", port, "--webui-port", page]
+    master = start(daemon[0], f"{daemon[1]}.master.Master", *place)
+    size = ["--cores", 1, "--memory", "1g", "--webui-port", 0]
+    workers = [
+        start(daemon[0], f"{daemon[1]}.worker.Worker", url, *size, "-d", home / name, host=name) for name in "ab"
+    ]
 
     def is_idle():
-        state = json.loads(fetch(f"http://{HOST}:{page}/json/"))
+        state = json.loads(fetch(f"http://{hosts.head}:{page}/json/"))
         return state["aliveworkers"] == 2 and not state["activeapps"]
 
     wait_for(is_idle, "two Spark workers", unless=master)
@@ -118,14 +144,15 @@ def job(home, server):
 
 @pytest.fixture(scope="session")
 def submit(start, cluster, home):
-    def submit(job, *settings, step="run"):
+    def submit(job, *settings, step="run", **variables):
         wait_for(cluster.is_idle, "the last job to leave")
         # The jobs are short, so the JVM's optimising compiler would only compete with them.
         quick = "-XX:TieredStopAtLevel=1"
-        settings += (f"spark.driver.host={HOST}", "spark.ui.enabled=false", "spark.sql.shuffle.partitions=2")
+        settings += ("spark.ui.enabled=false", "spark.sql.shuffle.partitions=2")
         settings += (f"spark.executor.extraJavaOptions={quick}",)
         options = [word for setting in settings for word in ("--conf", setting)]
         options += ["--master", cluster.url, "--driver-java-options", quick]
-        return start("spark-submit", *options, home / f"jobs/{step}.py", "-c", job.config, "--json")
+        arguments = [home / f"jobs/{step}.py", "-c", job.config, "--json"] if job else [step]
+        return start("spark-submit", *options, *arguments, **variables)
 
     return submit

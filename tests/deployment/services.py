@@ -1,21 +1,24 @@
-"""Real servers on loopback, started from an installed wheel and stopped afterwards."""
+"""Real servers, started from an installed wheel and stopped afterwards."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from contextlib import suppress
 from http.client import HTTPException
-from json import JSONDecodeError
 from pathlib import Path
 
 import psutil
 
 HOST = "127.0.0.1"
 # With the checkout on its path, pip takes the package for installed, and a job imports the source.
-VARIABLES = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYSPARK_PYTHON")}
+VARIABLES = {
+    name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYSPARK_PYTHON", "SPARK_LOCAL_IP")
+}
 
 
 def free_port():
@@ -30,7 +33,7 @@ def wait_for(find, what, seconds=240, unless=None):
     """
     deadline = time.monotonic() + seconds
     while True:
-        with suppress(OSError, HTTPException, JSONDecodeError, psutil.Error):
+        with suppress(OSError, HTTPException, json.JSONDecodeError, psutil.Error):
             if found := find():
                 return found
         assert unless is None or unless.popen.poll() is None, f"It ended before {what}:\n{unless.output[-3000:]}"
@@ -38,8 +41,22 @@ def wait_for(find, what, seconds=240, unless=None):
         time.sleep(0.05)
 
 
-def fetch(url, body=None):
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+def finished(process):
+    """A command's JSON."""
+    assert process.popen.wait(400) == 0, process.output[-4000:]
+    return json.loads(process.log.read_text())
+
+
+def environment_with(folder, *requirements):
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    subprocess.run(
+        [folder / "venv/bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder, env=VARIABLES
+    )
+    return folder / "venv/bin"
+
+
+def fetch(url, body=None, content_type="application/json"):
+    request = urllib.request.Request(url, body, {"Content-Type": content_type})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
         return response.read()
 
@@ -76,12 +93,11 @@ class Process:
 
 
 class MlflowServer:
-    def __init__(self, start, folder):
-        self._start, self._folder, self._port = start, folder, free_port()
+    def __init__(self, start, *options, **variables):
+        self._start, self._options, self._variables, self._port = start, options, variables, free_port()
         self.uri = f"http://{HOST}:{self._port}"
 
     def start(self):
-        store = ["--backend-store-uri", f"sqlite:///{self._folder}/mlflow.db"]
-        store += ["--artifacts-destination", self._folder / "artifacts"]
-        self.process = self._start("mlflow", "server", "--host", HOST, "--port", self._port, "--workers", 1, *store)
+        place = ["--host", HOST, "--port", self._port, "--workers", 1]
+        self.process = self._start("mlflow", "server", *place, *self._options, **self._variables)
         wait_for(lambda: fetch(f"{self.uri}/health"), "the MLflow server", unless=self.process)

@@ -1,16 +1,13 @@
-"""spark-submit on a standalone cluster of two workers, with an MLflow server, undisturbed and under faults."""
+"""spark-submit on a standalone cluster of two hosts, with an MLflow server, undisturbed and under faults."""
 
-import json
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.deployment.services import HOST, fetch, free_port, wait_for
+from tests.deployment.services import finished, wait_for
 
-
-def finished(process):
-    assert process.popen.wait(400) == 0, process.output[-4000:]
-    return json.loads(process.log.read_text())
+LOST = "Python worker exited unexpectedly"
 
 
 def checkpoints(job):
@@ -63,17 +60,32 @@ def test_the_wheel_trains_and_promotes_on_the_cluster(undisturbed, client, start
     assert moved["champion_uri"] == undisturbed["model_uri"]
 
 
-def test_a_killed_python_worker_and_a_killed_executor_are_retried(submit, job, cluster, assert_nothing_lost):
+def test_a_killed_python_worker_and_a_cut_link_are_retried(submit, job, cluster, hosts, assert_nothing_lost):
     process = submit(job := job("workers"))
     wait_for_training(job, process)
     python_worker(cluster.workers[0]).kill()
     # The other rank may still finish the checkpoint that it was writing.
-    wait_for(lambda: "Python worker exited unexpectedly" in process.output, "the failure", unless=process)
+    wait_for(lambda: LOST in process.output, "the failure", unless=process)
     wait_for_training(job, process)
-    (executor,) = cluster.workers[1].descendants("CoarseGrainedExecutorBackend")
-    executor.kill()
+    if hosts.are_apart:
+        told = len(process.output)
+        with hosts.cut():
+            wait_for(lambda: LOST in process.output[told:], "the attempt's end", 120, process)
     assert_nothing_lost(job, finished(process))
-    assert "ExecutorLostFailure" in process.output
+
+
+def test_a_meeting_that_cannot_take_place_ends_within_two_minutes(submit, two_hosts):
+    with two_hosts.cut():
+        seconds = finished(submit(None, step=Path(__file__).with_name("failed_meetings.py")))
+    assert seconds.keys() == {"exits", "raises", "unreachable"}
+    assert max(seconds.values()) < 120
+
+
+def test_dynamic_allocation_trains_on_one_worker_and_says_so(submit, job, client):
+    scaling = ("spark.dynamicAllocation.enabled=true", "spark.dynamicAllocation.shuffleTracking.enabled=true")
+    result = finished(submit(job("scaling", epochs=2), *scaling, step="train"))
+    assert client.get_run(result["run_id"]).data.params["workers"] == "1"
+    assert "dynamicAllocation" in next(note for note in result["notes"] if note["check"] == "one_worker")["message"]
 
 
 def test_a_killed_driver_resumes_when_run_again(submit, job, assert_nothing_lost):
@@ -84,12 +96,25 @@ def test_a_killed_driver_resumes_when_run_again(submit, job, assert_nothing_lost
     assert_nothing_lost(job, finished(submit(job)))
 
 
-def test_an_mlflow_outage_does_not_cost_the_training(submit, job, server, client, assert_nothing_lost):
+def test_an_mlflow_outage_does_not_cost_the_training(submit, start, job, server, client, assert_nothing_lost):
     process = submit(job := job("outage"))
     wait_for(lambda: list(job.output.glob("statistics/train-*")), "the parent run", unless=process)
     server.process.kill()
     assert process.popen.wait(200) == 1
     assert "run again once it is back" in process.output
+    began, again = (
+        time.monotonic(),
+        start(
+            "crm-spark",
+            "run",
+            "-c",
+            job.config,
+            MLFLOW_HTTP_REQUEST_MAX_RETRIES="7",
+            MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR="2",
+        ),
+    )
+    assert (again.popen.wait(200), "MLflow does not answer" in again.output) == (1, True)
+    assert time.monotonic() - began < 30
     server.start()
     assert not client.search_model_versions(f"name = '{job.name}'")
     result = finished(submit(job))
@@ -99,19 +124,6 @@ def test_an_mlflow_outage_does_not_cost_the_training(submit, job, server, client
 
 def test_executors_without_the_package_are_named_before_training(submit, job, home):
     pythons = f"spark.pyspark.python={home}/without/bin/python", f"spark.pyspark.driver.python={home}/with/bin/python"
-    process = submit(job("bare"), *pythons, step="train")
+    process = submit(job("bare"), *pythons)
     assert process.popen.wait(200) == 2
     assert "without/bin/python, has no crm_spark" in process.output
-
-
-def test_the_model_answers_over_http_without_this_package(undisturbed, model_of, start, home):
-    port, python = free_port(), home / "without/bin/python"
-    options = ["--env-manager", "local", "--host", HOST, "--port", port]
-    process = start(python, "-m", "mlflow", "models", "serve", "-m", model_of(undisturbed), *options)
-    wait_for(lambda: fetch(f"http://{HOST}:{port}/ping"), "the model server", unless=process)
-    rows = [{"taste": [2, 0], "country": "DE"}, {"taste": [-0.5, 1.5], "country": "FR"}]
-    answer = fetch(f"http://{HOST}:{port}/invocations", json.dumps({"dataframe_records": rows}).encode())
-    process.kill()
-    for decision, best in zip(json.loads(answer)["predictions"], ("mug", "hat"), strict=True):
-        served = dict(zip(decision["actions"], decision["probabilities"], strict=True))
-        assert (max(served, key=served.get), served[decision["action"]]) == (best, decision["propensity"])

@@ -6,19 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import yaml
 
-from tests.deployment.services import HOST, VARIABLES, Process, fetch, free_port, wait_for
+from tests import worlds
+from tests.deployment.services import HOST, VARIABLES, Process, environment_with, fetch, free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
-
-
-def environment_with(folder, *requirements):
-    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-    subprocess.run(
-        [folder / "venv/bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder, env=VARIABLES
-    )
-    return folder / "venv/bin"
 
 
 def demo_from(folder, requirement):
@@ -62,3 +57,28 @@ def test_the_model_answers_over_http_with_only_its_own_requirements(from_git, tm
     finally:
         server.kill()
     assert (digits[:100] == [one["action"] for one in json.loads(answer)["predictions"]]).mean() > 0.8
+
+
+def test_a_real_airflow_runs_the_dag(tmp_path):
+    airflow = environment_with(tmp_path, "apache-airflow-core", "apache-airflow-providers-standard") / "airflow"
+    days = np.datetime64("2026-03-01") + np.arange(6000) % 30
+    logs = {"path": str(worlds.write(tmp_path / "log.parquet", worlds.shop(6000) | {"day": days})), "time": "day"}
+    logs |= {"id": "id", "features": ["taste", "country"], "action": "item", "propensity": "p", "reward": "click"}
+    settings = {"name": "nightly", "output": str(tmp_path / "out"), "logs": logs, "train": {"epochs": 3}}
+    (config := tmp_path / "it's $(a config).yaml").write_text(yaml.safe_dump(settings))
+    variables = VARIABLES | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PYSPARK_PYTHON": sys.executable,
+        "SPARK_LOCAL_IP": HOST,
+        "AIRFLOW_HOME": str(tmp_path / "airflow"),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(ROOT / "examples/airflow"),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW_VAR_CRM_SPARK_HOME": str(ROOT),
+        "AIRFLOW_VAR_CRM_SPARK_CONFIG": str(config),
+        "AIRFLOW_VAR_CRM_SPARK_MASTER": "local[2]",
+    }
+    for command in (["db", "migrate"], ["dags", "test", "crm_spark_nightly", "2026-03-30"]):
+        subprocess.run([airflow, *command], check=True, cwd=tmp_path, env=variables)
+    assert {one["severity"] for one in json.loads((tmp_path / "out/doctor.json").read_text())["findings"]} == {"info"}
+    assert json.loads((tmp_path / "out/validate.json").read_text())["rows"] == 28 * 200
+    assert json.loads((tmp_path / "out/advance.json").read_text())["action"] == "trained"

@@ -3,10 +3,12 @@
 import pandas as pd
 import torch
 
+from crm_spark.estimation.plan import Outcome
 from crm_spark.policy.forms import build_network
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving import predict
 from crm_spark.policy.spec import Actions, Feature, Inputs, Spec
+from crm_spark.results import SplitRule, Training
 
 AGE = Feature(name="age", kind="number", centres=(40,), scales=(10,), flags_missing=True)
 TASTE = Feature(name="taste", kind="list", width=2, centres=(0, 0), scales=(1, 1))
@@ -27,3 +29,12 @@ def random_policy(features=(AGE,), actions=FIXED, exploration=0.06, **extra):
 
 def probabilities(policy, **columns):
     return predict(policy, pd.DataFrame(columns))["probabilities"].tolist()
+
+
+def untrained():
+    """The record that a model needs beside its policy."""
+    outcome, split = (
+        Outcome(name="click", low=0, high=1),
+        SplitRule(by="hash", key="id", seed=0, select_from=0.6, gate_from=0.7),
+    )
+    return Training(source="", data_fingerprint=None, split=split, folds={}, outcome=outcome, logged=None, sweep=())

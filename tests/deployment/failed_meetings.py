@@ -1,0 +1,32 @@
+"""For spark-submit, with the link between the workers cut: how long each failed rendezvous takes to end its job."""
+
+import json
+import os
+import time
+from functools import partial
+
+from pyspark import TaskContext
+from pyspark.sql import SparkSession
+
+from crm_spark.cluster.barrier import process_group
+from crm_spark.cluster.workers import LOST, check_workers
+
+
+def meet(fault, batches):
+    if TaskContext.get().partitionId() == 1 and fault != "unreachable":
+        time.sleep(2)  # until the other rank waits
+        os._exit(1) if fault == "exits" else int("a fault of the code's own")
+    with process_group(2):
+        yield from batches
+
+
+spark, seconds = SparkSession.builder.getOrCreate(), {}
+check_workers(spark, 2, allow_unencrypted=False)
+for fault in ("exits", "raises", "unreachable"):
+    began = time.monotonic()
+    try:
+        spark.range(2, numPartitions=2).mapInArrow(partial(meet, fault), "id long", barrier=True).collect()
+    except Exception as error:
+        assert bool(LOST.search(str(error))) == (fault != "raises"), error
+        seconds[fault] = time.monotonic() - began
+print(json.dumps(seconds))
