@@ -121,6 +121,35 @@ def test_a_corrupt_file_gets_a_message_that_names_it(command, configure, tmp_pat
     assert "\tat " not in done.stderr
 
 
+def test_the_doctor_passes_a_sound_setup(command, configure):
+    done = command(
+        "doctor", "-c", saved(configure(worlds.shop(20), {"train": {"workers": 2}}, features=["age"])), "--json"
+    )
+    found = {one["check"]: one["severity"] for one in json.loads(done.stdout)["findings"]}
+    checks = ("output", "mlflow", "registry", "artifacts", "spark", "executors", "workers", "log")
+    assert (done.exit_code, found) == (0, dict.fromkeys(checks, "info"))
+
+
+def test_the_doctor_names_every_fault_at_once(command, configure):
+    faults = {"output": "dbfs:/out", "mlflow": {"registry_uri": "databricks-uc"}, "train": {"workers": 3}}
+    path = saved(configure(worlds.shop(20), features=["agee"]))
+    path.with_name("faults.yaml").write_text(yaml.safe_dump(faults))
+    done = command("doctor", "-c", path, "-c", path.with_name("faults.yaml").as_uri(), "--json")
+    errors = {one["check"]: one for one in json.loads(done.stdout)["findings"] if one["severity"] == "error"}
+    assert (done.exit_code, set(errors)) == (1, {"output", "mlflow", "workers", "log"})
+    assert all(one["remedy"] for one in errors.values())
+    assert "agee" in errors["log"]["message"]
+
+
+def test_a_java_that_is_too_old_is_named(configure, tmp_path):
+    (java := tmp_path / "bin/java").parent.mkdir()
+    java.write_text("#!/bin/sh\necho 'java version \"1.7.0_80\"' >&2; exit 1")
+    java.chmod(0o755)
+    arguments = [BIN / "crm-spark", "validate", "-c", saved(configure("log.parquet"))]
+    done = subprocess.run(arguments, env=os.environ | {"JAVA_HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert (done.returncode, "is Java 7. Point JAVA_HOME" in done.stderr) == (1, True)
+
+
 def test_missing_java_gets_one_line(configure):
     environment = {key: value for key, value in os.environ.items() if key != "JAVA_HOME"} | {"PATH": ""}
     arguments = [BIN / "crm-spark", "validate", "-c", saved(configure("log.parquet"))]

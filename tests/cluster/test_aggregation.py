@@ -105,3 +105,11 @@ def test_a_session_gets_its_settings_back(spark):
     with sql_settings(spark, dict.fromkeys(keys, "77")):
         assert [spark.conf.get(key) for key in keys] == ["77", "77"]
     assert [spark.conf.get(key) for key in keys] == before
+
+
+def test_a_refused_setting_stops_only_a_job_that_needs_it(spark):
+    fixed = {"spark.sql.warehouse.dir": "elsewhere", "spark.sql.codegen.maxFields": "77"}
+    with sql_settings(spark, fixed):
+        assert spark.conf.get("spark.sql.codegen.maxFields") == "77"
+    with pytest.raises(ConfigError, match="this session keeps it"), sql_settings(spark, fixed, needed=fixed):
+        pass
