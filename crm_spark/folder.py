@@ -24,7 +24,7 @@ class Folder:
             location = str(self.local or without_credentials(uri.root) + uri.path)
         self._location = location.rstrip("/") or "/"
         try:
-            self._prove_writable()
+            self.prove_writable()
         except OSError as error:
             raise ConfigError(
                 f"Cannot use {role} as a folder: {reason_of(error)}. Check {self._location}, and that this job may "
@@ -42,7 +42,7 @@ class Folder:
     def _place(self, name: str) -> tuple[FileSystem, str]:
         return self._opened[0], posixpath.join(self._opened[1], name)
 
-    def _prove_writable(self) -> None:
+    def prove_writable(self) -> None:
         self.write(name := f".{uuid.uuid4().hex}.probe", b"")
         with suppress(OSError):  # a job that may only add files can still do its work
             self.remove_file(name)

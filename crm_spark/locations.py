@@ -14,8 +14,12 @@ from crm_spark.errors import ConfigError
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
-# As in Spark, ?, # and % stand for themselves. Only a closing ?key=value&… is pyarrow's options.
-URI = re.compile(r"([a-zA-Z][\w+.-]+):(?=/)(?://([^/?]*))?(.*?)(\?\w+=[^&]*(?:&\w+=[^&]*)*)?", re.DOTALL)
+OPTIONS = (
+    r"region|scheme|endpoint_override|allow_\w+|tls_\w+|smart_defaults|anonymous|location|project_id|retry_\w+|user"
+    r"|replication|\w+_size|kerb_ticket|\w+_storage_\w+|enable_tls|credential_kind|tenant_id|client_\w+|s[vptrie]|sig"
+)
+# As in Spark, ?, # and % stand for themselves, unless one of pyarrow's options follows the ?.
+URI = re.compile(rf"([a-zA-Z][\w+.-]+):(?=/)(?://([^/?]*))?(.*?)(\?(?:{OPTIONS})=.*)?", re.DOTALL)
 ARROW_SCHEMES = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "wasb": "abfs", "wasbs": "abfss"}
 ARROW_SCHEMES |= {scheme: scheme for scheme in ("s3", "gs", "abfs", "abfss", "hdfs", "viewfs")}
 # Where Databricks shows its storage to Python.
@@ -96,6 +100,8 @@ def for_mlflow(location: str) -> str:
     assert uri is not None
     if set("?#%") & set(uri.path):
         raise ConfigError("MLflow cannot keep files under a URI with ?, # or % in it. Choose another `output`.")
+    if "endpoint_override" in uri.options and not {"AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL"} & set(os.environ):
+        raise ConfigError("MLflow would not follow endpoint_override, and write elsewhere. Set AWS_ENDPOINT_URL.")
     scheme = uri.scheme if uri.scheme.startswith("wasb") else ARROW_SCHEMES.get(uri.scheme, uri.scheme)
     return without_credentials(f"{scheme}://{uri.authority}{uri.path}")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ from crm_spark.policy.arms import CHALLENGER_ARM, CONTROL_ARM, in_challenger_arm
 from crm_spark.policy.kinds import KINDS
 from crm_spark.policy.outside import constant_policy
 from crm_spark.policy.policy import Policy
-from crm_spark.policy.serving import predict
+from crm_spark.policy.serving import Server
 from crm_spark.tracking.registry import challenger_of, pin, pin_champion, version_uri
 from crm_spark.tracking.store import Store
 
@@ -32,7 +31,7 @@ def unit_column(config: Config) -> str:
 
 
 def _decider(policy: Policy) -> Decider:
-    return partial(predict, policy.in_double_precision())
+    return Server(policy.in_double_precision()).predict
 
 
 @dataclass(frozen=True)

@@ -263,6 +263,7 @@ class GraphInput(Record):
     name: str
     type: Literal["double", "int64", "string"]
     shape: tuple[int | None, ...]
+    missing_text: str | None = None  # what a string input takes for a missing value
 
 
 class ExportResult(Record):

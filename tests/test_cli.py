@@ -126,7 +126,7 @@ def test_the_doctor_passes_a_sound_setup(command, configure):
         "doctor", "-c", saved(configure(worlds.shop(20), {"train": {"workers": 2}}, features=["age"])), "--json"
     )
     found = {one["check"]: one["severity"] for one in json.loads(done.stdout)["findings"]}
-    checks = ("output", "mlflow", "registry", "artifacts", "spark", "executors", "workers", "log")
+    checks = ("output", "mlflow", "registry", "artifacts", "spark", "executors", "shared_output", "workers", "log")
     assert (done.exit_code, found) == (0, dict.fromkeys(checks, "info"))
 
 

@@ -14,6 +14,7 @@ from crm_spark.locations import for_arrow, for_mlflow, local_path
     [
         ("s3a://bucket/a b#c?d%", "s3://bucket/a%20b%23c%3Fd%25"),
         ("S3N://bucket/out?region=eu-west-1", "s3://bucket/out?region=eu-west-1"),
+        ("s3://bucket/day?dt=1/x", "s3://bucket/day%3Fdt%3D1/x"),
         ("gs://bucket/out", "gs://bucket/out"),
         ("abfss://box@acct.dfs.core.windows.net/out", "abfss://box@acct.dfs.core.windows.net/out"),
         ("wasbs://box@acct.blob.core.windows.net/out", "abfss://acct.blob.core.windows.net/box/out"),
@@ -25,10 +26,14 @@ def test_a_uri_reaches_pyarrow_whole(written, arrow):
     assert (local_path(written), for_arrow(written)) == (None, arrow)
 
 
-def test_mlflow_gets_its_own_scheme_and_no_credentials():
+def test_mlflow_gets_its_own_scheme_and_no_credentials(monkeypatch):
     assert for_mlflow("s3a://key:secret@bucket/out?region=eu-west-1") == "s3://bucket/out"
     with pytest.raises(ConfigError, match="MLflow cannot keep files"):
         for_mlflow("s3a://bucket/a#b")
+    for name in ("AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(ConfigError, match="AWS_ENDPOINT_URL"):
+        for_mlflow("s3://bucket/out?endpoint_override=127.0.0.1")
 
 
 @pytest.mark.parametrize("written", ["dbfs:/out", "dbfs:///out", "oss://bucket/out", "s4:/out", "file://out/x"])

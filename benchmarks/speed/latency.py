@@ -1,46 +1,68 @@
 """One decision from a loaded model, beside Vowpal Wabbit's."""
 
-import time
 from collections.abc import Callable
+from itertools import product
+from statistics import median
+from timeit import repeat
+from typing import Any
 
 import mlflow
 import numpy as np
 import pandas as pd
-import torch
+from threadpoolctl import threadpool_limits
 
 from benchmarks.peers import vw_features
-from benchmarks.replay import as_column
+from crm_spark.exporting.model import to_onnx
+from crm_spark.policy.policy import Policy
 
 from .logs import ACTIONS, featured_rows, write_featured
 from .race import WIDTH, registered_policy
 from .timing import Bench, Table
 
 CALLS, WARM_UP = 3000, 200
+VW, CONSTANT = "VW's `predict`, with `-q xx`", "A pyfunc that returns a constant frame"
+
+
+class Constant(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,misc]
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would check hints
+        return pd.DataFrame({"action": [0]})
 
 
 def one_decision(bench: Bench) -> Table:
+    logs, output = write_featured(bench.folder / "log", 4000, WIDTH), bench.folder / "out"
+    settings = {"logs": logs, "policy": {"hidden": [256, 256]}, "train": {"epochs": 1, "learners": ["network"]}}
+    bench.command("train", settings, output)
+    mlflow.set_tracking_uri(f"sqlite:///{output}/mlflow.db")
+    return beside_peers(bench, mlflow.pyfunc.load_model("models:/speed/1"), registered_policy(output, logs))
+
+
+def beside_peers(bench: Bench, model: Any, policy: Policy) -> Table:
     from vowpalwabbit import Workspace
 
-    torch.set_num_threads(1)
-    logs, output = write_featured(bench.folder / "log", 4000, WIDTH), bench.folder / "out"
-    bench.command("train", {"logs": logs, "policy": {"hidden": [256, 256]}, "train": {"epochs": 1}}, output)
-    policy = registered_policy(output, logs).in_double_precision()
-    mlflow.set_tracking_uri(f"sqlite:///{output}/mlflow.db")
-    model = mlflow.pyfunc.load_model("models:/speed/1")
     vw = Workspace(arg_list=f"--cb_explore {ACTIONS} --epsilon 0.01 -q xx -t --quiet".split())
-    row = featured_rows(1, WIDTH, 0)["x"]
-    columns, frame, line = {"x": as_column(row)}, pd.DataFrame({"x": list(row)}), vw_features(row[0])
+    x = featured_rows(1, WIDTH, 0)["x"]
+    row, inputs, frame, line = (
+        {"x": x[0].tolist()},
+        {"x": x.astype(float)},
+        pd.DataFrame({"x": list(x)}),
+        vw_features(x[0]),
+    )
+    decide, graph = model.unwrap_python_model().decide, to_onnx(policy, "").session
+    mlflow.pyfunc.save_model(str(bench.folder / "constant"), python_model=Constant(), pip_requirements=[])
+    constant = mlflow.pyfunc.load_model(str(bench.folder / "constant"))
     calls: dict[str, Callable[[], object]] = {
-        "`Policy.decide`, on Arrow arrays": lambda: policy.decide(columns, 1),
-        "MLflow's `predict`, on a pandas frame": lambda: model.predict(frame),
-        "VW's `predict`, with `-q xx`": lambda: vw.predict(line),
+        VW: lambda: vw.predict(line),
+        "`decide`, on a dict": lambda: decide(row),
+        "ONNX Runtime, on an array": lambda: graph.run(["probabilities"], inputs),
+        CONSTANT: lambda: constant.predict(frame),
+        "Our pyfunc, on a pandas frame": lambda: model.predict(frame),
     }
-    table = [["Call", "p50", "p99"]]
-    for name, call in calls.items():
-        seconds = []
-        for _ in range(WARM_UP + CALLS):
-            started = time.perf_counter()
-            call()
-            seconds.append(time.perf_counter() - started)
-        table.append([name, *(f"{one * 1e6:,.0f} µs" for one in np.percentile(seconds[WARM_UP:], [50, 99]))])
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    with threadpool_limits(1):
+        for _, (name, call) in product(range(bench.repeats), calls.items()):
+            seconds[name] += repeat(call, repeat=WARM_UP + CALLS, number=1)[WARM_UP:]
+    table = [["Call", "p50", "p99", "Over VW", "Over the constant pyfunc"]]
+    for name, taken in seconds.items():
+        times = [f"{one * 1e6:,.0f} µs" for one in np.percentile(taken, [50, 99])]
+        table.append([name, *times, *(f"{median(taken) / median(seconds[peer]):.1f}×" for peer in (VW, CONSTANT))])
     return table

@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError
 from crm_spark.folder import Folder
-from crm_spark.locations import DBFS, VOLUMES, Uri
+from crm_spark.locations import DBFS, VOLUMES, Uri, reason_of
 
 from .executors import ask_executors
 from .session import is_local
@@ -81,3 +81,18 @@ def under(spark: SparkSession, folder: Folder, name: str) -> str:
             "a folder that every host mounts."
         )
     return f"file:{path}"
+
+
+def executors_fault_in(spark: SparkSession, folder: Folder) -> str | None:
+    """Why an executor cannot write there."""
+
+    def write(batches: Iterable[Any]) -> Iterator[Any]:
+        import pyarrow
+
+        for _ in batches:
+            try:
+                folder.prove_writable()
+            except OSError as error:
+                yield pyarrow.RecordBatch.from_pydict({"fault": [reason_of(error)]})
+
+    return next((row.fault for row in ask_executors(spark, write, "fault string")), None)

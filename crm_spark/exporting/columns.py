@@ -7,12 +7,13 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
+from crm_spark.policy.arithmetic import Encoding
 from crm_spark.policy.features import FeatureEncoder, list_lengths
 from crm_spark.policy.spec import Feature, Inputs
 from crm_spark.policy.vocabulary import Vocabulary, meaning_of
 
 from .graph import Graph, NotExportableError, Value
-from .ports import Ports
+from .ports import NULL, Ports
 
 UNKNOWN, ABSENT = -1, -2
 LARGEST_SINGLE = float(np.finfo(np.float32).max)
@@ -35,6 +36,9 @@ class Rows:
     faults: list[Value] = field(default_factory=list)
     unknown: list[Value] = field(default_factory=list)
 
+    def encoding(self) -> Encoding:
+        return Encoding(self.dense, *map(self.dense.graph.joined, zip(*self.bags, strict=True)))
+
 
 def gathered(features: Sequence[Feature], parts: Sequence[Encoded], zeros: Value) -> Rows:
     """`zeros` is rows × 1."""
@@ -55,14 +59,16 @@ def _respelled(spelling: str) -> list[str]:
     plain = f"{number:f}".rstrip("0").rstrip(".") if "." in f"{number:f}" else f"{number:f}"
     truth = ("false", "true")[int(number)] if number in (0, 1) else plain
     fixed = [text for places in (1, 2) if Decimal(text := f"{number:.{places}f}") == number]
-    return [plain, *fixed, truth, truth.title(), truth.upper()]
+    digits, _, power = f"{number.normalize():e}".partition("e")
+    powers = [f"{digits}{'' if '.' in digits else '.0'}E{int(power)}", *(f"{digits}{e}{int(power):+03}" for e in "eE")]
+    return [plain, *fixed, *powers, truth, truth.title(), truth.upper()]
 
 
 def positions(text: Value, known: Sequence[str], by_meaning: bool = True) -> Value:
-    """UNKNOWN for a new value, and ABSENT for empty text."""
+    """UNKNOWN for a new value, and ABSENT for a missing one."""
     others = sorted({text for one in known for text in _respelled(one)} - set(known)) if by_meaning else []
     found = Vocabulary(known, "").positions(pa.array(others, pa.string())).tolist()
-    places = {"": ABSENT} | dict(zip(others, found, strict=True))
+    places = {"": ABSENT, NULL: ABSENT} | dict(zip(others, found, strict=True))
     return text.look_up(places | {one: place for place, one in reversed(list(enumerate(known)))}, UNKNOWN)
 
 
@@ -78,7 +84,9 @@ def _asinh(value: Value) -> Value:
 
 def _numbers(feature: Feature, ports: Ports) -> Encoded:
     is_one = feature.kind == "number"
-    values = ports.add(feature.name, "double").widened() if is_one else ports.add(feature.name, "double", feature.width)
+    values = (
+        ports.add(feature.name, "double")[..., None] if is_one else ports.add(feature.name, "double", feature.width)
+    )
     missing, is_infinite = values.then("IsNaN"), values.then("Abs") > np.finfo(float).max
     standard = (missing | is_infinite).choose(0.0, (values - np.array(feature.centres)) / np.array(feature.scales))
     standard = _asinh(standard) if feature.is_skewed else standard
@@ -97,11 +105,11 @@ def _entries(feature: Feature, slots: Value, amounts: Value, faults: Value | Non
     if not feature.dense_width:
         return Encoded(None, None, faults, unknown)
     one_hot = slots.graph.rows_of(np.eye(feature.dense_width, dtype=np.float32), slots)
-    return Encoded((one_hot * amounts.widened()).total(1, keep=False).single(), None, faults, unknown)
+    return Encoded((one_hot * amounts[..., None]).total(1, keep=False).single(), None, faults, unknown)
 
 
 def category_of(feature: Feature, text: Value) -> Encoded:
-    slots = _known(feature, text).widened()
+    slots = _known(feature, text)[..., None]
     return _entries(feature, slots, (slots > UNKNOWN).to("double"), None, _count(slots.then("Equal", UNKNOWN)))
 
 
@@ -136,7 +144,9 @@ def _named(feature: Feature, ports: Ports) -> Encoded:
 ENCODERS: dict[str, Callable[[Feature, Ports], Encoded]] = {
     "number": _numbers,
     "list": _numbers,
-    "category": lambda feature, ports: category_of(feature, ports.add(feature.name, "string")),
+    "category": lambda feature, ports: category_of(
+        feature, ports.add(feature.name, "string", is_empty_known="" in feature.vocabulary)
+    ),
     "sparse": _sparse,
     "named": _named,
 }

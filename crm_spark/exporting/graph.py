@@ -58,6 +58,12 @@ class Value:
     def __lt__(self, other: Any) -> "Value":
         return self.then("Less", other)
 
+    def __getitem__(self, index: tuple[Any, slice | None]) -> "Value":
+        """On the last axis."""
+        if (span := index[1]) is None:
+            return self.then("Unsqueeze", [-1])
+        return self.then("Slice", [span.start or 0], [2**62 if span.stop is None else span.stop], [-1])
+
     def __and__(self, other: "Value") -> "Value":
         return self.then("And", other)
 
@@ -80,9 +86,6 @@ class Value:
     def clip(self, low: float, high: float) -> "Value":
         return self.then("Max", float(low)).then("Min", float(high))
 
-    def widened(self, axis: int = -1) -> "Value":
-        return self.then("Unsqueeze", [axis])
-
     def shaped(self, *lengths: "int | Value") -> "Value":
         return self.then("Reshape", self.graph.joined([[n] if isinstance(n, int) else n for n in lengths]), allowzero=1)
 
@@ -95,18 +98,17 @@ class Value:
     def any(self, axis: int) -> "Value":
         return self.to("double").total(axis) > 0.0
 
-    def part(self, start: int, end: int = 2**62) -> "Value":
-        """Of the last axis."""
-        return self.then("Slice", [start], [end], [-1])
-
     def look_up(self, positions: Mapping[str, int], otherwise: int) -> "Value":
         keys = {"keys_strings": list(positions), "values_int64s": list(positions.values())}
         return self.then("LabelEncoder", domain="ai.onnx.ml", default_int64=otherwise, **keys)
 
 
 class Graph:
+    """It is an `Arithmetic`."""
+
     def __init__(self) -> None:
         self._proto, self._numbers, self._bytes = onnx.GraphProto(name="policy"), count(), 0
+        self._known: dict[int, tuple[NDArray[Any], Value]] = {}
 
     def _new(self) -> Value:
         return Value(self, f"crm:{next(self._numbers)}")
@@ -135,20 +137,63 @@ class Graph:
         return found.to("double") if table.dtype == np.float32 else found
 
     def _stored(self, array: NDArray[Any]) -> Value:
+        if id(array) in self._known:
+            return self._known[id(array)][1]
         self._bytes += array.nbytes
         if self._bytes > MOST_BYTES:
             raise NotExportableError("over 2 GB of weights", "Lower policy.embedding_size.")
-        array = array.astype(np.int64) if array.dtype.kind in "iu" else array
-        self._proto.initializer.append(numpy_helper.from_array(array, (value := self._new()).name))
+        stored, value = array.astype(np.int64) if array.dtype.kind in "iu" else array, self._new()
+        self._proto.initializer.append(numpy_helper.from_array(stored, value.name))
+        self._known[id(array)] = array, value
         return value
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
-        names = [self.constant(one).name for one in inputs]
-        self._proto.node.append(helper.make_node(operator, names, [(value := self._new()).name], **attributes))
-        return value
+        return self.nodes(operator, 1, *map(self.constant, inputs), **attributes)[0]
+
+    def nodes(self, operator: str, outputs: int, *inputs: Value, **attributes: Any) -> list[Value]:
+        values = [self._new() for _ in range(outputs)]
+        taken, given = ([one.name for one in some] for some in (inputs, values))
+        self._proto.node.append(helper.make_node(operator, taken, given, **attributes))
+        return values
 
     def joined(self, parts: Sequence[Any]) -> Value:
-        return self.node("Concat", *parts, axis=-1)
+        return self.node("Concat", *parts, axis=-1) if len(parts) > 1 else self.constant(parts[0])
+
+    def sigmoid(self, values: Value) -> Value:
+        return self.constant(1.0) / (values.then("Neg").then("Exp") + 1.0)
+
+    def log(self, values: Value) -> Value:
+        return values.then("Log")
+
+    def sqrt(self, values: Value) -> Value:
+        return values.then("Sqrt")
+
+    def maximum(self, values: Value, others: Any) -> Value:
+        return values.then("Max", others)
+
+    def minimum(self, values: Value, others: Any) -> Value:
+        return values.then("Min", others)
+
+    def where(self, condition: Value, if_so: Any, if_not: Any) -> Value:
+        return condition.choose(if_so, if_not)
+
+    def cast(self, values: Value, kind: str) -> Value:
+        return values.to(kind)
+
+    def total(self, values: Value, axis: int, keep: bool = False) -> Value:
+        return values.total(axis, keep)
+
+    def largest(self, values: Value) -> Value:
+        return values.then("ReduceMax", axes=[1])
+
+    def softmax(self, values: Value) -> Value:
+        return values.then("Softmax", axis=1)
+
+    def in_each_row(self, values: Value, places: Value) -> Value:
+        return values.then("GatherElements", places, axis=1)
+
+    def shaped(self, values: Value, *lengths: Any) -> Value:
+        return values.shaped(*lengths)
 
     def to_bytes(self, metadata: Mapping[str, str]) -> bytes:
         opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items()]

@@ -11,13 +11,13 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from crm_spark.policy.arithmetic import Situation
+from crm_spark.policy.formulas import Formula, without_formula
 from crm_spark.policy.policy import Policy
 
-from .chances import CHANCES, votes
-from .columns import ENCODERS, Rows, gathered
+from .columns import ENCODERS, gathered
 from .graph import Graph, NotExportableError, Value
-from .networks import NETWORKS, Outputs, effects
-from .offers import OFFERS, Offer
+from .offers import OFFERS
 from .ports import Port, Ports
 
 GRAPH_FORMAT_VERSION = 1
@@ -43,36 +43,6 @@ class Exported:
         return dict(zip(self.outputs, self.session.run(None, inputs), strict=True))
 
 
-def _require_exportable(policy: Policy) -> None:
-    spec = policy.spec
-    if spec.chooser is not None:
-        raise NotExportableError("a registered constant, rule or foreign model")
-    if spec.module is not None:
-        raise NotExportableError(f"the network {spec.module.class_name} from policy.module", "Train without it.")
-    if type(policy.encoder.space) not in OFFERS:
-        raise NotExportableError(f"a policy of `kind: {spec.actions.kind}`")
-
-
-def _outputs(policy: Policy, rows: Rows, offer: Offer) -> Outputs:
-    spec = policy.spec
-    network = effects if spec.form == "effects" else NETWORKS[type(policy.encoder.space).network]
-
-    def member(index: int) -> Outputs:
-        weights = {name: value[index % len(value)].numpy() for name, value in policy.weights.items()}
-        return network(spec, weights, rows, offer)
-
-    if not spec.blend:
-        scores, level = member(0)
-        return scores * float(spec.scale), level * float(spec.scale)
-    shares = []
-    for index, part in enumerate(spec.blend):
-        scores, level = member(index)
-        scores, level = (votes(scores, offer.allowed), level * 0.0) if part.votes else (scores, level)
-        shares.append((scores * part.share, level * part.share))
-    scores, level = (reduce(add, part) for part in zip(*shares, strict=True))
-    return scores, level
-
-
 def _zero_for_each_row(ports: Ports) -> Value:
     if not ports.made:
         raise NotExportableError("a policy that reads no column")
@@ -81,12 +51,17 @@ def _zero_for_each_row(ports: Ports) -> Value:
 
 
 def to_onnx(policy: Policy, model_uri: str, eligible: bool = False) -> Exported:
-    _require_exportable(policy)
+    if obstacle := without_formula(policy):
+        raise NotExportableError(obstacle)
+    if type(policy.encoder.space) not in OFFERS:
+        raise NotExportableError(f"a policy of `kind: {policy.spec.actions.kind}`")
     spec, ports = policy.spec, Ports(graph := Graph())
     parts = [ENCODERS[feature.kind](feature, ports) for feature in spec.features]
     offer = OFFERS[type(policy.encoder.space)](policy, ports, eligible)
     rows = gathered(spec.features, parts, zeros := _zero_for_each_row(ports))
-    chances = CHANCES[type(policy.distribution)](policy, _outputs(policy, rows, offer), offer.allowed)
+    chances = Formula(policy)(
+        graph, Situation(rows.encoding(), offer.allowed, offer.items.encoding() if offer.items else None, offer.shape)
+    )
 
     # A graph cannot raise, so a row that Python would refuse has no probabilities.
     is_refused = reduce(add, [*rows.faults, *offer.faults], zeros) > 0.0

@@ -21,7 +21,7 @@ from .ports import Ports
 class Offer:
     allowed: Value | None = None  # rows × actions
     items: Rows | None = None  # every row's candidates, one after another
-    shape: tuple[Value, Value] | None = None  # of those: rows, or 1 if all rows share them, and candidates
+    shape: tuple[Value, ...] = ()
     faults: list[Value] = field(default_factory=list)
     unknown: list[Value] = field(default_factory=list)
 
@@ -31,7 +31,7 @@ def _fixed(policy: Policy, ports: Ports, eligible: bool) -> Offer:
     if not (column := actions.offered_column or (ELIGIBLE if eligible else None)):
         return Offer()
     listed = positions(ports.add(column, "string", None), actions.ids)
-    allowed = listed.widened().then("Equal", np.arange(len(actions.ids))).to("double").total(1, keep=False) > 0.0
+    allowed = listed[..., None].then("Equal", np.arange(len(actions.ids))).to("double").total(1, keep=False) > 0.0
     return Offer(allowed, unknown=[listed.then("Equal", UNKNOWN).to("double").total(1)])
 
 
@@ -58,7 +58,15 @@ def _candidates(policy: Policy, ports: Ports, eligible: bool) -> Offer:
         [(count.shaped(*shape) * is_listed.to("double")).total(1) for count in counts]
         for counts in (items.faults, items.unknown)
     )
-    return Offer(is_listed, items, shape, faults, unknown)
+    return Offer(is_listed, items, shape, [*faults, _repeats(ids, is_listed, shape)], unknown)
+
+
+def _repeats(ids: Value, is_listed: Value, shape: tuple[Value, Value]) -> Value:
+    """With an id listed twice, the probability of one place would not be that action's."""
+    codes = ids.graph.nodes("Unique", 3, ids, sorted=0)[2].shaped(*shape)
+    ordered = ids.graph.nodes("TopK", 2, is_listed.choose(codes, -1), shape[1])[0]
+    padded = ids.graph.joined([ordered, ordered[..., :1] * 0 - 2])  # so that one candidate leaves no empty tensor
+    return (ordered.then("Equal", padded[..., 1:]) & (ordered > -1)).to("double").total(1)
 
 
 def _items(policy: Policy, own: Ports | None, ids: Value) -> Rows:
@@ -67,7 +75,7 @@ def _items(policy: Policy, own: Ports | None, ids: Value) -> Rows:
     stored = {} if table is None else {name: table[name].combine_chunks() for name in table.column_names}
     catalogue = stored[actions.id_field].to_pylist() if stored else []
     found = positions(ids, catalogue)
-    places, is_new = (found < 0).choose(len(catalogue), found), (found < 0).to("double").widened()
+    places, is_new = (found < 0).choose(len(catalogue), found), (found < 0).to("double")[..., None]
 
     def encoded(feature: Feature) -> Encoded:
         if feature.name == actions.id_field and not (feature.hash_buckets and stored):

@@ -13,6 +13,8 @@ from .graph import Graph, Value
 
 Kind = Literal["double", "int64", "string"]
 PADDING = {"double": np.nan, "int64": 0, "string": ""}
+# For a missing category, where empty text is a value that training saw.
+NULL = "<null>"
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Port:
             lists = [(place, values) for place, values in cells if values is not None]
             shape.append(length or max([1, *(len(values) for _, values in lists)]))
             cells = [((*place, at), value) for place, values in lists for at, value in enumerate(values)]
-        array = np.full(shape, PADDING[kind], object if kind == "string" else kind)
+        array = np.full(shape, self.described.missing_text or PADDING[kind], object if kind == "string" else kind)
         for place, value in (cell for cell in cells if cell[1] is not None):
             array[place] = str(value) if kind == "string" else value
         return array
@@ -41,7 +43,9 @@ class Ports:
     within: str | None = None
     made: list[Port] = field(default_factory=list)
 
-    def add(self, column: str, kind: Kind, *lengths: int | None, part: str | None = None) -> Value:
+    def add(
+        self, column: str, kind: Kind, *lengths: int | None, part: str | None = None, is_empty_known: bool = False
+    ) -> Value:
         """Candidates come as rows of their own."""
         name = ".".join(filter(None, (self.within, column, part)))
 
@@ -53,7 +57,8 @@ class Ports:
 
         outer = ["rows", "candidates"] if self.within else ["rows"]
         value = self.graph.input(name, kind, [*outer, *(length or f"{column} entries" for length in lengths)])
-        described = GraphInput(name=name, type=kind, shape=(*[None] * len(outer), *lengths))
+        missing = None if kind != "string" else NULL if is_empty_known else ""
+        described = GraphInput(name=name, type=kind, shape=(*[None] * len(outer), *lengths), missing_text=missing)
         self.made.append(Port(described, take_each if self.within else take))
         if not self.within:
             return value

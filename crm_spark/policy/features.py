@@ -69,11 +69,11 @@ class FeatureEncoder:
             return _entries(feature, column)
         if feature.kind == "named":
             return self._named(feature, column)
-        slot = self._slots(feature, column)
+        slot = self.positions(feature, column)
         row = np.flatnonzero(slot >= 0)
         return row, slot[row], np.ones(len(row), np.float32)
 
-    def _slots(self, feature: Feature, values: pa.Array) -> NDArray[np.int64]:
+    def positions(self, feature: Feature, values: pa.Array) -> NDArray[np.int64]:
         values, vocabulary = read_ids(values), self._vocabularies[feature.name]
         if feature.hash_buckets:
             return buckets_of(values, feature.hash_buckets, feature.by_meaning, feature.name)
@@ -86,7 +86,7 @@ class FeatureEncoder:
         lengths, amount = list_lengths(names), _floats(values.flatten())
         if (lengths != list_lengths(values)).any() or np.isinf(amount).any():
             raise PolicyError(f"Feature {feature.name!r} needs one finite value for each name.")
-        slot = self._slots(feature, names.flatten())
+        slot = self.positions(feature, names.flatten())
         kept = (slot >= 0) & ~np.isnan(amount)
         amount = amount[kept] / np.asarray(feature.scales)[0 if feature.hash_buckets else slot[kept]]
         amount = amount if feature.limit is None else amount.clip(-feature.limit, feature.limit)

@@ -17,7 +17,7 @@ import pyarrow.parquet
 from .policy import ELIGIBLE
 from .spec import PolicyError, Spec
 
-SEQUENCES = (list, tuple, np.ndarray, pd.Series)
+SEQUENCES = (list, tuple, range, np.ndarray, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
 _served: dict[tuple[str, ...], Spec] = {}
 
 
@@ -25,6 +25,8 @@ def as_frame(spec: Spec, request: Any) -> pd.DataFrame:
     """From a frame, a list of rows, one row, or a mapping of columns."""
     if isinstance(request, pd.DataFrame):
         frame = request
+    elif isinstance(request, np.ndarray) and request.dtype.names:
+        frame = pd.DataFrame(request)
     elif isinstance(request, Mapping):
         frame = _from_mapping(spec, request)
     else:
@@ -32,6 +34,10 @@ def as_frame(spec: Spec, request: Any) -> pd.DataFrame:
     if missing := [name for name in spec.columns if name not in frame]:
         raise PolicyError(f"Model is missing inputs {missing}. Send null where a value is unknown.")
     return frame
+
+
+def one_row(spec: Spec, row: Mapping[str, Any]) -> pd.DataFrame:
+    return as_frame(spec, [row])
 
 
 def _frame(columns: Mapping[str, Sequence[Any]], rows: int) -> pd.DataFrame:
@@ -62,6 +68,12 @@ def _from_mapping(spec: Spec, sent: Mapping[str, Any]) -> pd.DataFrame:
     return _frame({name: list(value) if name in lengths else [value] * rows for name, value in read.items()}, rows)
 
 
+def _is_one_row(spec: Spec, request: Any) -> bool:
+    if type(request) is not dict or not spec.columns or not all(name in request for name in spec.columns):
+        return False
+    return not any(_is_column(spec, name, request.get(name)) for name in (*spec.columns, ELIGIBLE))
+
+
 def _is_single(spec: Spec, name: str) -> bool:
     """Whether a row has one value under this name."""
     kind = next((feature.kind for feature in spec.features if feature.name == name), None)
@@ -75,12 +87,12 @@ def _is_column(spec: Spec, name: str, value: Any) -> bool:
         return True
     feature = next((feature for feature in spec.features if feature.name == name), None)
     if feature is not None and feature.kind == "named":
-        return not any(_is_pair(entry) for entry in value)
+        return len(value) > 0 and not any(_is_pair(entry) for entry in value)
     if len(value) and all(entry is None for entry in value):
         return feature is None or len(value) != feature.width
     # A candidate is a mapping, and so is a whole sparse vector.
-    whole = (*SEQUENCES, Mapping) if feature else SEQUENCES
-    return any(isinstance(entry, whole) or (isinstance(entry, str) and entry.startswith("[")) for entry in value)
+    whole, marks = ((*SEQUENCES, Mapping), ("[", "{")) if feature else (SEQUENCES, ("[",))
+    return any(isinstance(one, whole) or (isinstance(one, str) and one.lstrip().startswith(marks)) for one in value)
 
 
 def _is_pair(entry: Any) -> bool:
@@ -147,7 +159,7 @@ def _wrap_mlflow() -> None:
     def enforced(request: Any, schema: Any, *rest: Any, **named: Any) -> Any:
         if (spec := _spec_for(schema)) is None or hasattr(request, "sparkSession"):
             return enforce(request, schema, *rest, **named)
-        return as_frame(spec, request)
+        return request if _is_one_row(spec, request) else as_frame(spec, request)
 
     def parsed(data: Any, schema: Any = None) -> Any:
         if (spec := _spec_for(schema)) is None or len(data) != 1:

@@ -1,7 +1,9 @@
-"""Decisions on pandas frames."""
+"""Decisions on pandas frames, and on single rows."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -9,6 +11,8 @@ from .choosers import read_column
 from .kinds import KINDS, resolve
 from .policy import ELIGIBLE, Policy
 from .ranking import Ranker
+from .requests import one_row
+from .single import QuickDecider
 from .spec import Inputs, PolicyError
 from .values import Raw, read_feature, read_offer
 
@@ -37,6 +41,43 @@ def predict(
         for name, values in (found | ((ranker or Ranker()).rank(policy, chunk, rows, top_k) if top_k else {})).items():
             decisions[name] += values
     return pd.DataFrame(decisions, index=frame.index)
+
+
+class Server:
+    """A loaded policy. A lone row takes the quick way where it can."""
+
+    def __init__(self, policy: Policy, ranker: Ranker | None = None) -> None:
+        self._policy, self._ranker, self._quick = policy, ranker, QuickDecider.of(policy)
+
+    def decide(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        if self._quick and (decision := self._quick(row)):
+            return decision
+        return dict(predict(self._policy, one_row(self._policy.spec, row)).to_dict("records")[0])
+
+    def predict(self, request: pd.DataFrame | dict[str, Any], seed: int | None = None, top_k: int = 0) -> pd.DataFrame:
+        """A dict is one row."""
+        if self._quick and seed is None and not top_k:
+            if isinstance(request, dict):
+                decision, index = self._quick(request), pd.RangeIndex(1)
+            elif len(request) == 1 and _is_plain(request):
+                row = dict(zip(request.columns.tolist(), request.to_numpy(object)[0], strict=True))
+                decision, index = self._quick(row), request.index
+            else:
+                decision = None
+            if decision:
+                return pd.DataFrame({name: _cell(value) for name, value in decision.items()}, index, copy=False)
+        frame = one_row(self._policy.spec, request) if isinstance(request, dict) else request
+        return predict(self._policy, frame, seed, top_k, self._ranker)
+
+
+def _cell(value: Any) -> Any:
+    """pandas takes an array sooner than a list."""
+    return np.fromiter([value], object, 1) if isinstance(value, list | str) else np.array([value])
+
+
+def _is_plain(frame: pd.DataFrame) -> bool:
+    """Whether its values mean the same once they are Python's."""
+    return bool(frame.columns.is_unique) and np.dtype(np.float16) not in frame.dtypes.tolist()
 
 
 def _read(policy: Policy, name: str, column: Raw) -> pa.Array:

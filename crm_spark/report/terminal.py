@@ -89,14 +89,16 @@ def show_checks(console: Console, result: DoctorResult) -> None:
 
 def show_export(console: Console, result: ExportResult) -> None:
     rows = [
-        [one.name, one.type, " × ".join(["rows", *(str(length or "any") for length in one.shape[1:])])]
+        [
+            one.name,
+            one.type,
+            " × ".join(["rows", *(str(length or "any") for length in one.shape[1:])]),
+            {"double": "NaN", "int64": "0"}.get(one.type, f'"{one.missing_text}"'),
+        ]
         for one in result.inputs
     ]
-    print_table(console, "Inputs", ["Name", "Type", "Shape"], rows)
-    say(
-        console,
-        f"Send NaN for a missing number, and empty text for a missing category. Outputs: {', '.join(result.outputs)}.",
-    )
+    print_table(console, "Inputs", ["Name", "Type", "Shape", "If missing"], rows)
+    say(console, f"Outputs: {', '.join(result.outputs)}. Draw by the probabilities, and log the drawn action's.")
     show_findings(console, result.findings)
     say(console, f"{result.model_uri} is written to {result.path}.", "bold")
 

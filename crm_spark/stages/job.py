@@ -193,9 +193,9 @@ def open_job(
 
 
 def _recording_notes(store: "Store") -> list[Finding]:
-    from crm_spark.tracking.access import artifact_notes, is_registered
+    from crm_spark.tracking.access import artifact_notes, registry_notes
 
-    is_registered(store)
+    registry_notes(store)  # its warning is for `doctor`, since this job will settle it
     return artifact_notes(store)
 
 

@@ -22,15 +22,19 @@ from .store import Store
 UPLOAD_SECONDS = 30
 
 
-def is_registered(store: Store) -> bool:
+def registry_notes(store: Store) -> list[Finding]:
+    """Raises if the model could not be registered."""
     try:
         store.client.get_registered_model(store.name)
     except MlflowException as error:
+        # A server that grants nothing by default says this too of a model that the job is about to create.
+        if error.error_code == "PERMISSION_DENIED" or "error code 403" in error.message:
+            remedy = "If it exists, ask its owner to let this user make versions. If not, this user will own it."
+            return [warning("registry", f"The registry does not show {store.name!r} to this user.", remedy)]
         # Unity Catalog says in the same way that the model's catalog or schema is missing.
-        if error.error_code in ABSENT and not error.message.partition(": ")[2].startswith(("Catalog", "Schema")):
-            return False
-        raise CrmSparkError(without_credentials(f"The registry cannot give {store.name!r}. {error}")) from None
-    return True
+        if error.error_code not in ABSENT or error.message.partition(": ")[2].startswith(("Catalog", "Schema")):
+            raise CrmSparkError(without_credentials(f"The registry cannot give {store.name!r}. {error}")) from None
+    return []
 
 
 def artifact_notes(store: Store) -> list[Finding]:

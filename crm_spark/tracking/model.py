@@ -44,18 +44,20 @@ class PolicyModel(PythonModel):
             return
         from {package} import ranking, requests, serving, storage
 
-        self.serving = serving
         self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
         requests.take_over(self.policy.spec)
         outcome = json.loads(pathlib.Path(context.artifacts["training"]).read_bytes())["outcome"]
         worst, best = (outcome["high"], outcome["low"]) if outcome["is_loss"] else (outcome["low"], outcome["high"])
         folder = context.artifacts.get("reward_model")
         reward_model = storage.load(pathlib.Path(folder)).in_double_precision() if folder else None
-        self.ranker = ranking.Ranker(reward_model, worst, best - worst)
+        self.server = serving.Server(self.policy, ranking.Ranker(reward_model, worst, best - worst))
+
+    def decide(self, row):
+        return self.server.decide(row)
 
     def predict(self, context, model_input, params=None):
         seed, top_k = (params or {{}}).get("seed", -1), (params or {{}}).get("top_k", 0)
-        return self.serving.predict(self.policy, model_input, None if seed < 0 else seed, top_k, self.ranker)
+        return self.server.predict(model_input, None if seed < 0 else seed, top_k)
 
 
 set_model(PolicyModel())

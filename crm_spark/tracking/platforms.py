@@ -1,10 +1,13 @@
 """What Databricks and Unity Catalog ask of names, and how their models are fetched."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.databricks_models_artifact_repo import DatabricksModelsArtifactRepository
 from mlflow.store.artifact.unity_catalog_models_artifact_repo import UnityCatalogModelsArtifactRepository
+from mlflow.tracking._tracking_service import utils as defaults
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from crm_spark.errors import ConfigError
@@ -40,6 +43,20 @@ def experiment_name(name: str, tracking_uri: str) -> str:
             f"On Databricks an experiment is a path in the workspace. Set mlflow.experiment, such as /Shared/{name}."
         )
     return name
+
+
+@contextmanager
+def tracking_at(tracking_uri: str, registry_uri: str) -> Iterator[None]:
+    """These registries' clients turn to the process's tracking URI, whichever the caller has."""
+    if scheme_of(registry_uri) not in (UNITY_CATALOG, WORKSPACE):
+        yield
+        return
+    # Not through set_tracking_uri, which also changes the environment.
+    before, defaults._tracking_uri = defaults._tracking_uri, tracking_uri  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        defaults._tracking_uri = before
 
 
 def guarded_files(model_uri: str, registry_uri: str) -> ArtifactRepository | None:

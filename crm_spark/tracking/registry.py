@@ -21,7 +21,7 @@ from crm_spark.locations import ARROW_SCHEMES, Uri, for_mlflow
 from crm_spark.policy.storage import to_files
 
 from .model import Model, load_model, save_model
-from .platforms import guarded_files
+from .platforms import guarded_files, tracking_at
 from .store import Store, unless_it_exists
 
 CHALLENGER, CHAMPION = "challenger", "champion"
@@ -88,7 +88,8 @@ def register(store: Store, run_id: str, model: Model, key: str) -> str | None:
     with unless_it_exists():
         client.create_registered_model(store.name)
     source, tags = f"{client.get_run(run_id).info.artifact_uri}/model", {"verdict": "not_gated", TRAINING_KEY_TAG: key}
-    version = client.create_model_version(store.name, source, run_id, tags=tags)
+    with tracking_at(store.tracking_uri, store.registry_uri):
+        version = client.create_model_version(store.name, source, run_id, tags=tags)
     if any(int(other.version) < int(version.version) for other in versions_with(store, key)):
         client.delete_model_version(store.name, version.version)
         return None
@@ -113,8 +114,9 @@ def find_version(store: Store, uri: str) -> ModelVersion | None:
 
 
 def _fetch(store: Store, version: ModelVersion, folder: str) -> str:
-    if files := guarded_files(version_uri(version), store.registry_uri):
-        return str(files.download_artifacts("", folder))
+    with tracking_at(store.tracking_uri, store.registry_uri):
+        if files := guarded_files(version_uri(version), store.registry_uri):
+            return str(files.download_artifacts("", folder))
     source = store.client.get_model_version_download_uri(version.name, version.version)
     return str(download_artifacts(source, dst_path=folder, tracking_uri=store.tracking_uri))
 

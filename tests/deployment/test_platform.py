@@ -185,3 +185,11 @@ def test_the_doctor_names_a_wrong_secret_and_a_missing_connector(start, offers, 
     errors = {one["check"]: one["message"] for one in found if one["severity"] == "error"}
     assert errors.keys() == {"output", "artifacts", "log"}
     assert "hadoop-aws" in errors["log"]
+
+
+def test_the_doctor_sees_that_only_the_driver_has_the_credentials(submit, offers, s3):
+    without_a_key = s3.variables | {"AWS_SECRET_ACCESS_KEY": "wrong"}
+    on_executors = [f"spark.executorEnv.{name}={value}" for name, value in without_a_key.items()]
+    found = finished(submit(offers, f"spark.files={offers.sent}", *on_executors, step="doctor", **s3.variables))
+    tables, checkpoints = (one["message"] for one in found["findings"] if one["severity"] != "info")
+    assert ("hadoop-aws" in tables, "cannot write checkpoints" in checkpoints) == (True, True)

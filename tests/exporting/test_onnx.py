@@ -4,88 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-import pyarrow as pa
 import pytest
-import torch
 
 from crm_spark import ConfigError, CrmSparkError
 from crm_spark.exporting.checking import checked, largest_difference, made_up_rows
 from crm_spark.exporting.model import to_onnx
-from crm_spark.policy.forms import build_network
 from crm_spark.policy.outside import constant_policy
 from crm_spark.policy.policy import Policy
-from crm_spark.policy.spec import Actions, Feature, Inputs, Page, Part, Spec, UserModule
-from tests.policy.policies import AGE, CANDIDATES, FIXED, SHOP, TASTE, USER, WORDS
-
-SPEND = Feature(name="spend", kind="number", centres=(3,), scales=(2,), is_skewed=True, limit=2.5)
-TOWN = Feature(name="town", kind="category", vocabulary=tuple(f"town {n}" for n in range(70)))
-TAGS = Feature(name="tags", kind="named", vocabulary=("x", "y", "z"), scales=(1, 2, 3), limit=0.5)
-NAMES = Feature(name="names", kind="named", vocabulary=tuple(map(str, range(300))), scales=(2,) * 300)
-PLAIN = (AGE, SPEND, SHOP, TOWN)
-EVERY = (*PLAIN, TASTE, WORDS, TAGS, NAMES)
-PRICES = Actions(kind="continuous", ids=("1.5", "2.5", "4", "6"), id_type="double", edges=(1, 2, 3, 5, 7))
-ID = Feature(name="id", kind="category", vocabulary=("x", "y"))
-TABLE = pa.table({"id": ["x", "y", "z"], "spend": [1.0, None, 9.0], "town": ["town 3", "town 9", None]})
-STOCKED = Actions(kind="candidates", offered_column="shown", item_inputs=Inputs(features=(ID, SPEND, TOWN, TASTE)))
-CATALOGUE = Actions(kind="candidates", ids=("x", "y", "z"), item_inputs=Inputs(features=(ID, SPEND, TOWN)))
-HASHED_IDS = CATALOGUE.model_copy(update={"item_inputs": Inputs(features=(USER.model_copy(update={"name": "id"}),))})
-BLEND = (Part(share=0.7), Part(share=0.3), Part(share=0.2, votes=True))
-
-
-def policy_of(features=EVERY, actions=FIXED, items=None, sharpness=1.0, charges=(), **more):
-    more = {
-        "hidden": (8, 4),
-        "exploration": 0.06,
-        "reward_mean": 0.1,
-        "reward_spread": 0.05,
-        "embedding_size": 4,
-    } | more
-    spec = Spec(inputs=Inputs(features=features), actions=actions, **more)
-    torch.manual_seed(0)
-    shapes = {name: value.shape[1:] for name, value in build_network(spec).initial_weights(0).items()}
-    weights = {name: torch.randn(len(spec.blend) or 1, *shape) / 2 for name, shape in shapes.items()}
-    if spec.form == "effects":
-        weights = effects_of(spec)
-    return Policy(spec, weights, sharpness, items, charges=charges)
-
-
-def effects_of(spec):
-    columns, width = spec.inputs.dense_width, 4
-    edges = torch.randn(1, columns, 5).sort().values
-    edges[:, :, -1], edges[:, 1, :4] = torch.inf, torch.tensor([-1.0, 0, 0, 1])  # a flag sits on an edge
-    weights = {
-        "buffer.edges": edges,
-        "steps": torch.randn(1, columns, 6, width) / 99,
-        "bias": torch.randn(1, 1, width) / 99,
-    }
-    weights |= {"context.table": torch.randn(1, spec.inputs.slots, width) / 99}
-    weights |= {"buffer.means": torch.randn(1, 1, len(spec.actions.ids)) / 50}
-    weights |= {"buffer.curves": torch.randn(1, 3, 4)} if spec.actions.edges else {}
-    trees = {"columns": torch.randint(columns + 1, (9, 7)), "thresholds": torch.randn(9, 7).round()}
-    trees |= {"leaves": torch.randn(9, 8) / 50, "actions": torch.randint(3, (9,))}
-    return weights | {f"trees.{name}": part[None] for name, part in trees.items()}
-
-
-POLICIES = {
-    "layers": {},
-    "linear": {"hidden": ()},
-    "one column": {"features": (TOWN,)},
-    "greedy": {"sharpness": 3.0, "scale": 0.5},
-    "blend": {"blend": BLEND, "actions": FIXED.model_copy(update={"offered_column": "open"})},
-    "budget": {"charges": (0.0, 0.3, 0.1)},
-    "greedy budget": {"charges": (0.0, 0.1, 0.2), "sharpness": 3.0},
-    "trees": {"features": PLAIN, "form": "effects"},
-    "greedy trees": {"features": PLAIN, "form": "effects", "sharpness": 3.0},
-    "labels": {"actions": Actions(kind="multilabel", ids=("0", "1")), "sharpness": 3.0},
-    "prices": {"actions": PRICES},
-    "greedy prices": {"actions": PRICES.model_copy(update={"bandwidth": 1.0}), "sharpness": 3.0},
-    "price trees": {"features": PLAIN, "actions": PRICES, "form": "effects", "sharpness": 3.0},
-    "candidates": {"actions": CANDIDATES},
-    "candidates alone": {"features": (), "actions": CANDIDATES, "hidden": ()},
-    "item table": {"actions": STOCKED, "items": TABLE, "blend": BLEND},
-    "catalogue": {"actions": CATALOGUE, "items": TABLE},
-    "hashed catalogue": {"actions": HASHED_IDS, "items": TABLE},
-}
+from crm_spark.policy.spec import Feature, Inputs, Page, Spec, UserModule
+from tests.policy.forms import POLICIES, SPEND, STOCKED, TABLE, policy_of
+from tests.policy.policies import AGE, CANDIDATES, FIXED, SHOP, USER, WORDS
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -113,6 +41,20 @@ def test_other_spellings_match_and_new_values_are_counted():
     rows, exported = [{"shop": shop, "flag": flag} for shop, flag in pairs], to_onnx(policy, "")
     assert largest_difference(policy, exported, rows) < 1e-9
     assert exported.run(rows)["unknown_values"].tolist() == [0, 0, 1, 2, 0]
+
+
+def test_numbers_match_as_java_and_go_print_them_and_empty_text_may_be_a_value():
+    policy = policy_of((Feature(name="size", kind="category", vocabulary=("", "10000000", "25000000", "0.0005")),))
+    rows = [{"size": size} for size in ("1.0E7", "2.5e+07", "5.0E-4", "5E-04", "", None)]
+    exported = to_onnx(policy, "")
+    assert largest_difference(policy, exported, rows) < 1e-9
+    assert (exported.run(rows)["unknown_values"].sum(), exported.ports[0].described.missing_text) == (0, "<null>")
+
+
+def test_a_candidate_that_is_listed_twice_has_no_probabilities():
+    lists = [["x"], ["x", "y", "x"], ["new", "y", "new"], ["new", "y", "newer"], ["y"]]
+    found = to_onnx(policy_of((), CANDIDATES), "").run([{"shown": [{"id": one} for one in ids]} for ids in lists])
+    assert np.isnan(found["probabilities"]).all(1).tolist() == [False, True, True, False, False]
 
 
 def test_a_new_candidate_and_a_wild_value_are_treated_as_python_treats_them():

@@ -87,6 +87,7 @@ def test_parquet_keeps_its_values(model, expected):
 @pytest.mark.parametrize("row", range(3))
 def test_one_row_may_come_as_a_dict(model, expected, row):
     assert ask(model, {"inputs": ROWS[row]}) == approx(expected[[row]], abs=1e-12)
+    assert model.unwrap_python_model().decide(ROWS[row])["probabilities"] == approx(expected[row], abs=1e-12)
     assert model.predict(ROWS[row])["probabilities"][0] == approx(expected[row], abs=1e-12)
 
 
@@ -125,6 +126,11 @@ TAGS = Feature(name="tags", kind="named", vocabulary=("x",), scales=(1,))
         (TASTE, [[1, 2], [3, 4]], [[1, 2], [3, 4]]),
         (AGE, [[1], [2]], [1, 2]),
         (AGE, [], []),
+        (AGE, {"age": range(2)}, [0, 1]),
+        (AGE, np.array([(1.0,), (2.0,)], [("age", float)]), [1, 2]),
+        (SHOP, {"shop": pd.Categorical(["1", "2"])}, ["1", "2"]),
+        (WORDS, {"words": [json.dumps(SPARSE)] * 2}, [json.dumps(SPARSE)] * 2),
+        (TAGS, {"tags": []}, [[]]),
         (SHOP, {"shop": ["1", "2"]}, ["1", "2"]),
         (WORDS, {"words": SPARSE}, [SPARSE]),
         (WORDS, {"words": [SPARSE, SPARSE]}, [SPARSE, SPARSE]),
@@ -148,10 +154,11 @@ def test_a_constant_has_inputs_as_unity_catalog_asks(tmp_path):
     assert ask(model, {"dataframe_records": [{"x": 1}, {"eligible": ["b"]}]}) == approx(np.eye(3)[:2])
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_other_models_keep_mlflows_checks(model, tmp_path):
     signature = ModelSignature(Schema([ColSpec("double", name) for name in (*COLUMNS, "eligible")]))
     mlflow.pyfunc.save_model(
-        str(tmp_path / "m"), python_model=lambda frame: frame, signature=signature, pip_requirements=[]
+        str(tmp_path / "m"), python_model=lambda model_input: model_input, signature=signature, pip_requirements=[]
     )
     with pytest.raises(MlflowException, match="Failed to enforce schema"):
         mlflow.pyfunc.load_model(str(tmp_path / "m")).predict(pd.DataFrame(COLUMNS | {"eligible": 1.0}))

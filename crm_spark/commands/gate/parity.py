@@ -20,6 +20,8 @@ from crm_spark.policy.policy import Policy
 from crm_spark.stages.measure import model_inputs
 
 SAMPLE_ROWS = 200
+# These are sent one at a time, since a model answers a lone row by other code.
+LONE_ROWS = 10
 TOLERANCE = 1e-6
 ROUTES: dict[str, Callable[[pa.Table], pd.DataFrame]] = {
     "pandas": lambda rows: rows.to_pandas(integer_object_nulls=True),
@@ -50,7 +52,9 @@ def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame],
     findings = []
     for route, as_frame in ROUTES.items():
         try:
-            served = predict(as_frame(rows.rename_columns(list(inputs))))["probabilities"].tolist()
+            frame = as_frame(rows.rename_columns(list(inputs)))
+            parts = [*(frame[at : at + 1] for at in range(LONE_ROWS)), frame[LONE_ROWS:]]
+            served = [row for part in parts if len(part) for row in predict(part)["probabilities"]]
             gap = np.abs(_flat(pa.array(served)) - judged).max()
             problem = None if gap <= TOLERANCE else f"its probabilities differ from those judged by up to {gap:.3g}."
         except Exception as error:  # the model's own code runs here, and may raise anything
