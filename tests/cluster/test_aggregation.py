@@ -8,7 +8,7 @@ from pytest import approx
 from crm_spark import ConfigError
 from crm_spark.cluster.aggregation import Subject, aggregate
 from crm_spark.cluster.session import sql_settings
-from crm_spark.cluster.workers import check_workers
+from crm_spark.cluster.workers import LOST, check_workers
 from crm_spark.estimation.in_memory import statistics_of
 from crm_spark.estimation.plan import Comparison, Control, Plan
 from crm_spark.estimation.rows import Rows
@@ -113,3 +113,9 @@ def test_a_refused_setting_stops_only_a_job_that_needs_it(spark):
         assert spark.conf.get("spark.sql.codegen.maxFields") == "77"
     with pytest.raises(ConfigError, match="this session keeps it"), sql_settings(spark, fixed, needed=fixed):
         pass
+
+
+def test_a_tasks_own_error_is_not_taken_for_a_lost_worker(spark):
+    with pytest.raises(Exception, match="invalid literal") as caught:
+        spark.range(1, numPartitions=1).mapInArrow(lambda batches: [int("gloo")], "id long").collect()
+    assert not LOST.search(str(caught.value))

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from functools import partial
+from pathlib import Path
 
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
@@ -13,20 +14,20 @@ from crm_spark.cluster.workers import LOST, check_workers
 
 
 def meet(fault, batches):
-    if TaskContext.get().partitionId() == 1 and fault != "unreachable":
+    if TaskContext.get().partitionId() == 1 and fault == "exits":
         time.sleep(2)  # until the other rank waits
-        os._exit(1) if fault == "exits" else int("a fault of the code's own")
+        os._exit(1)
     with process_group(2):
         yield from batches
 
 
 spark, seconds = SparkSession.builder.getOrCreate(), {}
 check_workers(spark, 2, allow_unencrypted=False)
-for fault in ("exits", "raises", "unreachable"):
+for fault in ("unreachable", "exits"):
     began = time.monotonic()
     try:
         spark.range(2, numPartitions=2).mapInArrow(partial(meet, fault), "id long", barrier=True).collect()
     except Exception as error:
-        assert bool(LOST.search(str(error))) == (fault != "raises"), error
+        assert LOST.search(str(error)), error
         seconds[fault] = time.monotonic() - began
-print(json.dumps(seconds))
+Path("meetings.json").write_text(json.dumps(seconds))

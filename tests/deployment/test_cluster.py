@@ -1,5 +1,6 @@
 """spark-submit on a standalone cluster of two hosts, with an MLflow server, undisturbed and under faults."""
 
+import json
 import time
 from pathlib import Path
 
@@ -74,10 +75,12 @@ def test_a_killed_python_worker_and_a_cut_link_are_retried(submit, job, cluster,
     assert_nothing_lost(job, finished(process))
 
 
-def test_a_meeting_that_cannot_take_place_ends_within_two_minutes(submit, two_hosts):
+def test_a_meeting_that_cannot_take_place_ends_within_two_minutes(submit, two_hosts, home):
     with two_hosts.cut():
-        seconds = finished(submit(None, step=Path(__file__).with_name("failed_meetings.py")))
-    assert seconds.keys() == {"exits", "raises", "unreachable"}
+        process = submit(None, step=Path(__file__).with_name("failed_meetings.py"))
+        assert process.popen.wait(400) == 0, process.output[-4000:]
+    seconds = json.loads((home / "meetings.json").read_text())
+    assert seconds.keys() == {"exits", "unreachable"}
     assert max(seconds.values()) < 120
 
 
