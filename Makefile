@@ -29,10 +29,11 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 test-cluster: install
-	$(BIN)/pytest tests/deployment
+	$(BIN)/pytest tests/deployment -m 'not programs'
 
 test-installs: install
 	$(BIN)/pytest tests/installs
+	$(BIN)/pytest -rs tests/deployment -m programs
 
 # In an environment of its own, with the oldest libraries that the package allows, Spark 3.5 among them.
 LOWEST ?= .venv-lowest

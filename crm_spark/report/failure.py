@@ -7,6 +7,7 @@ from crm_spark.credentials import without_credentials
 from crm_spark.errors import CrmSparkError, InvalidDataError
 
 CAUSE = re.compile(r"^(?:Caused by: |: )?(?:[\w$]+\.)+\w*(?:Exception|Error): (.+)", re.MULTILINE)
+GRPC_CAUSE = re.compile(r'^\s*details = "(.+)"', re.MULTILINE)
 
 
 def printable(text: str) -> str:
@@ -30,7 +31,7 @@ def cause_of(error: Exception) -> str:
         return without_credentials(str(error))
     # Spark buries the reason under a JVM or worker traceback.
     text = str(error).strip()
-    causes = CAUSE.findall(text)
+    causes = CAUSE.findall(text) or GRPC_CAUSE.findall(text)
     lines = dict.fromkeys([causes[0], causes[-1]] if causes else text.splitlines()[:1])
     summary = without_credentials(" ".join(line[:600] for line in lines))
     return f"{type(error).__name__}: {summary}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from crm_spark.learning.outcome import SweepOutcome
 from tests.deployment.services import finished, wait_for
 
 LOST = "Python worker exited unexpectedly"
@@ -91,20 +92,20 @@ def test_dynamic_allocation_trains_on_one_worker_and_says_so(submit, job, client
     assert "dynamicAllocation" in next(note for note in result["notes"] if note["check"] == "one_worker")["message"]
 
 
-def test_a_killed_driver_resumes_when_run_again(submit, job, assert_nothing_lost):
-    process = submit(job := job("driver"))
+def test_neither_a_killed_driver_nor_an_mlflow_outage_costs_the_training(
+    submit, start, job, server, client, assert_nothing_lost
+):
+    process = submit(job := job("outage"))
     wait_for_training(job, process)
     process.kill()
     assert not (job.output / "train.json").exists()
-    assert_nothing_lost(job, finished(submit(job)))
-
-
-def test_an_mlflow_outage_does_not_cost_the_training(submit, start, job, server, client, assert_nothing_lost):
-    process = submit(job := job("outage"))
+    process = submit(job)
     wait_for(lambda: list(job.output.glob("statistics/train-*")), "the parent run", unless=process)
     server.process.kill()
     assert process.popen.wait(200) == 1
     assert "run again once it is back" in process.output
+    (sweep,) = job.output.glob("checkpoints/*/network.safetensors")
+    assert SweepOutcome.from_bytes(sweep.read_bytes()).resumed_epochs
     began, again = (
         time.monotonic(),
         start(

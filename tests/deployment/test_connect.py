@@ -62,8 +62,8 @@ class Gatekeeper(grpc.GenericRpcHandler):
             return "persist" if AnalyzePlanRequest.FromString(request).HasField("persist") else None
         if method != "Config":
             return None
-        if ConfigRequest.FromString(request).operation.HasField("set"):
-            return "set"
+        if (operation := ConfigRequest.FromString(request).operation).HasField("set"):
+            return None if operation.set.silent else "set"  # the client has asked not to hear of a refusal
         return "get" if b"spark.master" in request or b"dynamicAllocation" in request else None
 
 

@@ -17,6 +17,8 @@ from pyarrow.fs import FileSelector, FileType, S3FileSystem
 
 from tests.deployment.services import HOST, MlflowServer, environment_with, fetch, finished, free_port, wait_for
 
+pytestmark = pytest.mark.programs
+
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]  # PostgreSQL refuses root
 KEY, SECRET = "tests", "only-for-these-tests"
 

@@ -141,7 +141,9 @@ class Trainer:
         job.stage("Logging to MLflow")
         try:
             return self._record(job, choice, again, training, parameters, seen, key)
-        except (MlflowException, OSError) as error:
+        except CrmSparkError:
+            raise
+        except Exception as error:  # each database's and object store's library has errors of its own
             raise CrmSparkError(
                 f"MLflow failed. The trained sweep is kept under `output`, so run again once it is back. {error}"
             ) from error
