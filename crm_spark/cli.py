@@ -8,7 +8,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from crm_spark.stages.job import Progress
 
 VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5, "go": 0, "stop": 4, "wait": 5}
+# The commands that always need Spark, and whose imports take as long as its start.
+USES_MODELS = {"validate": False, "train": True, "gate": True, "run": True}
 
 app = typer.Typer(
     help="Learn a better decision policy from logged bandit feedback, and gate it for an online test.",
@@ -218,10 +220,13 @@ def demo(
     """Run everything on a made-up log whose truth is known."""
 
     def work(progress: "Progress") -> "Record":
-        progress("Making the log", None)
-        from crm_spark.commands.demo import demo
+        from crm_spark.head_start import head_start
 
-        return demo(output, seed, progress, example.value)
+        with head_start("demo", example.value, {}, progress, has_small_log=True, uses_models=True):
+            from crm_spark.commands.demo import demo
+
+            progress("Making the log", None)
+            return demo(output, seed, progress, example.value)
 
     result = _call(work, as_json)
     _show(result, as_json)
@@ -240,7 +245,13 @@ def _step(
 ) -> None:
     def work(progress: "Progress") -> Any:
         config = crm_spark.load_config(*paths, overrides=overrides or ())
-        return getattr(crm_spark, name)(config, **(arguments or {"on_progress": progress}))
+        with ExitStack() as stack:
+            if name in USES_MODELS:
+                from crm_spark.head_start import head_start, is_small
+
+                needs = {"has_small_log": is_small(config.logs.path or ()), "uses_models": USES_MODELS[name]}
+                stack.enter_context(head_start(name, config.name, config.spark, progress, **needs))
+            return getattr(crm_spark, name)(config, **(arguments or {"on_progress": progress}))
 
     result = _call(work, as_json)
     _show(result, as_json)

@@ -56,6 +56,10 @@ def starts_java(settings: Mapping[str, str | bool]) -> bool:
     return not ({"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"} & set(os.environ) or "spark.remote" in settings)
 
 
+def starts_local_spark(settings: Mapping[str, str | bool]) -> bool:
+    return starts_java(settings) and str(settings.get("spark.master", "local")).partition("[")[0] == "local"
+
+
 def start_session(name: str, settings: Mapping[str, str | bool]) -> SparkSession:
     builder = SparkSession.builder.appName(f"crm_spark {name}")
     # Recording every Column's call site triples the time that it takes to build a wide aggregation.

@@ -1,5 +1,6 @@
 """`validate`: check the log, and report every flaw in it."""
 
+import crm_spark.tracking.runs  # noqa: F401 - needed only at the end, but the command line imports it as Spark starts
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.errors import InvalidDataError
 from crm_spark.results import ValidateResult

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from crm_spark import limits
+from crm_spark.cluster.overlap import meanwhile
 from crm_spark.config.schema import PolicySettings
 from crm_spark.errors import InvalidDataError
 from crm_spark.policy.spec import Feature, Inputs
@@ -66,13 +67,13 @@ def fit_context(train: Log, rows: int, settings: PolicySettings) -> Inputs:
         for name in train.settings.features
         if table.find(name) != table.find(train.settings.action.position or "")
     ]
-    features = {one.name: one for one in fit_features(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings)}
-    if settings.standardise and (
-        numbers := {one.name: one.column for one in raws if features[one.name].kind == "number"}
-    ):
-        features |= _with_skew_tamed(
-            sample_of(train, rows, max(1000, QUANTILE_CELLS // len(numbers))), numbers, features
-        )
+    numbers = {one.name: one.column for one in raws if shape_of(one.kind) == "number" and not one.is_category}
+    with meanwhile(
+        train.frame.sparkSession, lambda: _quantiles(train, rows, numbers if settings.standardise else {})
+    ) as quantiles:
+        fitted = fit_features(train.frame, sample_of(train, rows, SAMPLE_ROWS), raws, settings)
+    features = {one.name: one for one in fitted}
+    features |= _with_skew_tamed(quantiles.result(), features)
     return checked_inputs([*features.values(), *train.actions.own_features()])
 
 
@@ -104,14 +105,21 @@ def fit_features(frame: DataFrame, sample: DataFrame, raws: list[Raw], settings:
     return [features[raw.name] for raw in raws]
 
 
-def _with_skew_tamed(sample: DataFrame, columns: dict[str, Column], features: dict[str, Feature]) -> dict[str, Feature]:
-    """Where a few large values set a column's spread, its usual values would all look alike."""
+def _quantiles(train: Log, rows: int, columns: dict[str, Column]) -> dict[str, list[float]]:
+    if not columns:
+        return {}
     values = [F.nanvl(column.cast("double"), F.lit(None).cast("double")) for column in columns.values()]
+    sample, names = sample_of(train, rows, max(1000, QUANTILE_CELLS // len(columns))), list(columns)
     entries = sample.select(F.posexplode(F.array(*values)).alias("feature", "value"))
     found = entries.groupBy("feature").agg(F.percentile("value", [0.1, 0.5, 0.9, 0.99])).collect()
-    names, tamed = list(columns), {}
-    for number, (low, middle, high, top) in ((row[0], row[1]) for row in found if row[1]):
-        feature, usual = features[names[number]], ((high - low) or (top - low)) / DECILE_SPREAD
+    return {names[number]: quantiles for number, quantiles in found if quantiles}
+
+
+def _with_skew_tamed(quantiles: dict[str, list[float]], features: dict[str, Feature]) -> dict[str, Feature]:
+    """Where a few large values set a column's spread, its usual values would all look alike."""
+    tamed = {}
+    for name, (low, middle, high, top) in quantiles.items():
+        feature, usual = features[name], ((high - low) or (top - low)) / DECILE_SPREAD
         if 0 < SKEW_FACTOR * usual < feature.scales[0] and top - low != 1:
             update = {"centres": (middle,), "scales": (_rounded(usual),), "is_skewed": True}
             tamed[feature.name] = feature.model_copy(update=update)

@@ -62,8 +62,9 @@ class Tower:
         for layer, (inputs, outputs) in enumerate(pairwise(self._widths)):
             bound = 0.0 if start_at_zero and layer == len(self._widths) - 2 else 1 / math.sqrt(inputs)
             for part, rows in (("weight", inputs), ("bias", 1)):
+                # Arithmetic on the meta device imports torch's compiler, which takes seconds.
                 uniform = torch.rand(1, rows, outputs, generator=generator)
-                weights[f"{self._name}.{layer}.{part}"] = (2 * uniform - 1) * bound
+                weights[f"{self._name}.{layer}.{part}"] = uniform if uniform.is_meta else (2 * uniform - 1) * bound
         if self._slots:
             weights[f"{self._name}.table"] = torch.zeros(1, self._slots, self._embedding_size)
         return weights

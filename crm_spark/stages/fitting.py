@@ -9,6 +9,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from safetensors import SafetensorError
 
+from crm_spark.cluster.overlap import meanwhile
 from crm_spark.cluster.session import is_local, setting, task_slots
 from crm_spark.cluster.training import train_on_spark
 from crm_spark.cluster.workers import (
@@ -80,10 +81,14 @@ def describe_fold(train: Log, rows: int) -> TrainFold:
     rows = rows if train is pages else train.frame.count()
     loss, weight = 1 - train.rewards[0], train.row_weight
     moments = F.sum(loss * weight) / F.sum(weight), F.max(loss), F.stddev_pop(loss), F.avg(loss)
-    mean, worst, spread, plain_mean = train.frame.agg(*moments).collect()[0]
+    deciles = F.percentile("log_propensity", [0.1, 0.9])
+    with meanwhile(
+        train.frame.sparkSession, lambda: sample_of(train, rows, PERCENTILE_ROWS).agg(deciles).collect()
+    ) as of_propensities:
+        mean, worst, spread, plain_mean = train.frame.agg(*moments).collect()[0]
     if abs(mean - plain_mean) > 1e-12:
         spread = math.sqrt(train.frame.agg(F.sum((loss - mean) ** 2 * weight) / F.sum(weight)).collect()[0][0])
-    low, high = sample_of(train, rows, PERCENTILE_ROWS).agg(F.percentile("log_propensity", [0.1, 0.9])).collect()[0][0]
+    low, high = of_propensities.result()[0][0]
     # Rounded, so that the order of a sum, which follows the partitioning, does not reach the model.
     mean, spread, ratio = (float(f"{value:.9g}") for value in (mean, spread, math.exp(min(high - low, 20))))
     return TrainFold(rows, mean, spread, worst, float(f"{ratio:.3g}"))

@@ -160,7 +160,8 @@ def open_job(
         if alone:
             announce("Checking MLflow", None)
         notes = _recording_notes(open_store()) if alone else []
-        announce("Starting Spark", None)
+        if not (given or SparkSession.getActiveSession()):
+            announce("Starting Spark", None)
         session = cleanup.enter_context(spark_session(config.name, config.spark, given))
         cleanup.enter_context(sql_settings(session, SQL_SETTINGS, NEEDED_SETTINGS))
         job = Job(

@@ -4,6 +4,7 @@ import json
 
 from mlflow.entities.model_registry import ModelVersion
 
+from crm_spark.cluster.overlap import meanwhile
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.stages import Gating, digest
 from crm_spark.errors import InvalidDataError
@@ -92,23 +93,24 @@ def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None)
 
     attempt = digest(key, champion_uri)
     attempts, (rivals, notes) = earlier_attempts(job.store, sketch, attempt), contest.rivals()
-    findings = (
-        *profile.findings,
-        *reuse_findings(attempts),
-        *leak_findings(log, candidate),
-        *serving_findings(log, candidate.model.policy, load_as_a_user(job.store, version).predict),
-        *interruption(job.store, candidate.uri),
-        *notes,
-    )
-    planned = planned_evidence(settings, log, sizes, rivals, profile.segments, sizes["gate"].units)
-    evidence, statistics = measured_evidence(planned, settings, in_fold(log, "gate"), rivals)
-    curve = budget_curve(log, planned.plan, rivals)
+    with meanwhile(job.spark, lambda: explanation_of(log, candidate.model.policy)) as explanation:
+        findings = (
+            *profile.findings,
+            *reuse_findings(attempts),
+            *leak_findings(log, candidate),
+            *serving_findings(log, candidate.model.policy, load_as_a_user(job.store, version).predict),
+            *interruption(job.store, candidate.uri),
+            *notes,
+        )
+        planned = planned_evidence(settings, log, sizes, rivals, profile.segments, sizes["gate"].units)
+        evidence, statistics = measured_evidence(planned, settings, in_fold(log, "gate"), rivals)
+        curve = budget_curve(log, planned.plan, rivals)
     evidence = evidence.model_copy(update={"data_findings": (*findings, *planned.data_findings), "curve": curve})
     decision = Decision(
         lineage=contest.lineage({name: size.rows for name, size in sizes.items()}, attempts),
         evidence=evidence,
         judgement=judge(evidence, profile.rows),
-        explanation=explanation_of(log, candidate.model.policy),
+        explanation=explanation.result(),
     )
     job.output.write(f"statistics/gate-{_stem(decision, attempt)}.parquet", statistics)
     return recorded(job, candidate, version, decision, (attempt, key), sketch).model_copy(

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlflow.exceptions import MlflowException
-
+from crm_spark.cluster.overlap import meanwhile
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.loading import as_logged
 from crm_spark.config.stages import Fitting, Sweeping
@@ -115,9 +114,10 @@ class Trainer:
         outcomes = fit(job, settings.train, log, sizes, template, learners, workers, "Training", key)
 
         job.stage("Scoring the sweep")
-        choice = choose(settings.train, log, sizes, template, learners, outcomes)
+        with meanwhile(job.spark, lambda: remember(log, profile.rows, template.spec.columns)) as remembered:
+            choice = choose(settings.train, log, sizes, template, learners, outcomes)
         again = refit(job, settings.train, log, sizes, template, learners, choice, workers, key)
-        memory, seen = remember(log, profile.rows, template.spec.columns)
+        memory, seen = remembered.result()
         training = Training(
             source=job.source,
             data_fingerprint=profile.fingerprint,

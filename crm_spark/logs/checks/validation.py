@@ -7,6 +7,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from crm_spark import limits
+from crm_spark.cluster.overlap import meanwhile
 from crm_spark.config.stages import digest
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.audit import UnitSizes, audit
@@ -117,7 +118,8 @@ def validate_log(
     sums, types = _digests(log, features, [*segments, also_read, logger]) if fingerprint else ({}, "")
     measures |= sums
 
-    found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
+    with meanwhile(log.frame.sparkSession, lambda: _repeated_events(log)) as repeated:
+        found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
     seen, invalid_rows = found.measures, found.invalid_rows
     has_lists = log.table.entry_type(log.settings.feedback.column) is not None  # whose extremes were not measured
     findings = [one if has_lists else _with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
@@ -137,11 +139,8 @@ def validate_log(
     segment_count = sum(seen[f"segments{index}"] for index in range(len(segments)))
     limits.refuse_above(limits.SEGMENTS, segment_count, "segments", "Segment by columns with fewer values.")
 
-    if log.settings.id:
-        remedy = "Remove repeated events upstream. If the id names a user or a visit, set it as logs.unit instead."
-        duplicates = duplicate_ids(log.frame, "duplicate_id", remedy)
-        findings += duplicates
-        invalid_rows = min(found.rows, invalid_rows + sum(finding.count or 0 for finding in duplicates))
+    findings += (duplicates := repeated.result())
+    invalid_rows = min(found.rows, invalid_rows + sum(finding.count or 0 for finding in duplicates))
     catalogue_size = None
     if log.items is not None:
         item_findings, items = check_items(log)
@@ -187,6 +186,11 @@ def validate_log(
         shown=tuple(sorted(shown)),
         segments=segment_count,
     )
+
+
+def _repeated_events(log: Log) -> list[Finding]:
+    remedy = "Remove repeated events upstream. If the id names a user or a visit, set it as logs.unit instead."
+    return duplicate_ids(log.frame, "duplicate_id", remedy) if log.settings.id else []
 
 
 def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:

@@ -1,0 +1,75 @@
+"""Starting a command that has its process to itself: local Spark comes up while Python imports the command."""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from itertools import accumulate, chain
+from pathlib import Path
+
+from pyspark.sql import SparkSession
+
+from crm_spark.cluster.session import spark_session, starts_local_spark
+from crm_spark.stages.job import Progress
+
+SMALL_LOG_BYTES = 16 << 20
+# On a small log, no query runs long enough to repay Java's optimising compiler, which would keep a core busy.
+QUICK_JAVA = {
+    "spark.driver.defaultJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseParallelGC"
+}
+DAEMON = {"spark.python.daemon.module": "crm_spark.cluster.daemon"}
+
+
+def is_small(paths: Sequence[str]) -> bool:
+    """False where the size is not at hand, as for a table, a glob or a remote file."""
+    roots = [root for path in paths if os.path.exists(root := Path(path).expanduser())]  # noqa: PTH110 - never raises
+    files = (file for root in roots for file in chain([root], root.rglob("*")) if file.is_file())
+    totals = accumulate(file.stat().st_size for file in files)
+    return 0 < len(roots) == len(paths) and all(total <= SMALL_LOG_BYTES for total in totals)
+
+
+@contextmanager
+def head_start(
+    command: str,
+    name: str,
+    settings: Mapping[str, str | bool],
+    progress: Progress,
+    *,
+    has_small_log: bool,
+    uses_models: bool,
+) -> Iterator[None]:
+    """Inside, the command finds the session active. A cluster is left to the command, which first checks MLflow."""
+    if not starts_local_spark(settings) or SparkSession.getActiveSession():
+        yield
+        return
+    # Only Linux is safe to fork after these imports, and another Python may lack this package.
+    preloads = uses_models and sys.platform == "linux"
+    preloads &= os.environ.get("PYSPARK_PYTHON", sys.executable) == sys.executable
+    options = (QUICK_JAVA if has_small_log else {}) | (DAEMON if preloads else {})
+    progress("Starting Spark", None)
+    importing = threading.Thread(target=_import, args=[command], daemon=True)
+    importing.start()
+    try:
+        with spark_session(name, {**options, **settings}, None) as spark:
+            if preloads:
+                threading.Thread(target=_start_daemon, args=[spark], daemon=True).start()
+            importing.join()
+            yield
+    finally:
+        importing.join()  # Python may crash if it exits during an import
+
+
+def _import(command: str) -> None:
+    gc.disable()  # a million new objects, and hardly any garbage
+    with suppress(Exception):  # the caller imports it again, and reports that
+        import_module(f"crm_spark.commands.{command}")
+    gc.freeze()
+    gc.enable()
+
+
+def _start_daemon(spark: SparkSession) -> None:
+    with suppress(Exception):  # the command may have ended, and its own first task reports any other failure
+        spark.range(1, numPartitions=1).mapInArrow(lambda batches: batches, "id long").collect()
