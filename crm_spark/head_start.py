@@ -25,7 +25,7 @@ DAEMON = {"spark.python.daemon.module": "crm_spark.cluster.daemon"}
 
 def is_small(paths: Sequence[str]) -> bool:
     """False where the size is not at hand, as for a table, a glob or a remote file."""
-    roots = [root for path in paths if os.path.exists(root := Path(path).expanduser())]  # noqa: PTH110 - never raises
+    roots = [Path(path) for path in map(os.path.expanduser, paths) if os.path.exists(path)]  # noqa: PTH110 - never raises
     files = (file for root in roots for file in chain([root], root.rglob("*")) if file.is_file())
     totals = accumulate(file.stat().st_size for file in files)
     return 0 < len(roots) == len(paths) and all(total <= SMALL_LOG_BYTES for total in totals)

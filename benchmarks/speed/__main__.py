@@ -9,11 +9,12 @@ from pathlib import Path
 
 from benchmarks.tables import publish
 
-from . import evaluation, latency, race, scaling, scoring, sweep
+from . import evaluation, latency, race, scaling, scoring, small, sweep
 from .timing import Bench
 
 PARTS = {
     "evaluate": evaluation.beside_spark_and_peers,
+    "small": small.beside_starting_spark,
     "sweep": sweep.on_one_core,
     "workers": sweep.on_two_workers,
     "scoring": scoring.beside_bare_passes,

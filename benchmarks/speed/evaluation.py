@@ -10,7 +10,7 @@ import sys
 from pyspark.sql import functions as F
 from crm_spark.cluster.session import start_session
 frame = start_session("sum", {}).read.parquet(sys.argv[1])
-frame.agg(*map(F.sum, frame.columns)).collect()
+frame.agg(*(F.sum(name) for name, kind in frame.dtypes if kind != "string")).collect()
 """
 PEER_ROWS = 500_000
 
@@ -21,6 +21,7 @@ def beside_spark_and_peers(bench: Bench) -> Table:
 
     rows, few = bench.rows(100_000_000), bench.rows(PEER_ROWS)
     config, log = write_scored(bench.folder / "log", rows), scored_rows(few, 0)
+    dense = write_scored(bench.folder / "dense", rows, is_dense=True)
     examples = list(zip(*(log[name].tolist() for name in ("p", "reward", "p_new")), strict=True))
     policy = np.repeat((1 - log["p_new"][:, None]) / (ACTIONS - 1), ACTIONS, axis=1)
     policy[np.arange(few), log["action"]] = log["p_new"]
@@ -34,6 +35,8 @@ def beside_spark_and_peers(bench: Bench) -> Table:
     work = {
         "`evaluate`, with validation": (rows, lambda: bench.command("evaluate", config)),
         "Spark summing the same four columns": (rows, lambda: python("-c", SUM, config["logs"]["path"])),
+        "`evaluate`, on dense rewards": (rows, lambda: bench.command("evaluate", dense)),
+        "Spark summing the log of dense rewards": (rows, lambda: python("-c", SUM, dense["logs"]["path"])),
         "vw-estimators' Cressie-Read interval": (few, cressie_read),
         "obp's bootstrap interval": (
             few,

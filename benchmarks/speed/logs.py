@@ -18,20 +18,22 @@ ROLES = {"action": "action", "propensity": "p", "reward": "reward"}
 Columns = dict[str, NDArray[Any]]
 
 
-def scored_rows(rows: int, seed: int) -> Columns:
+def scored_rows(rows: int, seed: int, is_dense: bool = False) -> Columns:
     """A row's logger favours one action by a random amount, and the new policy does the same with another."""
     rng = np.random.default_rng(seed)
     favourites, greed = rng.integers(ACTIONS, size=(2, rows)), rng.uniform(0, 0.8, (2, rows))
     action = np.where(rng.random(rows) < greed[0], favourites[0], rng.integers(ACTIONS, size=rows))
     p, p_new = greed * (favourites == action) + (1 - greed) / ACTIONS
-    return {"action": action.astype(np.int32), "p": p, "p_new": p_new, "reward": (rng.random(rows) < 0.3) * 1.0}
+    reward = rng.random(rows) if is_dense else (rng.random(rows) < 0.3) * 1.0
+    return {"action": action.astype(np.int32), "p": p, "p_new": p_new, "reward": reward}
 
 
-def write_scored(folder: Path, rows: int) -> dict[str, Any]:
+def write_scored(folder: Path, rows: int, is_dense: bool = False) -> dict[str, Any]:
     """Returns the config that evaluates it."""
     folder.mkdir()
     for first in range(0, rows, SCORED_FILE_ROWS):
-        pq.write_table(pa.table(scored_rows(min(SCORED_FILE_ROWS, rows - first), first)), folder / f"{first}.parquet")
+        part = scored_rows(min(SCORED_FILE_ROWS, rows - first), first, is_dense)
+        pq.write_table(pa.table(part), folder / f"{first}.parquet")
     return {"logs": {"path": str(folder), **ROLES}, "evaluate": {"policies": {"new": {"column": "p_new"}}}}
 
 

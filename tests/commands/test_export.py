@@ -24,7 +24,9 @@ def customers(rows, seed):
     "settings", [{"learners": ["trees"]}, {"objectives": ["banditnet", "reward_model"], "translations": [0.7]}]
 )
 def test_onnx_runtime_gives_the_pyfuncs_probabilities(spark, configure, load_pyfunc, tmp_path, settings):
-    config = configure(customers(3000, 0), {"train": settings}, id="id", features=FEATURES, categorical=["town"])
+    config = configure(
+        customers(3000, 0), {"train": settings}, id="id", features=FEATURES, categorical=["town"], allow_missing=True
+    )
     uri, fresh = train(config, spark).model_uri, customers(2000, 1)
     result = export(config, path=tmp_path / "new/policy.onnx")
     assert (result.model_uri, [one.name for one in result.inputs]) == (uri, FEATURES)

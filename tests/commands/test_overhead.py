@@ -1,0 +1,64 @@
+"""How often each command reads the log, and how many Spark jobs it starts."""
+
+from threading import Event
+
+import pytest
+
+from crm_spark import evaluate, run, validate
+from crm_spark.cluster.overlap import meanwhile
+from tests import worlds
+
+ROWS = 2000
+
+
+def jobs_of(spark, group, work):
+    context = spark.sparkContext
+    context.setJobGroup(group, "counted")
+    try:
+        work()
+    finally:
+        context.setLocalProperty("spark.jobGroup.id", None)
+    context._jsc.sc().listenerBus().waitUntilEmpty()
+    return len(context.statusTracker().getJobIdsForGroup(group))
+
+
+# A look at the first few rows counts as a scan if its task happens to finish, so the limits allow for those.
+@pytest.mark.parametrize(
+    ("command", "most_scans", "most_jobs"),
+    [(validate, 2, 4), (evaluate, 3 + 1, 8), pytest.param(run, 21 + 2, 45, marks=pytest.mark.slow)],
+)
+def test_a_command_stays_within_its_scans_and_jobs(spark, configure, command, most_scans, most_jobs):
+    settings = {"evaluate": {"policies": {"new": {"column": "p_new"}}}, "train": {"epochs": 1}}
+    keys = {"id": "id", "features": ["age", "country"]} if command is run else {}
+    config, read = configure(worlds.shop(ROWS), settings, **keys), spark.sparkContext.accumulator(0)
+
+    def counted(batches):
+        for batch in batches:
+            read.add(len(batch))
+            yield batch
+
+    frame = spark.read.parquet(*config.logs.path)
+    jobs = jobs_of(spark, command.__name__, lambda: command(config, frame.mapInArrow(counted, frame.schema)))
+    assert 1 <= read.value / ROWS <= most_scans
+    assert 1 <= jobs <= most_jobs
+
+
+def test_a_query_on_the_side_is_in_its_callers_job_group(spark):
+    def work():
+        with meanwhile(spark, spark.range(3).collect) as rows:
+            pass
+        assert len(rows.result()) == 3
+
+    assert jobs_of(spark, "on the side", work) == 1
+
+
+def test_work_on_the_side_overlaps_the_block_and_does_not_hide_its_error(spark):
+    started = Event()
+
+    def fail():
+        started.set()
+        raise KeyError
+
+    with pytest.raises(KeyError), meanwhile(spark, lambda: 1 / (not started.wait(20))) as side:
+        fail()
+    assert isinstance(side.exception(0), ZeroDivisionError)
