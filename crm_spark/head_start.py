@@ -17,18 +17,21 @@ from crm_spark.stages.job import Progress
 
 SMALL_LOG_BYTES = 16 << 20
 # On a small log, no query runs long enough to repay Java's optimising compiler, which would keep a core busy.
-QUICK_JAVA = {
-    "spark.driver.defaultJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseParallelGC"
-}
+QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m"
 DAEMON = {"spark.python.daemon.module": "crm_spark.cluster.daemon"}
 
 
 def is_small(paths: Sequence[str]) -> bool:
     """False where the size is not at hand, as for a table, a glob or a remote file."""
-    roots = [Path(path) for path in map(os.path.expanduser, paths) if os.path.exists(path)]  # noqa: PTH110 - never raises
-    files = (file for root in roots for file in chain([root], root.rglob("*")) if file.is_file())
-    totals = accumulate(file.stat().st_size for file in files)
-    return 0 < len(roots) == len(paths) and all(total <= SMALL_LOG_BYTES for total in totals)
+
+    def sizes(path: Path) -> Iterator[int]:
+        return chain.from_iterable(map(sizes, path.iterdir())) if path.is_dir() else iter([path.stat().st_size])
+
+    each = chain.from_iterable(sizes(Path(path)) for path in map(os.path.expanduser, paths))
+    try:
+        return bool(paths) and all(total <= SMALL_LOG_BYTES for total in accumulate(each))
+    except OSError:
+        return False
 
 
 @contextmanager
@@ -48,12 +51,13 @@ def head_start(
     # Only Linux is safe to fork after these imports, and another Python may lack this package.
     preloads = uses_models and sys.platform == "linux"
     preloads &= os.environ.get("PYSPARK_PYTHON", sys.executable) == sys.executable
-    options = (QUICK_JAVA if has_small_log else {}) | (DAEMON if preloads else {})
+    if has_small_log:  # not as a Spark setting, which would replace a site's own. The user's flags come later, and win.
+        os.environ["SPARK_SUBMIT_OPTS"] = f"{QUICK_JAVA} {os.environ.get('SPARK_SUBMIT_OPTS', '')}"
     progress("Starting Spark", None)
     importing = threading.Thread(target=_import, args=[command], daemon=True)
     importing.start()
     try:
-        with spark_session(name, {**options, **settings}, None) as spark:
+        with spark_session(name, {**(DAEMON if preloads else {}), **settings}, None) as spark:
             if preloads:
                 threading.Thread(target=_start_daemon, args=[spark], daemon=True).start()
             importing.join()

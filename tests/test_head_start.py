@@ -14,10 +14,13 @@ def test_a_log_is_small_only_if_all_its_files_are_at_hand_and_small_together(tmp
     for name in ("day=1/a.csv", "b.csv"):
         (tmp_path / name).write_bytes(bytes(SMALL_LOG_BYTES // 2 + 1))
     folder, file = str(tmp_path / "day=1"), str(tmp_path / "b.csv")
+    (links := tmp_path / "links").mkdir()
+    for name in ("day=1", "day=2"):
+        (links / name).symlink_to(folder)
     assert is_small([folder])
     assert is_small([file])
     others = [[], [str(tmp_path)], [folder, file], [file, "s3://bucket/log"], [f"{tmp_path}/*.csv"], ["x" * 5000]]
-    assert not any(map(is_small, [*others, ["~nobody-here/log.csv"]]))
+    assert not any(map(is_small, [*others, ["~nobody-here/log.csv"], [str(links)]]))
 
 
 @pytest.mark.slow

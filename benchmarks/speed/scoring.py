@@ -11,15 +11,19 @@ from benchmarks.pipeline import quiet_session
 from crm_spark import load_config
 from crm_spark.cluster.probabilities import Scoring, score
 from crm_spark.cluster.session import sql_settings
+from crm_spark.config.schema import Split
 from crm_spark.config.stages import Reading
 from crm_spark.estimation.plan import Plan
 from crm_spark.logs.reading import read_log
+from crm_spark.logs.split import in_fold, split_rule, with_folds
 from crm_spark.policy.batch import Batch, TowerInput, tensor
 from crm_spark.policy.forms import build_network
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.policy.storage import to_files
+from crm_spark.results import FOLDS
+from crm_spark.stages.comparing import measure_sweep
 from crm_spark.stages.job import SQL_SETTINGS
-from crm_spark.stages.measure import measure, model_inputs
+from crm_spark.stages.measure import model_inputs
 
 from .logs import write_featured
 from .sweep import SPEC, WIDTHS
@@ -47,14 +51,14 @@ def beside_bare_passes(bench: Bench) -> Table:
         )
         scoring = Scoring(dict(enumerate(map(to_files, policies))), model_inputs(log, policies), double_precision=False)
         named = {str(index): policy for index, policy in enumerate(policies)}
-        greedy = {"greedy": Policy(spec, reward_model.weights, GREEDY_SHARPNESS)}
-        plans = dict.fromkeys(named, Plan(switch=100, against_reward_model=True))
+        greedy, plan = Policy(spec, reward_model.weights, GREEDY_SHARPNESS), Plan(switch=100, against_reward_model=True)
+        folded = in_fold(with_folds(log, split_rule(log, Split())), *FOLDS)
         features = log.frame.select(log.table.alias("x"))
         work = {
             "One transfer, and nine forward passes": lambda: features.mapInArrow(bare, "total double").collect(),
             "Scoring nine policies": lambda: score(log.frame, scoring, []).agg(*map(F.sum, scoring.added)).collect(),
-            "With a reward model and selection's statistics too": lambda: measure(
-                log, named | greedy, plans, greedy="greedy", reward_models=[*greedy.values()], double_precision=False
+            "With a reward model and selection's statistics too": lambda: measure_sweep(
+                folded, named, plan, greedy, greedy
             ),
         }
         seconds = bench.seconds(work, warm_up=True)

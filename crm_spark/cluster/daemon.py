@@ -12,6 +12,7 @@ PRELOADED = (
     "crm_spark.cluster.training",
     "crm_spark.learning.learners",
     "crm_spark.learning.explanation",
+    "crm_spark.stages.comparing",
     "crm_spark.stages.studying",
 )
 

@@ -56,6 +56,11 @@ class Scoring:
     groups: pa.Table | None = None  # each target then gets `group{i}`, its probability of the logged action's group
 
     @property
+    def read(self) -> list[str]:
+        listed = [target.column for target in self.targets.values() if isinstance(target, Uniform | Listed)]
+        return ["action", *self.inputs.values(), *listed, *["half"] * (len(self.reward_models) > 1)]
+
+    @property
     def added(self) -> list[str]:
         models = [index for index, target in self.targets.items() if not isinstance(target, Uniform | Listed)]
         predicted = ["logged_reward", *(f"expected{index}" for index in self.targets)] if self.reward_models else []
@@ -70,20 +75,20 @@ class Scoring:
 
 def score(frame: DataFrame, scoring: Scoring, keep: Sequence[str]) -> DataFrame:
     """The columns in `keep`, and the scores. Only what the models need crosses into Python."""
-    listed = [target.column for target in scoring.targets.values() if isinstance(target, Uniform | Listed)]
-    half = ["half"] if len(scoring.reward_models) > 1 else []
-    needed = dict.fromkeys([*keep, "action", *scoring.inputs.values(), *listed, *half])
     added = dict.fromkeys(scoring.added, DoubleType()) | dict.fromkeys(scoring.lists, ArrayType(DoubleType()))
     schema = StructType([*(frame.schema[name] for name in keep), *(StructField(*one) for one in added.items())])
 
     def score_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        scorer = _Scorer(scoring)
-        for batch in slices(batches, scorer.encoders, scoring.inputs):
-            scores = scorer.score(batch)
+        for batch, scores in scored(batches, scoring):
             columns = [*(batch[name] for name in keep), *(_as_arrow(scores[name]) for name in added)]
             yield pa.RecordBatch.from_arrays(columns, schema.names)
 
-    return map_in_arrow(frame.select(*needed), score_partition, schema)
+    return map_in_arrow(frame.select(*dict.fromkeys([*keep, *scoring.read])), score_partition, schema)
+
+
+def scored(batches: Iterable[pa.RecordBatch], scoring: Scoring) -> Iterator[tuple[pa.RecordBatch, dict[str, Tensor]]]:
+    scorer = _Scorer(scoring)
+    return ((batch, scorer.score(batch)) for batch in slices(batches, scorer.encoders, scoring.inputs))
 
 
 def _as_arrow(values: Tensor) -> pa.Array:

@@ -19,6 +19,14 @@ from .spec import PolicyError, Spec
 IMPOSSIBLE = -1e30
 # However sure a policy is, it cannot veto an action in a blend.
 LEAST_VOTE = 0.02
+FEW_ACTIONS = 16
+
+
+def over_actions(function: Callable[[Tensor, int], Tensor], scores: Tensor) -> Tensor:
+    """A softmax, or its logarithm. On a CPU it is several times quicker across rows than along a short one."""
+    if scores.is_cpu and scores.shape[2] <= FEW_ACTIONS:
+        return function(scores.mT, 1).mT.contiguous()
+    return function(scores, 2)
 
 
 class Distribution(ABC):
@@ -96,19 +104,19 @@ class OneOfMany(Distribution):
         self.usual_logit = math.log(self._mean / (1 - self._mean))
 
     def votes(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return functional.pad((self._scores(outputs, batch).softmax(2) + LEAST_VOTE).log(), (0, 1))
+        return functional.pad((over_actions(torch.softmax, self._scores(outputs, batch)) + LEAST_VOTE).log(), (0, 1))
 
     def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
         scores = self._scores(outputs, batch)
         if batch.offered is None:
-            return scores.softmax(2) * (1 - exploration) + exploration / scores.shape[2]
+            return over_actions(torch.softmax, scores) * (1 - exploration) + exploration / scores.shape[2]
         floor = exploration / batch.offered.sum(1, keepdim=True).clamp(min=1).to(scores.dtype)
-        return (scores.softmax(2) * (1 - exploration) + floor) * batch.offered
+        return (over_actions(torch.softmax, scores) * (1 - exploration) + floor) * batch.offered
 
     def log_probability(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
         if exploration:
             return self.with_logged(outputs, batch, exploration)[1]
-        logged = self._at_logged(self._scores(outputs, batch).log_softmax(2), batch)
+        logged = self._at_logged(over_actions(torch.log_softmax, self._scores(outputs, batch)), batch)
         return logged.masked_fill(batch.logged < 0, IMPOSSIBLE)
 
     def with_logged(self, outputs: Tensor, batch: Batch, exploration: float) -> tuple[Tensor, Tensor]:

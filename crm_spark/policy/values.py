@@ -87,7 +87,7 @@ def read_ids(column: Raw, feature: Feature | None = None) -> pa.Array:
         is_mixed = len(kinds) > 1 or (kinds == {int} and any(abs(value or 0) >= 2**63 for value in values))
         if kinds & {list, tuple, dict, np.ndarray}:
             raise TypeError("a row holds several values instead of one")
-        column = pa.array(_each(values, _spelled) if is_mixed else values)
+        column = pa.array([None if one is None else _spelled(one) for one in values] if is_mixed else values)
     if column.type.num_fields:
         raise TypeError("a row holds several values instead of one")
     is_text = "string" in str(column.type) or "binary" in str(column.type)

@@ -1,7 +1,5 @@
 """How often each command reads the log, and how many Spark jobs it starts."""
 
-from threading import Event
-
 import pytest
 
 from crm_spark import evaluate, run, validate
@@ -52,13 +50,8 @@ def test_a_query_on_the_side_is_in_its_callers_job_group(spark):
     assert jobs_of(spark, "on the side", work) == 1
 
 
-def test_work_on_the_side_overlaps_the_block_and_does_not_hide_its_error(spark):
-    started = Event()
-
-    def fail():
-        started.set()
+def test_a_failure_cancels_the_query_on_the_side_and_is_the_error_that_is_raised(spark):
+    endless = spark.range(1 << 60, numPartitions=1).where("xxhash64(id) = 7")
+    with pytest.raises(KeyError), meanwhile(spark, endless.count) as side:
         raise KeyError
-
-    with pytest.raises(KeyError), meanwhile(spark, lambda: 1 / (not started.wait(20))) as side:
-        fail()
-    assert isinstance(side.exception(0), ZeroDivisionError)
+    assert "cancelled" in str(side.exception(0))

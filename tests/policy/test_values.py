@@ -72,6 +72,11 @@ def test_one_column_may_mix_types():
     assert mixed == probabilities(policy, age=[1, 2.5, 1, None], shop=["1", "2.5", "web", None])
 
 
+def test_a_blank_category_is_itself_beside_a_number():
+    policy = random_policy((Feature(name="shop", kind="category", vocabulary=("", "1")),))
+    assert probabilities(policy, shop=["", 1]) == probabilities(policy, shop=["", "1"])
+
+
 @pytest.mark.parametrize(
     "value",
     [

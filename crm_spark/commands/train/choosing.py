@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from pyspark.sql import functions as F
-
 from crm_spark.config.schema import Learning
 from crm_spark.estimation.estimators import Estimate, quantile
 from crm_spark.estimation.plan import Outcome, Plan
@@ -22,7 +20,7 @@ from crm_spark.objectives import OBJECTIVES
 from crm_spark.policy.policy import Policy
 from crm_spark.results import SweepRun
 from crm_spark.stages import plans
-from crm_spark.stages.measure import measure
+from crm_spark.stages.comparing import measure_sweep
 from crm_spark.stages.output import statistics_to_parquet
 from crm_spark.stages.studying import within_budget
 
@@ -82,7 +80,7 @@ def choose(
     named = {str(index): policy for index, policy in policies.items()}
     # Priced like the rest, so that under a budget it is still the one to beat.
     greedy = next((policies[index] for index, one in enumerate(entries) if one is favourite), reward_model)
-    cells = _measure_sweep(log, named, greedy, reward_model, plan)
+    cells = measure_sweep(in_fold(log, "train", "select"), named, plan, greedy, reward_model) if named else []
     summaries = [
         {name: _summary(cells, str(index), name, plan) for name in ("train", "select")} for index in range(len(entries))
     ]
@@ -119,22 +117,6 @@ def _favourite(models: Sequence[Entry], template: Policy) -> Entry | None:
         return is_clear, is_clear * (entry.trained.held_out_score or 0.0), entry.trained.precedence
 
     return max(models, key=rank, default=None)
-
-
-def _measure_sweep(
-    log: Log, policies: dict[str, Policy], greedy: Policy | None, reward_model: Policy | None, plan: Plan
-) -> list[Cell]:
-    if not policies:
-        return []
-    return measure(
-        in_fold(log, "train", "select"),
-        policies | ({"greedy": greedy} if greedy else {}),
-        dict.fromkeys(policies, plan),
-        greedy="greedy" if reward_model else None,
-        reward_models=[reward_model] if reward_model else [],
-        group=F.col("fold"),
-        double_precision=False,
-    )
 
 
 def _summary(cells: list[Cell], policy: str, fold: str, plan: Plan) -> PolicySummary:

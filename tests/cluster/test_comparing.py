@@ -1,0 +1,50 @@
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from pyspark.sql import functions as F
+from pytest import approx
+
+from crm_spark.config.stages import Fitting, Reading
+from crm_spark.estimation.statistics import merge_cells
+from crm_spark.logs.reading import read_log
+from crm_spark.logs.split import split_rule, with_folds
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.forms import build_network
+from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
+from crm_spark.stages import comparing, plans
+from crm_spark.stages.fitting import untrained_policy
+from crm_spark.stages.measure import measure
+from tests import worlds
+
+
+@pytest.mark.parametrize("is_rich", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_sums_taken_by_the_scoring_task_equal_sparks(spark, configure, is_rich):
+    """A rich log has weights, a loss, a reward model, and more rows than are summed at a time."""
+    rows = 4 * comparing.SUMMED_ROWS if is_rich else 500
+    keys = {"weight": "kept", "reward": None, "loss": {"column": "click", "range": [-1, 3]}} if is_rich else {}
+    config = configure(worlds.shop(rows) | {"kept": 1 + np.arange(rows) % 3}, id="id", features=["country"], **keys)
+    log = read_log(spark, config.narrowed(Reading), ExitStack())
+    log = with_folds(log, split_rule(log, config.split))
+    spec = untrained_policy(Fitting.of(config), log, TrainFold(rows, 0.6, 0.5, 1.0, 2.0)).spec
+    torch.manual_seed(0)
+    shapes = build_network(spec).initial_weights(0)
+    a, b, c = ({name: torch.randn_like(one) for name, one in shapes.items()} for _ in range(3))
+    policies, model = (
+        {"a": Policy(spec, a), "b": Policy(spec, b)},
+        Policy(spec, c, GREEDY_SHARPNESS) if is_rich else None,
+    )
+    plan = plans.plan_for(log, plans.unit_cap(log, 3.0))
+    plan = plans.against_reward_model(plan) if model else plan
+
+    ours = comparing.measure_sweep(log, policies, plan, model, model)
+    against = {"greedy": "greedy", "reward_models": [model]} if model else {}
+    targets, planned = policies | ({"greedy": model} if model else {}), dict.fromkeys(policies, plan)
+    sparks = measure(log, targets, planned, group=F.col("fold"), double_precision=False, **against)
+    places = {(cell.policy, cell.group) for cell in sparks}
+    assert len(places) == 6
+    for place in places:
+        one, other = (merge_cells(c for c in cells if (c.policy, c.group) == place)[0] for cells in (ours, sparks))
+        for name, value in other:
+            assert getattr(one, name) == approx(value, rel=1e-9, abs=1e-9), name
