@@ -4,9 +4,10 @@ python -m benchmarks.quality DATA_FOLDER [--tables multiclass multilabel linear]
 """
 
 import argparse
-import json
 import tempfile
 from collections.abc import Mapping
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pyspark.sql import SparkSession
 from crm_spark.config.schema import Train
 from crm_spark.results import SweepRun
 
+from .finished import Finished
 from .peers import peer_errors
 from .pipeline import Sweep, quiet_session
 from .replay import as_column, replay
@@ -79,30 +81,24 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with one subfolder for each data set")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
+    Finished.add_flag(parser)
     parser.add_argument("--write", action="store_true", help="update the tables in the docs")
     arguments = parser.parse_args()
-    done = json.loads(arguments.resume.read_text()) if arguments.resume and arguments.resume.exists() else {}
-    spark = quiet_session()
+    finished, spark = Finished(arguments.resume), quiet_session()
     for table in arguments.tables:
         names = TABLES[table][0]
-        for seed in range(arguments.seeds):
-            for name in names:
-                if (key := f"{table} {name} {seed}") not in done:
-                    done[key] = losses(spark, arguments.data / name, seed, table)
-                    print(key, done[key], flush=True)
-                if arguments.resume:
-                    arguments.resume.write_text(json.dumps(done, indent=1))
-        results = {name: [done[f"{table} {name} {seed}"] for seed in range(arguments.seeds)] for name in names}
+        results: dict[str, list[Mapping[str, float | None]]] = {name: [] for name in names}
+        for seed, name in product(range(arguments.seeds), names):
+            run = partial(losses, spark, arguments.data / name, seed, table)
+            results[name].append(finished.result(f"{table} {name} {seed}", run))
         rows = []
         for method in results[names[0]][0]:
-            row = [method, str(sum(method in result for result in results[names[0]]))]
-            row += [cell(results[name], method) for name in names]
+            row = [method, *(cell(results[name], method) for name in names)]
             if table == "multiclass":
                 row.append(cell([result for name in names for result in results[name]], method))
             rows.append(row + [f"{value:.3f}" for value in PUBLISHED[method]] if table == "linear" else row)
         more = {"multiclass": ["Mean"], "linear": [f"{name}, published" for name in names]}.get(table, [])
-        publish(table, ["", "Seeds", *names, *more], rows, arguments.write)
+        publish(table, ["", *names, *more], rows, arguments.write)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,15 @@ python -m benchmarks.campaigns DATA_FOLDER [--rows 20000 60000 300000] [--seeds 
 """
 
 import argparse
-import json
 import tempfile
 from collections.abc import Callable
-from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ..finished import Finished
 from ..pipeline import Sweep, quiet_session
 from ..tables import publish
 from .peers import peer_shares
@@ -49,23 +49,23 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=0, help="the defaults were tuned on seeds from 100")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
+    Finished.add_flag(parser)
     parser.add_argument("--write", action="store_true", help="update the tables in the docs")
     arguments = parser.parse_args()
-    done = json.loads(arguments.resume.read_text()) if arguments.resume and arguments.resume.exists() else {}
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    finished, seeds = Finished(arguments.resume), range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+
+    def shares(side: str, name: str, rows: int, seed: int) -> Any:
+        return finished.result(
+            f"{side} {name} {rows} {seed}", lambda: SIDES[side](campaign(name, rows, seed, arguments.data), seed)
+        )
+
     for rows in arguments.rows:
-        for seed, name, side in product(seeds, WORLDS, arguments.sides):
-            if (key := f"{side} {name} {rows} {seed}") not in done:
-                done[key] = SIDES[side](campaign(name, rows, seed, arguments.data), seed)
-                print(key, done[key], flush=True)
-                if arguments.resume:
-                    arguments.resume.write_text(json.dumps(done, indent=1))
         table = []
         for side in arguments.sides:
-            for method in done[f"{side} {next(iter(WORLDS))} {rows} {seeds[0]}"]:
-                means = [np.mean([done[f"{side} {name} {rows} {seed}"][method] for seed in seeds]) for name in WORLDS]
-                table.append([method, *(f"{one:.2f}" for one in (*means, np.mean(means)))])
+            found = [[shares(side, name, rows, seed) for name in WORLDS] for seed in seeds]
+            for method in found[0][0]:
+                means = np.mean([[one[method] for one in worlds] for worlds in found], axis=0)
+                table.append([method, *(f"{one:.2f}" for one in (*means, means.mean()))])
         publish(f"campaigns {rows}", [f"{rows:,} rows", *WORLDS, "Mean"], table, arguments.write)
 
 

@@ -4,9 +4,9 @@ python -m benchmarks.kinds [--rows 50000] [--seeds 3] [--resume FILE] [--write]
 """
 
 import argparse
-import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import numpy as np
 from crm_spark.policy.serving import predict
 from crm_spark.tracking.registry import pin
 
+from ..finished import Finished
 from ..pipeline import Sweep, quiet_session
 from ..tables import publish
 from .pages import PAGE_WORLDS, Pages, PageWorld
@@ -65,21 +66,21 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0, help="the defaults were tuned on seeds from 100")
     parser.add_argument("--worlds", nargs="+", choices=WORLDS, default=list(WORLDS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--resume", type=Path, help="a JSON file of finished runs, read and extended")
+    Finished.add_flag(parser)
     parser.add_argument("--write", action="store_true", help="update the table in the docs")
     arguments = parser.parse_args()
-    done = json.loads(arguments.resume.read_text()) if arguments.resume and arguments.resume.exists() else {}
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    for seed, name, side in product(seeds, arguments.worlds, arguments.sides):
-        if (key := f"{side} {name} {arguments.rows} {seed}") not in done:
-            log = WORLDS[name].draw(arguments.rows, np.random.default_rng([seed, *name.encode()]))
-            done[key] = {method: value / log.best() for method, value in SIDES[side](log, seed).items()}
-            print(key, done[key], flush=True)
-            if arguments.resume:
-                arguments.resume.write_text(json.dumps(done, indent=1))
+    finished, seeds = Finished(arguments.resume), range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+
+    def shares(side: str, name: str, seed: int) -> dict[str, float]:
+        log = WORLDS[name].draw(arguments.rows, np.random.default_rng([seed, *name.encode()]))
+        return {method: value / log.best() for method, value in SIDES[side](log, seed).items()}
+
     table: dict[str, list[str]] = {}
     for side, name in product(arguments.sides, arguments.worlds):
-        results = [done[f"{side} {name} {arguments.rows} {seed}"] for seed in seeds]
+        results = [
+            finished.result(f"{side} {name} {arguments.rows} {seed}", partial(shares, side, name, seed))
+            for seed in seeds
+        ]
         means = {method: np.mean([one[method] for one in results]) for method in results[0]}
         means = {"Vowpal Wabbit, at its best setting": max(means.values())} if side == "vw" else means
         for method, mean in means.items():
