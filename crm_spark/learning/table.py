@@ -99,9 +99,8 @@ def sample_of(
             )
             weight = pa.array(rows["weight"].to_numpy() / chance, pa.float32())
             columns = [weight if name == "weight" else rows[name] for name in rows.schema.names]
-            writer.write_batch(
-                pa.RecordBatch.from_arrays(columns, schema=rows.schema).filter(rows["lot"].to_numpy() < chance)
-            )
+            is_kept = pa.array(rows["lot"].to_numpy() < chance)
+            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=rows.schema).filter(is_kept))
     parts = (pa.ipc.open_stream(content).read_all() for content in ranks.from_all(sink.getvalue().to_pybytes()))
     order = [(name, "ascending") for name in ("lot", "action", "loss", "log_propensity")]
     return pa.concat_tables(parts).sort_by(order).combine_chunks().to_batches()[0]

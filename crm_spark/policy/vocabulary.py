@@ -127,7 +127,7 @@ class Vocabulary:
         found = self.by_spelling(values) if is_exact else np.full(len(values), -1)
         if (is_new := found < 0).any():
             position_of = self._of_text if is_text else lambda text: self._of_typed(text, values.type)
-            found[is_new] = _each_distinct(values.filter(is_new), position_of)
+            found[is_new] = _each_distinct(values.filter(pa.array(is_new)), position_of)
         return found
 
     def _matches(self, meaning: Meaning, is_float: bool) -> list[int]:
