@@ -67,8 +67,9 @@ def made_up_rows(policy: Policy, eligible: bool) -> list[dict[str, Any]]:
 
 def largest_difference(policy: Policy, exported: Exported, rows: Sequence[dict[str, Any]]) -> float:
     served = predict(policy.in_double_precision(), as_frame(policy.spec, rows))["probabilities"]
-    found = exported.run(rows)["probabilities"]
-    expected = np.array([[*row, *[0.0] * (found.shape[1] - len(row))] for row in served])
+    # Twice, since the runtime lays its memory out anew after a shape's first call.
+    found = np.array([exported.run(rows)["probabilities"] for _ in range(2)])
+    expected = np.array([[*row, *[0.0] * (found.shape[2] - len(row))] for row in served])
     return float(np.abs(found - expected).max())
 
 

@@ -153,7 +153,8 @@ class Graph:
     def nodes(self, operator: str, outputs: int, *inputs: Value, **attributes: Any) -> list[Value]:
         values = [self._new() for _ in range(outputs)]
         taken, given = ([one.name for one in some] for some in (inputs, values))
-        self._proto.node.append(helper.make_node(operator, taken, given, **attributes))
+        # ONNX Runtime 1.19 names a fused node after its parts, and then refuses two of one name.
+        self._proto.node.append(helper.make_node(operator, taken, given, name=given[0], **attributes))
         return values
 
     def joined(self, parts: Sequence[Any]) -> Value:
