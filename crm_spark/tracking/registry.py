@@ -22,7 +22,7 @@ from crm_spark.policy.storage import to_files
 
 from .model import Model, load_model, save_model
 from .platforms import guarded_files, tracking_at
-from .store import Store, unless_it_exists
+from .store import Store
 
 CHALLENGER, CHAMPION = "challenger", "champion"
 TRAINING_KEY_TAG = "training_key"
@@ -85,8 +85,11 @@ def register(store: Store, run_id: str, model: Model, key: str) -> str | None:
     """None if another job has registered the same training meanwhile. MLflow has no lock, so the later one yields."""
     client = store.client
     log_model(store, run_id, model)
-    with unless_it_exists():
+    try:
         client.create_registered_model(store.name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
     source, tags = f"{client.get_run(run_id).info.artifact_uri}/model", {"verdict": "not_gated", TRAINING_KEY_TAG: key}
     with tracking_at(store.tracking_uri, store.registry_uri):
         version = client.create_model_version(store.name, source, run_id, tags=tags)

@@ -30,15 +30,6 @@ STEP_TAG = "crm_spark_step"
 OUTPUT_TAG = "crm_spark_output"
 
 
-@contextmanager
-def unless_it_exists() -> Iterator[None]:
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
-            raise
-
-
 def sqlite_in(folder: Path | None) -> str:
     if folder is None:
         raise ConfigError("SQLite cannot live under a remote `output`. Set mlflow.tracking_uri.")
@@ -87,9 +78,11 @@ class Store:
     def experiment_id(self) -> str:
         found = self.client.get_experiment_by_name(self.experiment)
         if found is None:
-            with unless_it_exists():
-                self.client.create_experiment(self.experiment, self.artifact_root)
-            return self.experiment_id()
+            try:
+                return str(self.client.create_experiment(self.experiment, self.artifact_root))
+            except MlflowException:  # another job may have come first, and each store has its own error for that
+                if (found := self.client.get_experiment_by_name(self.experiment)) is None:
+                    raise
         if found.lifecycle_stage != "active":
             raise ConfigError(
                 f"The MLflow experiment {self.experiment!r} was deleted. Restore it, or use another name."

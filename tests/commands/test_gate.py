@@ -61,9 +61,8 @@ def test_fractions_as_candidates_are_found_in_their_lists(spark, configure, load
 
 
 def test_a_model_that_serves_other_probabilities_is_rejected(spark, configure, monkeypatch):
-    monkeypatch.setattr(
-        stored_model, "ENTRY_POINT", stored_model.ENTRY_POINT.replace("policy, model_input", "policy, model_input * 0")
-    )
+    blinded = stored_model.ENTRY_POINT.replace("server.predict(model_input", "server.predict(model_input * 0")
+    monkeypatch.setattr(stored_model, "ENTRY_POINT", blinded)
     result = run(configure(LOG, GREEDY, id="id", features="bit"), spark)
     failed = [rule for rule in result.findings if not rule.passed]
     assert (result.verdict, [rule.check for rule in failed]) == ("reject", ["serving_mismatch"] * 2)
