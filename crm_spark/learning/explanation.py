@@ -116,21 +116,20 @@ def _rules(
     tree = max(
         trees, key=lambda one: one.score(inputs[seen], actions[seen], weights[seen]) - LEAST_GAIN * one.get_n_leaves()
     )
-    nodes, reached = tree.tree_, tree.decision_path(inputs).T @ weights / weights.sum()
+    # Not `decision_path`, which in scikit-learn 1.3 sends missing values the wrong way.
+    nodes, reached = tree.tree_, np.bincount(tree.apply(inputs), weights / weights.sum(), tree.tree_.node_count)
 
     def rules_under(node: int, path: list[tuple[int, bool]]) -> list[PolicyRule]:
-        own = PolicyRule(
-            when=_condition(tree, tests, path), action=tree.classes_[nodes.value[node].argmax()], share=reached[node]
-        )
+        when = _condition(tree, tests, path)
         if nodes.children_left[node] < 0:
-            return [own]
+            return [PolicyRule(when=when, action=tree.classes_[nodes.value[node].argmax()], share=reached[node])]
         below = [
             *rules_under(nodes.children_left[node], [*path, (node, True)]),
             *rules_under(nodes.children_right[node], [*path, (node, False)]),
         ]
-        return (
-            below if len({rule.action for rule in below}) > 1 else [own.model_copy(update={"action": below[0].action})]
-        )
+        if len({rule.action for rule in below}) > 1:
+            return below
+        return [PolicyRule(when=when, action=below[0].action, share=sum(rule.share for rule in below))]
 
     rules = sorted(rules_under(0, []), key=lambda rule: -rule.share)
     return tuple(rules), float(tree.score(inputs[~seen], actions[~seen], weights[~seen]))
