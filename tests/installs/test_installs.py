@@ -60,7 +60,8 @@ def test_the_model_answers_over_http_with_only_its_own_requirements(from_git, tm
 
 
 def test_a_real_airflow_runs_the_dag(tmp_path):
-    airflow = environment_with(tmp_path, "apache-airflow-core", "apache-airflow-providers-standard") / "airflow"
+    programs = environment_with(tmp_path, "uv")  # pip backtracks through Airflow's requirements for many minutes
+    subprocess.run([programs / "uv", "pip", "install", "--python", programs / "python", "apache-airflow"], check=True)
     days = np.datetime64("2026-03-01") + np.arange(6000) % 30
     logs = {"path": str(worlds.write(tmp_path / "log.parquet", worlds.shop(6000) | {"day": days})), "time": "day"}
     logs |= {"id": "id", "features": ["taste", "country"], "action": "item", "propensity": "p", "reward": "click"}
@@ -78,7 +79,7 @@ def test_a_real_airflow_runs_the_dag(tmp_path):
         "AIRFLOW_VAR_CRM_SPARK_MASTER": "local[2]",
     }
     for command in (["db", "migrate"], ["dags", "test", "crm_spark_nightly", "2026-03-30"]):
-        subprocess.run([airflow, *command], check=True, cwd=tmp_path, env=variables)
+        subprocess.run([programs / "airflow", *command], check=True, cwd=tmp_path, env=variables)
     assert {one["severity"] for one in json.loads((tmp_path / "out/doctor.json").read_text())["findings"]} == {"info"}
     assert json.loads((tmp_path / "out/validate.json").read_text())["rows"] == 28 * 200
     assert json.loads((tmp_path / "out/advance.json").read_text())["action"] == "trained"
