@@ -32,8 +32,9 @@ def one_decision(bench: Bench) -> Table:
     logs, output = write_featured(bench.folder / "log", 4000, WIDTH), bench.folder / "out"
     settings = {"logs": logs, "policy": {"hidden": [256, 256]}, "train": {"epochs": 1, "learners": ["network"]}}
     bench.command("train", settings, output)
-    mlflow.set_tracking_uri(f"sqlite:///{output}/mlflow.db")
-    return beside_peers(bench, mlflow.pyfunc.load_model("models:/speed/1"), registered_policy(output, logs))
+    # Not `set_tracking_uri`: later parts' commands would inherit the store, and reuse each other's training.
+    source = mlflow.MlflowClient(*[f"sqlite:///{output}/mlflow.db"] * 2).get_model_version_download_uri("speed", "1")
+    return beside_peers(bench, mlflow.pyfunc.load_model(source), registered_policy(output, logs))
 
 
 def beside_peers(bench: Bench, model: Any, policy: Policy) -> Table:
