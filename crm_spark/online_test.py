@@ -31,7 +31,7 @@ def unit_column(config: Config) -> str:
 
 
 def _decider(policy: Policy) -> Decider:
-    return Server(policy.in_double_precision()).predict
+    return Server(policy).predict
 
 
 @dataclass(frozen=True)

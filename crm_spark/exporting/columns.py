@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -82,18 +83,28 @@ def _asinh(value: Value) -> Value:
     return (size < 1e-5).choose(value, (size + (size * size + 1.0).then("Sqrt")).then("Log") * value.then("Sign"))
 
 
-def _numbers(feature: Feature, ports: Ports) -> Encoded:
-    is_one = feature.kind == "number"
-    values = (
-        ports.add(feature.name, "double")[..., None] if is_one else ports.add(feature.name, "double", feature.width)
-    )
+def _sent(feature: Feature, ports: Ports) -> Value:
+    if feature.kind == "number":
+        return ports.add(feature.name, "double")[..., None]
+    return ports.add(feature.name, "double", feature.width)
+
+
+def _standardised(features: Sequence[Feature], sent: Sequence[Value]) -> list[Encoded]:
+    """All side by side, since a node costs the runtime more than a row's arithmetic does."""
+    graph, widths = sent[0].graph, [one.width for one in features]
+    centres, scales = (np.concatenate([getattr(one, part) for one in features]) * 1.0 for part in ("centres", "scales"))
+    limits = np.repeat([np.inf if one.limit is None else float(one.limit) for one in features], widths)
+    values, is_skewed = graph.joined(sent), np.repeat([one.is_skewed for one in features], widths)
     missing, is_infinite = values.then("IsNaN"), values.then("Abs") > np.finfo(float).max
-    standard = (missing | is_infinite).choose(0.0, (values - np.array(feature.centres)) / np.array(feature.scales))
-    standard = _asinh(standard) if feature.is_skewed else standard
-    standard = standard if feature.limit is None else standard.clip(-feature.limit, feature.limit)
+    standard = (missing | is_infinite).choose(0.0, (values - centres) / scales)
+    standard = graph.where(is_skewed, _asinh(standard), standard) if is_skewed.any() else standard
+    standard = graph.minimum(graph.maximum(standard, -limits), limits)
     faults = _count(is_infinite | (standard.then("Abs") > LARGEST_SINGLE))
-    flags = [missing.any(1).to("double")] if feature.flags_missing else []
-    return Encoded(ports.graph.joined([standard.clip(-LARGEST_SINGLE, LARGEST_SINGLE).single(), *flags]), faults=faults)
+    standard, encoded = standard.clip(-LARGEST_SINGLE, LARGEST_SINGLE).single(), []
+    for one, (start, end) in zip(features, pairwise(accumulate(widths, initial=0)), strict=True):
+        flags = [missing[..., start:end].any(1).to("double")] if one.flags_missing else []
+        encoded.append(Encoded(graph.joined([standard[..., start:end], *flags]), faults=None if start else faults))
+    return encoded
 
 
 def _entries(feature: Feature, slots: Value, amounts: Value, faults: Value | None, unknown: Value | None) -> Encoded:
@@ -141,15 +152,22 @@ def _named(feature: Feature, ports: Ports) -> Encoded:
     return _entries(feature, is_wrong.choose(UNKNOWN, slots), amounts, _count(is_wrong), unknown)
 
 
-ENCODERS: dict[str, Callable[[Feature, Ports], Encoded]] = {
-    "number": _numbers,
-    "list": _numbers,
+ENCODERS: dict[str, Callable[[Feature, Ports], Encoded | Value]] = {
+    "number": _sent,
+    "list": _sent,
     "category": lambda feature, ports: category_of(
         feature, ports.add(feature.name, "string", is_empty_known="" in feature.vocabulary)
     ),
     "sparse": _sparse,
     "named": _named,
 }
+
+
+def encoded(features: Sequence[Feature], ports: Ports) -> list[Encoded]:
+    parts = [ENCODERS[feature.kind](feature, ports) for feature in features]
+    numeric = {place: part for place, part in enumerate(parts) if isinstance(part, Value)}
+    standard = iter(_standardised([features[place] for place in numeric], list(numeric.values())) if numeric else ())
+    return [next(standard) if isinstance(part, Value) else part for part in parts]
 
 
 def from_table(graph: Graph, feature: Feature, column: pa.Array, places: Value) -> Encoded:

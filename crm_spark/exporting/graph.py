@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from crm_spark.errors import ConfigError
+from crm_spark.policy.arithmetic import Encoding
 
 OPSETS = {"": 17, "ai.onnx.ml": 2}
 IR_VERSION = 8
@@ -132,9 +133,15 @@ class Graph:
         array = np.asarray(content)
         return self._stored(array).to("double") if array.dtype == np.float32 else self._stored(array)
 
-    def rows_of(self, table: NDArray[Any], places: Value) -> Value:
-        found = self._stored(table).then("Gather", places)
+    def rows_of(self, table: NDArray[Any], places: Value, axis: int = 0) -> Value:
+        found = self._stored(table).then("Gather", places, axis=axis)
         return found.to("double") if table.dtype == np.float32 else found
+
+    def embedded(self, tables: NDArray[Any], rows: Encoding) -> Value:
+        return self.total(self.rows_of(tables, rows.slots, 1) * rows.amounts[..., None], 2)
+
+    def first(self, values: Value) -> Value:
+        return values.then("Gather", 0)
 
     def _stored(self, array: NDArray[Any]) -> Value:
         if id(array) in self._known:
@@ -175,8 +182,8 @@ class Graph:
     def minimum(self, values: Value, others: Any) -> Value:
         return values.then("Min", others)
 
-    def where(self, condition: Value, if_so: Any, if_not: Any) -> Value:
-        return condition.choose(if_so, if_not)
+    def where(self, condition: Any, if_so: Any, if_not: Any) -> Value:
+        return self.node("Where", condition, if_so, if_not)
 
     def cast(self, values: Value, kind: str) -> Value:
         return values.to(kind)
@@ -185,10 +192,10 @@ class Graph:
         return values.total(axis, keep)
 
     def largest(self, values: Value) -> Value:
-        return values.then("ReduceMax", axes=[1])
+        return values.then("ReduceMax", axes=[-1])
 
     def softmax(self, values: Value) -> Value:
-        return values.then("Softmax", axis=1)
+        return values.then("Softmax", axis=-1)
 
     def in_each_row(self, values: Value, places: Value) -> Value:
         return values.then("GatherElements", places, axis=1)

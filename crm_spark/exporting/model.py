@@ -12,10 +12,10 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from crm_spark.policy.arithmetic import Situation
-from crm_spark.policy.formulas import Formula, without_formula
+from crm_spark.policy.formulas import Formula, arrays_of, without_formula
 from crm_spark.policy.policy import Policy
 
-from .columns import ENCODERS, gathered
+from .columns import encoded, gathered
 from .graph import Graph, NotExportableError, Value
 from .offers import OFFERS
 from .ports import Port, Ports
@@ -56,10 +56,10 @@ def to_onnx(policy: Policy, model_uri: str, eligible: bool = False) -> Exported:
     if type(policy.encoder.space) not in OFFERS:
         raise NotExportableError(f"a policy of `kind: {policy.spec.actions.kind}`")
     spec, ports = policy.spec, Ports(graph := Graph())
-    parts = [ENCODERS[feature.kind](feature, ports) for feature in spec.features]
+    parts = encoded(spec.features, ports)
     offer = OFFERS[type(policy.encoder.space)](policy, ports, eligible)
     rows = gathered(spec.features, parts, zeros := _zero_for_each_row(ports))
-    chances = Formula(policy)(
+    chances = Formula(policy, arrays_of(policy))(
         graph, Situation(rows.encoding(), offer.allowed, offer.items.encoding() if offer.items else None, offer.shape)
     )
 

@@ -12,7 +12,7 @@ from crm_spark.policy.multilabel import LabelSpace
 from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.policy.spec import Feature
 
-from .columns import ENCODERS, UNKNOWN, Encoded, Rows, category_of, from_table, gathered, positions
+from .columns import UNKNOWN, Encoded, Rows, category_of, encoded, from_table, gathered, positions
 from .graph import NotExportableError, Value
 from .ports import Ports
 
@@ -77,17 +77,17 @@ def _items(policy: Policy, own: Ports | None, ids: Value) -> Rows:
     found = positions(ids, catalogue)
     places, is_new = (found < 0).choose(len(catalogue), found), (found < 0).to("double")[..., None]
 
-    def encoded(feature: Feature) -> Encoded:
+    def part_of(feature: Feature) -> Encoded:
         if feature.name == actions.id_field and not (feature.hash_buckets and stored):
             return category_of(feature, ids)
         if feature.name not in stored:
             assert own is not None
-            return ENCODERS[feature.kind](feature, own)
+            return encoded([feature], own)[0]
         # Python would hash an id that the table lacks.
         faults = is_new if feature.name == actions.id_field else None
         return replace(from_table(ids.graph, feature, stored[feature.name], places), faults=faults)
 
-    parts = [encoded(feature) for feature in features]
+    parts = [part_of(feature) for feature in features]
     if stored:  # an id counts as new if the table lacks it, whether or not training saw it
         pairs = zip(features, parts, strict=True)
         parts = [replace(part, unknown=None) if one.name == actions.id_field else part for one, part in pairs]

@@ -1,27 +1,26 @@
 """The operations that `formulas` are written in. NumPy runs them, and an ONNX graph records them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from scipy.special import expit
 
 Array: TypeAlias = Any  # it takes + − × ÷, @, >, `[..., a:b]` and `[..., None]`
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(NamedTuple):
     """Rows × inputs, and rows × entries of embedding slots and of their amounts."""
 
     dense: Array
     slots: Array = None
     amounts: Array = None
+    offsets: Array = None  # for `ManyRows`, which pads nothing: where each row's entries begin, and the last's end
 
 
-@dataclass(frozen=True)
-class Situation:
+class Situation(NamedTuple):
     context: Encoding
     allowed: Array = None  # rows × actions
     items: Encoding | None = None  # every row's candidates, one after another
@@ -29,7 +28,10 @@ class Situation:
 
 
 class Arithmetic(Protocol):
-    """`joined`, `largest` and `softmax` work along the last axis."""
+    """`joined`, `largest` and `softmax` work along the last axis, and `first` along the first.
+
+    `embedded` takes members × slots × size, and gives members × rows × size.
+    """
 
     def sigmoid(self, values: Array, /) -> Array: ...
     def log(self, values: Array, /) -> Array: ...
@@ -42,13 +44,15 @@ class Arithmetic(Protocol):
     def total(self, values: Array, axis: int, keep: bool = False) -> Array: ...
     def largest(self, values: Array) -> Array: ...
     def softmax(self, values: Array) -> Array: ...
-    def rows_of(self, table: NDArray[Any], places: Array) -> Array: ...
+    def first(self, values: Array) -> Array: ...
+    def rows_of(self, table: NDArray[Any], places: Array, axis: int = 0) -> Array: ...
+    def embedded(self, tables: NDArray[Any], rows: Encoding) -> Array: ...
     def in_each_row(self, values: Array, places: Array) -> Array: ...
     def shaped(self, values: Array, *lengths: Any) -> Array: ...
 
 
-class OneRow:
-    """NumPy, on arrays of one row, where each call's own cost is what counts."""
+class ManyRows:
+    """NumPy."""
 
     sigmoid: Any = expit
     log: Any = np.log
@@ -67,17 +71,34 @@ class OneRow:
         return values.sum(axis, keepdims=keep)
 
     def largest(self, values: Array) -> Array:
-        return np.maximum.reduce(values, None)
+        return np.maximum.reduce(values, -1, keepdims=True)
 
     def softmax(self, values: Array) -> Array:
-        shares = np.exp(values - np.maximum.reduce(values, None))
-        return shares / np.add.reduce(shares, None)
+        shares = np.exp(values - self.largest(values))
+        return shares / self.total(shares, -1, True)
 
-    def rows_of(self, table: NDArray[Any], places: Array) -> Array:
-        return table.take(places, 0)
+    def first(self, values: Array) -> Array:
+        return values[0]
+
+    def rows_of(self, table: NDArray[Any], places: Array, axis: int = 0) -> Array:
+        return table.take(places, axis)
+
+    def embedded(self, tables: NDArray[Any], rows: Encoding) -> Array:
+        entries = csr_array((rows.amounts, rows.slots, rows.offsets), (len(rows.dense), tables.shape[1]))
+        return np.stack([entries @ table for table in tables])
 
     def in_each_row(self, values: Array, places: Array) -> Array:
-        return values.take(places)
+        return np.take_along_axis(values, places, 1)
 
     def shaped(self, values: Array, *lengths: Any) -> Array:
         return values.reshape(lengths)
+
+
+class OneRow(ManyRows):
+    """Where each call's own cost is what counts."""
+
+    def embedded(self, tables: NDArray[Any], rows: Encoding) -> Array:
+        return rows.amounts @ tables.take(rows.slots[0], 1)
+
+    def in_each_row(self, values: Array, places: Array) -> Array:
+        return values.take(places)

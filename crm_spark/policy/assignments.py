@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
 
+from .deferred import Tensor, torch
 from .distributions import IMPOSSIBLE
 
 Floats = NDArray[np.float64]

@@ -1,14 +1,16 @@
 """Encoded rows as tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from .features import fields_of, list_lengths
+from .deferred import Tensor, torch
+from .features import as_matrix, fields_of, list_lengths
 
 
 def tensor(values: pa.Array, dtype: torch.dtype | None = None) -> Tensor:
@@ -25,6 +27,14 @@ def _padded(lists: pa.Array) -> Tensor:
     return torch.from_numpy(padded)
 
 
+def offered_in(rows: pa.RecordBatch) -> NDArray[np.bool_] | None:
+    """Rows × actions. None when every action is on offer."""
+    if "items" in rows.schema.names:
+        lengths = list_lengths(rows["items"])
+        return np.arange(lengths.max(initial=1)) < lengths[:, None]
+    return as_matrix(rows["eligible"]).astype(bool) if "eligible" in rows.schema.names else None
+
+
 @dataclass(frozen=True)
 class Bag:
     slots: Tensor
@@ -38,7 +48,7 @@ class TowerInput:
     bag: Bag | None = None
 
     @classmethod
-    def from_arrow(cls, columns: Mapping[str, pa.Array], dtype: torch.dtype) -> "TowerInput":
+    def from_arrow(cls, columns: Mapping[str, pa.Array], dtype: torch.dtype) -> TowerInput:
         bag = None
         if "slots" in columns:
             lengths = torch.from_numpy(np.array(list_lengths(columns["slots"])))
@@ -58,19 +68,13 @@ class Batch:
     slot: Tensor | None = None
     shared: Tensor | None = None
     length: Tensor | None = None
+    listed: Tensor | None = None  # the places of `items`, where a request offers only some of them
 
     @classmethod
-    def from_arrow(cls, rows: pa.RecordBatch, dtype: torch.dtype = torch.float32) -> "Batch":
-        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        items = offered = None
-        if "items" in columns:
-            lengths, items = (
-                list_lengths(columns["items"]),
-                TowerInput.from_arrow(fields_of(columns["items"].flatten()), dtype),
-            )
-            offered = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
-        elif "eligible" in columns:
-            offered = tensor(columns["eligible"], torch.bool)
+    def from_arrow(cls, rows: pa.RecordBatch, dtype: torch.dtype | None = None) -> Batch:
+        columns, dtype = dict(zip(rows.schema.names, rows.columns, strict=True)), dtype or torch.float32
+        items = TowerInput.from_arrow(fields_of(columns["items"].flatten()), dtype) if "items" in columns else None
+        offered = None if (mask := offered_in(rows)) is None else torch.from_numpy(mask)
         logged = {name: tensor(columns[name]) for name in ("action", "slot", "shared", "length") if name in columns}
         pools = _padded(columns["pools"]) if "pools" in columns else None
         return cls(TowerInput.from_arrow(columns, dtype), items, offered, pools=pools, **logged)

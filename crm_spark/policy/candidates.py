@@ -5,11 +5,10 @@ import math
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from .batch import Batch
+from .deferred import Tensor, torch
 from .features import FeatureEncoder, as_lists, fields_of, list_lengths
 from .network import Tower, Weights
 from .space import ActionSpace, Columns
@@ -39,7 +38,7 @@ class TwoTowers:
         assert batch.items is not None and batch.offered is not None
         taste, level = self._context(weights, batch.context).split([self._size, 1], dim=2)
         traits, merit = self._item(weights, batch.items).split([self._size, 1], dim=2)
-        row, position = batch.offered.nonzero(as_tuple=True)
+        row, position = (batch.offered if batch.listed is None else batch.listed).nonzero(as_tuple=True)
         scores = (taste.index_select(1, row) * traits).sum(2) / math.sqrt(self._size) + merit.squeeze(2)
         padded = scores.new_zeros(len(scores), *batch.offered.shape)
         padded[:, row, position] = scores

@@ -1,15 +1,15 @@
 """A number within a range, such as a price. The policy's density is constant on each of a few dozen cells."""
 
+from __future__ import annotations
+
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
 
 from .batch import Batch
+from .deferred import Tensor, functional, torch
 from .distributions import IMPOSSIBLE, OneOfMany
 from .features import as_lists
 from .network import Tower, Weights
@@ -24,23 +24,25 @@ USUAL_REACH = 1.5
 SPREAD_PRICE = 0.03
 BANDS_SHOWN = 8
 
+Floats = NDArray[np.float64]
 
-def curve_shapes(cells: int) -> Tensor:
-    place = (torch.arange(cells, dtype=torch.float64) + 0.5) / cells
+
+def curve_shapes(cells: int) -> Floats:
+    place = (np.arange(cells) + 0.5) / cells
     bumps = [
-        height * (-(((place - centre) * (count - 1)) ** 2)).exp()
+        height * np.exp(-(((place - centre) * (count - 1)) ** 2))
         for count, height in BUMPS
-        for centre in torch.linspace(0, 1, count, dtype=torch.float64)
+        for centre in np.linspace(0, 1, count)
     ]
-    shapes = torch.stack([2 * place, *bumps])
-    return shapes - shapes.mean(1, keepdim=True)
+    shapes = np.stack([2 * place, *bumps])
+    return np.asarray(shapes - shapes.mean(1, keepdims=True))
 
 
 class Curve:
     """Neighbouring cells share their outputs, so a row teaches it about the values near the logged one too."""
 
     def __init__(self, spec: Spec) -> None:
-        self._shapes = curve_shapes(len(spec.actions.ids))
+        self._shapes = torch.tensor(curve_shapes(len(spec.actions.ids)))
         self.tower = Tower("context", spec.inputs, spec.hidden, len(self._shapes) + 1, spec.embedding_size)
 
     def initial_weights(self, seed: int) -> Weights:
@@ -51,17 +53,17 @@ class Curve:
         return torch.cat([outputs[..., :-1] @ self._shapes.to(outputs), outputs[..., -1:]], dim=2)
 
 
-def _overlaps(lows: NDArray[np.float64], highs: NDArray[np.float64], edges: NDArray[np.float64]) -> Tensor:
+def _overlaps(lows: Floats, highs: Floats, edges: Floats) -> Floats:
     """Intervals × cells: the length that each pair shares."""
-    return torch.tensor((np.minimum(highs[:, None], edges[1:]) - np.maximum(lows[:, None], edges[:-1])).clip(0))
+    return np.asarray(np.minimum(highs[:, None], edges[1:]) - np.maximum(lows[:, None], edges[:-1])).clip(0)
 
 
-def smoothing_of(actions: Actions) -> Tensor:
+def smoothing_of(actions: Actions) -> Floats:
     """From each cell to its neighbours. What would fall outside the range goes to those that are inside it."""
     edges = np.array(actions.edges) if actions.bandwidth else np.arange(len(actions.edges), dtype=float)
     centres, reach = (edges[1:] + edges[:-1]) / 2, actions.bandwidth or USUAL_REACH
     shared = _overlaps(centres - reach, centres + reach, edges)
-    return shared / shared.sum(1, keepdim=True)
+    return np.asarray(shared / shared.sum(1, keepdims=True))
 
 
 class OnARange(OneOfMany):
@@ -71,8 +73,8 @@ class OnARange(OneOfMany):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._edges, self._smoothing = torch.tensor(spec.actions.edges, dtype=torch.float64), smoothing_of(spec.actions)
-        self._widths = self._edges.diff()
+        self._edges = torch.tensor(spec.actions.edges, dtype=torch.float64)
+        self._widths, self._smoothing = self._edges.diff(), torch.tensor(smoothing_of(spec.actions))
 
     def sharpened(self, outputs: Tensor, sharpness: float, batch: Batch | None = None) -> Tensor:
         """Wide where the best value is flat, which costs little and lets the log judge it on many more rows."""
@@ -134,9 +136,7 @@ class RangeSpace(ActionSpace):
         if other.edges == self.actions.edges:
             return probabilities
         own = np.array(self.actions.edges)
-        return probabilities @ (
-            _overlaps(own[:-1], own[1:], np.array(other.edges)) / torch.tensor(np.diff(own))[:, None]
-        )
+        return probabilities @ torch.tensor(_overlaps(own[:-1], own[1:], np.array(other.edges)) / np.diff(own)[:, None])
 
     def for_a_reader(self, offered: pa.Array, probabilities: Tensor) -> tuple[pa.Array, Tensor]:
         firsts = np.arange(0, len(self.ids), max(1, len(self.ids) // BANDS_SHOWN))

@@ -3,15 +3,14 @@
 Outputs are members × rows × (actions + 1); per-row results are members × rows.
 """
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
 from .batch import Batch
+from .deferred import Tensor, functional, torch
 from .kinds import space_of
 from .spec import PolicyError, Spec
 
@@ -20,6 +19,7 @@ IMPOSSIBLE = -1e30
 # However sure a policy is, it cannot veto an action in a blend.
 LEAST_VOTE = 0.02
 FEW_ACTIONS = 16
+NO_RANK = "This kind of action has no reward, and no rank, for each action by itself."
 
 
 def over_actions(function: Callable[[Tensor, int], Tensor], scores: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class Distribution(ABC):
 
     def rewards(self, outputs: Tensor) -> Tensor:
         """A reward model's prediction for each action."""
-        raise PolicyError("This kind of action has no reward, and no rank, for each action by itself.")
+        raise PolicyError(NO_RANK)
 
     @abstractmethod
     def regression_loss(self, outputs: Tensor, batch: Batch, reward: Tensor) -> Tensor: ...

@@ -6,11 +6,9 @@ Both are sums of a table for each column, and trees may add to the effects. All 
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from .batch import Batch
+from .deferred import Tensor, functional, torch
 from .distributions import OneOfMany
 from .network import Weights
 from .spec import Spec

@@ -1,6 +1,7 @@
 """Raw Arrow columns to dense inputs and embedding slots."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,10 @@ def as_lists(lengths: NDArray[np.int64], values: pa.Array) -> pa.Array:
 
 def as_rows(matrix: NDArray[np.generic]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def as_matrix(rows: pa.Array) -> NDArray[Any]:
+    return np.asarray(rows.flatten()).reshape(-1, rows.type.list_size)
 
 
 def fields_of(structs: pa.Array) -> dict[str, pa.Array]:

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from .batch import Batch
+from .deferred import Tensor, torch
 from .distributions import OneOfMany, build_distribution
 from .effects import Effects
 from .kinds import space_of

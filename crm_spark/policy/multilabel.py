@@ -1,16 +1,16 @@
 """A set of labels, as a 0 or 1 for each."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
 
 from .batch import Batch
+from .deferred import Tensor, functional, torch
 from .distributions import Distribution
 from .features import as_lists, list_lengths
 from .space import ActionSpace, Columns

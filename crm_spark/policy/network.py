@@ -5,6 +5,8 @@ of one. The output is members × rows × (actions + 1). Its last column is a lev
 reward models use.
 """
 
+from __future__ import annotations
+
 import hashlib
 import math
 import sys
@@ -13,11 +15,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Protocol
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
 from .batch import Batch, TowerInput
+from .deferred import Tensor, functional, torch
 from .spec import Inputs, PolicyError, Spec, UserModule
 
 Weights = dict[str, Tensor]

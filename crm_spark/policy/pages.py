@@ -1,17 +1,17 @@
 """A page of several distinct items. A slot is one more feature, so any model of one choice can score every slot."""
 
+from __future__ import annotations
+
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from .assignments import best_pages, draw_page, slot_probabilities
 from .batch import Batch
+from .deferred import Tensor, functional, torch
 from .distributions import IMPOSSIBLE, OneOfMany
 from .features import as_lists, as_rows, fields_of, list_lengths
 from .kinds import space_of
-from .space import ActionSpace, Columns
+from .space import ActionSpace, Columns, Numbers
 from .spec import LENGTH, SHARED, SLOT, Actions, Page, PolicyError, Spec
 from .values import read_ids
 from .vocabulary import Vocabulary
@@ -160,11 +160,14 @@ class PageSpace(ActionSpace):
         for_one = self._items.output_types(identifier)
         return {name: kind if name == "actions" else pa.list_(kind) for name, kind in for_one.items()}
 
-    def decisions(self, chosen: Tensor, propensity: Tensor, chances: Tensor, offered: pa.Array) -> dict[str, pa.Array]:
+    def decisions(
+        self, chosen: Numbers, propensity: Numbers, chances: Numbers, offered: pa.Array
+    ) -> dict[str, pa.Array]:
+        chosen, propensity, chances = (np.asarray(one) for one in (chosen, propensity, chances))
         is_filled = chosen >= 0
         if (is_filled[:, 1:] > is_filled[:, :-1]).any():
             raise PolicyError("A row offers no item for one of its slots, although it does for a later one.")
-        row, counts = is_filled.nonzero()[:, 0].numpy(), is_filled.sum(1).numpy()
+        row, counts = is_filled.nonzero()[0], is_filled.sum(1)
         each = self._items.decisions(chosen[is_filled], propensity[is_filled], chances[is_filled], offered.take(row))
         return {name: offered if name == "actions" else as_lists(counts, one) for name, one in each.items()}
 

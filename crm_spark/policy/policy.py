@@ -1,16 +1,17 @@
 """A trained policy, as it is stored, judged and served."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
-from torch.nn import functional
+from numpy.typing import NDArray
 
-from .batch import Batch
+from .batch import Batch, offered_in
+from .deferred import Tensor, functional, torch
 from .distributions import Distribution, build_distribution
 from .encoder import Encoder
 from .forms import build_network
@@ -24,12 +25,27 @@ ELIGIBLE = "eligible"
 
 
 @dataclass(frozen=True)
+class Request:
+    encoded: pa.RecordBatch
+    allowed: NDArray[np.bool_] | None  # rows × actions
+    offered: pa.Array  # each row's ids
+
+
+@dataclass(frozen=True)
+class Appraisal:
+    """Rows × actions: what a policy orders them by, and, if it is a reward model, what it predicts."""
+
+    scores: NDArray[np.float64]
+    rewards: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
 class Policy:
     spec: Spec
     weights: Weights
     sharpness: float = 1.0
     items: pa.Table | None = None
-    dtype: torch.dtype = field(default=torch.float32, compare=False)
+    dtype: torch.dtype | None = field(default=None, compare=False)  # of its inputs. None is float32
     charges: tuple[float, ...] = ()  # taken off each action's score, so that the policy keeps a budget
     foreign: bytes = b""  # a zipped MLflow model, where the spec's chooser has one
 
@@ -45,14 +61,14 @@ class Policy:
     def _network(self) -> Network:
         return build_network(self.spec)
 
-    def in_double_precision(self) -> "Policy":
+    def in_double_precision(self) -> Policy:
         """For serving and the gate: in float32 a row's probabilities would depend on the batch around it."""
         weights = {name: value.double() if value.is_floating_point() else value for name, value in self.weights.items()}
         return replace(self, weights=weights, dtype=torch.float64)
 
-    @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
-        return self._network(self.weights, batch).double()
+        with torch.no_grad():
+            return self._network(self.weights, batch).double()
 
     def scores(self, outputs: Tensor, batch: Batch | None = None) -> Tensor:
         """What the distribution takes."""
@@ -66,23 +82,34 @@ class Policy:
         )
         return functional.pad((values - outputs.new_tensor(self.charges)) * self.sharpness, (0, 1))
 
-    def consider(self, columns: Mapping[str, pa.Array], rows: int) -> tuple[Batch, Tensor, pa.Array]:
-        """The batch as limited by the request, its outputs, and each row's ids."""
-        batch = Batch.from_arrow(self.encoder.encode(columns, rows), self.dtype)
-        outputs, offered, column = (
-            self.outputs(batch),
-            self.encoder.space.offered(columns, rows),
-            self.spec.actions.offered_column,
-        )
+    def request(self, columns: Mapping[str, pa.Array], rows: int) -> Request:
+        encoded, offered = self.encoder.encode(columns, rows), self.encoder.space.offered(columns, rows)
+        allowed, column = offered_in(encoded), self.spec.actions.offered_column
         if ELIGIBLE in columns and ELIGIBLE not in self.spec.columns:
-            allowed, column = torch.from_numpy(self.encoder.space.allowed(offered, columns[ELIGIBLE])), ELIGIBLE
-            batch = replace(batch, offered=allowed if batch.offered is None else batch.offered & allowed)
-        if batch.offered is not None and not batch.offered.any(1).all():
+            eligible, column = self.encoder.space.allowed(offered, columns[ELIGIBLE]), ELIGIBLE
+            allowed = eligible if allowed is None else allowed & eligible
+        if allowed is not None and not allowed.any(1).all():
             raise PolicyError(f"A row of {column!r} lists no action that this policy was trained on.")
         try:
-            return batch, outputs, offered.cast(pa.large_list(self.output_types()["actions"].value_type))
+            return Request(encoded, allowed, offered.cast(pa.large_list(self.output_types()["actions"].value_type)))
         except pa.ArrowInvalid as error:
             raise PolicyError(f"This policy's actions are of the type {self.spec.actions.id_type}. {error}") from None
+
+    def _answer(self, request: Request) -> tuple[Batch, Tensor]:
+        batch = Batch.from_arrow(request.encoded, self.dtype)
+        if request.allowed is not None:
+            batch = replace(batch, offered=torch.from_numpy(request.allowed), listed=batch.offered)
+        return batch, self.outputs(batch)
+
+    def consider(self, columns: Mapping[str, pa.Array], rows: int) -> tuple[Batch, Tensor, pa.Array]:
+        """The batch as limited by the request, its outputs, and each row's ids."""
+        request = self.request(columns, rows)
+        return *self._answer(request), request.offered
+
+    def appraise(self, request: Request, charges: tuple[float, ...]) -> Appraisal:
+        outputs = self._answer(request)[1]
+        scores = replace(self, charges=charges).scores(outputs)
+        return Appraisal(scores[0, :, :-1].numpy(), self.distribution.rewards(outputs)[0].numpy())
 
     def probabilities(self, batch: Batch, outputs: Tensor) -> Tensor:
         return self.distribution.probabilities(self.scores(outputs, batch), batch, self.spec.exploration)[0]

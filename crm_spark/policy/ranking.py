@@ -1,37 +1,37 @@
 """The best few actions of each row, with what the reward model expects of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from .plain import PlainPolicy
 from .policy import Policy
 from .spec import PolicyError
 
 
 @dataclass(frozen=True)
 class Ranker:
-    reward_model: Policy | None = None
+    reward_model: Policy | PlainPolicy | None = None
     # The feedback is worst + slope × the reward on [0, 1].
     worst: float = 0.0
     slope: float = 1.0
 
-    def rank(self, policy: Policy, columns: Mapping[str, pa.Array], rows: int, top_k: int) -> dict[str, list[Any]]:
+    def rank(
+        self, policy: Policy | PlainPolicy, columns: Mapping[str, pa.Array], rows: int, top_k: int
+    ) -> dict[str, list[Any]]:
         """The policy's own favourite comes first. It says little of the rest, so the reward model orders those."""
         if policy.spec.actions.page:
             raise PolicyError("This policy's `action` is already a page of items, so it takes no top_k.")
-        batch, outputs, offered = policy.consider(columns, rows)
-        order, expected = policy.scores(outputs)[0, :, :-1].numpy().copy(), None
-        barred = np.zeros(order.shape, bool) if batch.offered is None else ~batch.offered.numpy()
-        policy.distribution.rewards(outputs)  # refuses a kind whose actions have no order
+        request, expected = policy.request(columns, rows), None
+        order = policy.appraise(request, policy.charges).scores
+        barred = np.zeros(order.shape, bool) if request.allowed is None else ~request.allowed
         favourite = np.where(barred, -np.inf, order).argmax(1)
         if (model := self.reward_model) is not None:
-            predicted = model.consider(columns, rows)[1]
-            expected = self.worst + self.slope * model.distribution.rewards(predicted)[0].numpy()
-            charges = policy.charges if policy.sharpness != 1 else ()
-            order = replace(model, charges=charges).scores(predicted)[0, :, :-1].numpy().copy()
+            predicted = model.appraise(model.request(columns, rows), policy.charges if policy.sharpness != 1 else ())
+            order, expected = predicted.scores, self.worst + self.slope * predicted.rewards
         order[barred], order[np.arange(rows), favourite] = -np.inf, np.inf
         best = [
             row[: min(top_k, count)]
@@ -39,7 +39,7 @@ class Ranker:
         ]
         return {
             "ranking": [
-                [ids[place] for place in places] for ids, places in zip(offered.to_pylist(), best, strict=True)
+                [ids[place] for place in places] for ids, places in zip(request.offered.to_pylist(), best, strict=True)
             ],
             "expected_rewards": [
                 None if expected is None else expected[row, places].tolist() for row, places in enumerate(best)

@@ -1,14 +1,20 @@
 """Decisions on pandas frames, and on single rows."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import safetensors.numpy
 
+from . import storage
 from .choosers import read_column
+from .formulas import arrays_of
 from .kinds import KINDS, resolve
+from .plain import PlainPolicy, needs_torch
 from .policy import ELIGIBLE, Policy
 from .ranking import Ranker
 from .requests import one_row
@@ -22,11 +28,28 @@ for _kind in KINDS.values():
 
 # Bounds the memory of one forward pass, however many rows a caller sends.
 CHUNK_ROWS = 4096
+DECIDED = pd.Index(["action", "propensity", "actions", "probabilities"])
+HALF = np.dtype(np.float16)
 RANKED = ("ranking", "expected_rewards")
+
+Served = Policy | PlainPolicy
+
+
+def load(folder: Path) -> Served:
+    if needs_torch(outline := storage.outline_of(files := storage.read(folder))):
+        return storage.from_files(files).in_double_precision()
+    return PlainPolicy(outline, safetensors.numpy.load(files[storage.WEIGHTS]))
+
+
+def as_served(policy: Served) -> Served:
+    """As `load` would give it."""
+    if isinstance(policy, PlainPolicy):
+        return policy
+    return policy.in_double_precision() if needs_torch(policy) else PlainPolicy(policy, arrays_of(policy))
 
 
 def predict(
-    policy: Policy, frame: pd.DataFrame, seed: int | None = None, top_k: int = 0, ranker: Ranker | None = None
+    policy: Served, frame: pd.DataFrame, seed: int | None = None, top_k: int = 0, ranker: Ranker | None = None
 ) -> pd.DataFrame:
     if top_k < 0:
         raise PolicyError(f"top_k is the number of actions to rank, so it cannot be {top_k}.")
@@ -46,8 +69,9 @@ def predict(
 class Server:
     """A loaded policy. A lone row takes the quick way where it can."""
 
-    def __init__(self, policy: Policy, ranker: Ranker | None = None) -> None:
-        self._policy, self._ranker, self._quick = policy, ranker, QuickDecider.of(policy)
+    def __init__(self, policy: Served, ranker: Ranker | None = None) -> None:
+        self._policy, self._ranker = as_served(policy), ranker
+        self._quick = QuickDecider.of(self._policy)
 
     def decide(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if self._quick and (decision := self._quick(row)):
@@ -65,22 +89,33 @@ class Server:
             else:
                 decision = None
             if decision:
-                return pd.DataFrame({name: _cell(value) for name, value in decision.items()}, index, copy=False)
+                return _as_frame(decision, index)
         frame = one_row(self._policy.spec, request) if isinstance(request, dict) else request
         return predict(self._policy, frame, seed, top_k, self._ranker)
 
 
-def _cell(value: Any) -> Any:
-    """pandas takes an array sooner than a list."""
-    return np.fromiter([value], object, 1) if isinstance(value, list | str) else np.array([value])
-
-
 def _is_plain(frame: pd.DataFrame) -> bool:
-    """Whether its values mean the same once they are Python's."""
-    return bool(frame.columns.is_unique) and np.dtype(np.float16) not in frame.dtypes.tolist()
+    """Whether its values mean the same once they are Python's. `frame.dtypes` would take as long as the decision."""
+    return bool(frame.columns.is_unique) and HALF not in frame._mgr.get_dtypes().tolist()
 
 
-def _read(policy: Policy, name: str, column: Raw) -> pa.Array:
+def _as_frame(decision: Mapping[str, Any], index: pd.Index) -> pd.DataFrame:
+    """pandas' public constructor takes longer than the decision. A model pins its version of pandas."""
+    cells = [np.fromiter([one], object, 1) if isinstance(one, list) else _cell(one).copy() for one in decision.values()]
+    return pd.DataFrame._from_arrays(cells, DECIDED.view(), index, verify_integrity=False)
+
+
+def _cell(value: Any) -> Any:
+    return _text_cell(value) if isinstance(value, str) else np.array([value])
+
+
+@lru_cache(1024)
+def _text_cell(text: str) -> Any:
+    """In whichever type this pandas keeps text."""
+    return pd.Series([text]).values
+
+
+def _read(policy: Served, name: str, column: Raw) -> pa.Array:
     spec = policy.spec
     if feature := next((one for one in spec.inputs.features if one.name == name), None):
         return read_feature(feature, column)

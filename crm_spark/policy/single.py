@@ -4,8 +4,7 @@ It takes only values whose meaning is beyond doubt. Any other row goes the gener
 """
 
 import math
-from bisect import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from itertools import accumulate
 from random import SystemRandom
@@ -15,11 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from .arithmetic import Encoding, OneRow, Situation
-from .continuous import RangeSpace
+from .draws import DRAWS
 from .features import FeatureEncoder
 from .fixed import FixedSpace
-from .formulas import Formula, without_formula
-from .multilabel import LabelSpace
+from .plain import PlainPolicy
 from .policy import ELIGIBLE, Policy
 from .spec import Inputs, PolicyError
 from .values import read_feature, read_ids
@@ -32,7 +30,7 @@ EXACT_IN_SINGLE = 2**24
 REMEMBERED_VALUES = 1 << 14
 XP = OneRow()
 # Not Python's shared generator, which a service may seed.
-uniform = SystemRandom().random
+RANDOM = SystemRandom()
 
 
 class UnusualRowError(Exception):
@@ -142,41 +140,10 @@ class RowEncoder:
         dense[self._places] = np.minimum(np.maximum(standard, self._floors), self._limits)
 
 
-def _one_of(chances: list[float]) -> int:
-    """Never one whose chance is 0."""
-    ends = list(accumulate(chances))
-    return bisect(ends, min(uniform() * ends[-1], math.nextafter(ends[-1], 0)))
-
-
-def _draw_id(policy: Policy, ids: list[Any], chances: list[float]) -> tuple[Any, float]:
-    return ids[at := _one_of(chances)], chances[at]
-
-
-def _draw_labels(policy: Policy, ids: list[Any], chances: list[float]) -> tuple[Any, float]:
-    labels = [int(uniform() < chance) for chance in chances]
-    return labels, math.prod(chance if label else 1 - chance for label, chance in zip(labels, chances, strict=True))
-
-
-def _draw_number(policy: Policy, ids: list[Any], chances: list[float]) -> tuple[Any, float]:
-    low, high = policy.spec.actions.edges[(at := _one_of(chances)) : at + 2]
-    return min(low + (high - low) * uniform(), math.nextafter(high, low)), chances[at] / (high - low)
-
-
-DRAWS: dict[type, Callable[[Policy, list[Any], list[float]], tuple[Any, float]]] = {
-    FixedSpace: _draw_id,
-    LabelSpace: _draw_labels,
-    RangeSpace: _draw_number,
-}
-
-
 class QuickDecider:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PlainPolicy) -> None:
         spec, space = policy.spec, policy.encoder.space
-        self._policy, self._encode, self._formula = (
-            policy,
-            RowEncoder(spec.inputs),
-            Formula(policy.in_double_precision()),
-        )
+        self._actions, self._encode, self._formula = spec.actions, RowEncoder(spec.inputs), policy.formula
         self._ids = space.ids.cast(pa.type_for_alias(spec.actions.id_type)).to_pylist()
         self._draw, self._offered = DRAWS[type(space)], spec.actions.offered_column
         self._takes_eligible, self._may_limit = ELIGIBLE not in spec.columns, isinstance(space, FixedSpace)
@@ -185,9 +152,10 @@ class QuickDecider:
         )
 
     @classmethod
-    def of(cls, policy: Policy) -> "QuickDecider | None":
-        is_plain = all(feature.kind in RowEncoder.KINDS for feature in policy.spec.inputs.features)
-        return cls(policy) if is_plain and type(policy.encoder.space) in DRAWS and not without_formula(policy) else None
+    def of(cls, policy: Policy | PlainPolicy) -> "QuickDecider | None":
+        if not isinstance(policy, PlainPolicy) or "items" in policy.encoder.space.types():
+            return None
+        return cls(policy) if all(one.kind in RowEncoder.KINDS for one in policy.spec.inputs.features) else None
 
     def __call__(self, row: Row) -> dict[str, Any] | None:
         """None for a row that must go the general way."""
@@ -198,7 +166,7 @@ class QuickDecider:
         chances = self._formula(XP, given)[0].tolist()
         if not math.isfinite(sum(chances)):
             return None
-        action, propensity = self._draw(self._policy, self._ids, chances)
+        action, propensity = self._draw(self._actions, self._ids, chances, RANDOM)
         return {"action": action, "propensity": propensity, "actions": list(self._ids), "probabilities": chances}
 
     def _allowed(self, row: Row) -> Any:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from torch import Tensor
 
+from .deferred import Tensor
 from .distributions import Distribution, OneOfMany
 from .features import as_lists, fields_of, list_lengths
 from .network import Network, Perceptron
@@ -16,6 +17,7 @@ from .values import Raw, read_ids, read_offer
 from .vocabulary import Vocabulary
 
 Columns = Mapping[str, pa.Array]
+Numbers: TypeAlias = "Tensor | NDArray[Any]"
 
 
 class ActionSpace(ABC):
@@ -66,15 +68,17 @@ class ActionSpace(ABC):
         drawn = {"action": self.action_type(identifier), "propensity": pa.float64()}
         return drawn | {"actions": pa.list_(identifier), "probabilities": pa.list_(pa.float64())}
 
-    def decisions(self, chosen: Tensor, propensity: Tensor, chances: Tensor, offered: pa.Array) -> dict[str, pa.Array]:
+    def decisions(
+        self, chosen: Numbers, propensity: Numbers, chances: Numbers, offered: pa.Array
+    ) -> dict[str, pa.Array]:
         """The distribution's samples and probabilities, as the columns that a caller gets."""
         lengths = list_lengths(offered)
         listed = np.arange(chances.shape[1]) < lengths[:, None]
         return {
-            "action": self.served(chosen.numpy(), offered),
-            "propensity": pa.array(propensity.numpy()),
+            "action": self.served(np.asarray(chosen), offered),
+            "propensity": pa.array(np.asarray(propensity)),
             "actions": offered,
-            "probabilities": as_lists(lengths, pa.array(chances.numpy()[listed])),
+            "probabilities": as_lists(lengths, pa.array(np.asarray(chances)[listed])),
         }
 
     def for_a_reader(self, offered: pa.Array, probabilities: Tensor) -> tuple[pa.Array, Tensor]:

@@ -2,25 +2,28 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.torch
 
 from .policy import Policy
 from .spec import PolicyError, Spec
 
 FORMAT_VERSION = 3
+WEIGHTS = "weights.safetensors"
 
 PolicyFiles = Mapping[str, bytes]
 
 
 def to_files(policy: Policy) -> PolicyFiles:
+    import safetensors.torch
+
     description = {"format_version": FORMAT_VERSION, "sharpness": policy.sharpness, "spec": policy.spec.model_dump()}
     description["charges"] = policy.charges
     weights = {name: value.contiguous() for name, value in policy.weights.items()}
-    files = {"policy.json": json.dumps(description).encode(), "weights.safetensors": safetensors.torch.save(weights)}
+    files = {"policy.json": json.dumps(description).encode(), WEIGHTS: safetensors.torch.save(weights)}
     if policy.items is not None:
         sink = pa.BufferOutputStream()
         pq.write_table(policy.items, sink)
@@ -29,6 +32,13 @@ def to_files(policy: Policy) -> PolicyFiles:
 
 
 def from_files(files: PolicyFiles) -> Policy:
+    import safetensors.torch
+
+    return replace(outline_of(files), weights=safetensors.torch.load(files[WEIGHTS]))
+
+
+def outline_of(files: PolicyFiles) -> Policy:
+    """All but its weights. It needs no torch."""
     description = json.loads(files["policy.json"])
     if description["format_version"] > FORMAT_VERSION:
         raise PolicyError(
@@ -39,10 +49,9 @@ def from_files(files: PolicyFiles) -> Policy:
         for inputs in (description["spec"]["inputs"], description["spec"]["actions"]["item_inputs"]):
             inputs["features"] = [feature | {"by_meaning": False} for feature in inputs["features"]]
     items = pq.read_table(pa.BufferReader(files["items.parquet"])) if "items.parquet" in files else None
-    weights = safetensors.torch.load(files["weights.safetensors"])
     return Policy(
         Spec.model_validate(description["spec"]),
-        weights,
+        {},
         description["sharpness"],
         items,
         charges=tuple(description.get("charges", ())),
@@ -56,5 +65,9 @@ def save(policy: Policy, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
+def read(folder: Path) -> PolicyFiles:
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
 def load(folder: Path) -> Policy:
-    return from_files({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
+    return from_files(read(folder))

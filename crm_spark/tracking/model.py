@@ -22,10 +22,11 @@ from mlflow.types.schema import AnyType, Array, DataType
 import crm_spark.policy
 from crm_spark.errors import ConfigError
 from crm_spark.policy import storage
+from crm_spark.policy.plain import needs_torch
 from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.results import TRAINING_FORMAT_VERSION, Training
 
-REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "scipy", "torch")
+REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "scipy")
 ENTRY_POINT = """\
 import importlib.util
 import json
@@ -42,14 +43,14 @@ class PolicyModel(PythonModel):
         # MLflow 3.1 also calls this while saving, before the model's code is on the path.
         if importlib.util.find_spec("{package}") is None:
             return
-        from {package} import ranking, requests, serving, storage
+        from {package} import ranking, requests, serving
 
-        self.policy = storage.load(pathlib.Path(context.artifacts["policy"])).in_double_precision()
+        self.policy = serving.load(pathlib.Path(context.artifacts["policy"]))
         requests.take_over(self.policy.spec)
         outcome = json.loads(pathlib.Path(context.artifacts["training"]).read_bytes())["outcome"]
         worst, best = (outcome["high"], outcome["low"]) if outcome["is_loss"] else (outcome["low"], outcome["high"])
         folder = context.artifacts.get("reward_model")
-        reward_model = storage.load(pathlib.Path(folder)).in_double_precision() if folder else None
+        reward_model = serving.load(pathlib.Path(folder)) if folder else None
         self.server = serving.Server(self.policy, ranking.Ranker(reward_model, worst, best - worst))
 
     def decide(self, row):
@@ -102,7 +103,7 @@ def save_model(model: Model, folder: Path) -> None:
             code_paths=[str(package)],
             artifacts={name: str(path) for name, path in artifacts.items()},
             signature=signature_of(model.policy),
-            pip_requirements=_requirements(model.policy),
+            pip_requirements=_requirements(model),
             metadata={"crm_spark_format_version": storage.FORMAT_VERSION},
         )
 
@@ -145,9 +146,13 @@ def signature_of(policy: Policy) -> ModelSignature:
     return ModelSignature(inputs, Schema(outputs), parameters)
 
 
-def _requirements(policy: Policy) -> list[str]:
+def _requirements(model: Model) -> list[str]:
+    policy = model.policy
+    names = (
+        (*REQUIREMENTS, "torch") if any(map(needs_torch, filter(None, (policy, model.reward_model)))) else REQUIREMENTS
+    )
     # A local suffix such as +cpu names a build that users cannot install.
-    ours = {name: f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS}
+    ours = {name: f"{name}=={version(name).partition('+')[0]}" for name in names}
     listed = zipfile.Path(io.BytesIO(policy.foreign), "requirements.txt") if policy.foreign else None
     theirs = listed.read_text(encoding="utf-8").splitlines() if listed and listed.exists() else []
     return [*ours.values(), *(line for line in theirs if re.split(r"[^\w.-]", line)[0].lower() not in ("", *ours))]

@@ -133,10 +133,10 @@ def test_the_review_page_stands_alone_and_keeps_text_as_text(result, config, cli
     assert f"/runs/{result.run_id}/artifacts/report.html" in version.description
 
 
-def test_the_model_and_the_decision_open_without_spark_java_or_this_package(result, client, config, tmp_path):
+def test_the_model_and_the_decision_open_without_spark_java_torch_or_this_package(result, client, config, tmp_path):
     source = client.get_model_version_download_uri(config.name, 1)
     script = (
-        "import sys; sys.modules['pyspark'] = None\n"
+        "import sys; sys.modules['pyspark'] = sys.modules['torch'] = None\n"
         "import crm_spark\n"
         f"print(crm_spark.recompute({result.decision!r}).verdict)\n"
         "sys.modules.update({name: None for name in sys.modules if name.split('.')[0] == 'crm_spark'})\n"
@@ -149,8 +149,8 @@ def test_the_model_and_the_decision_open_without_spark_java_or_this_package(resu
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["promote", "mug"], done.stderr
     requirements = (Path(source) / "requirements.txt").read_text()
-    assert "torch==" in requirements
-    assert "+cpu" not in requirements
+    assert "numpy==" in requirements
+    assert "torch" not in requirements
     assert "spark" not in requirements
 
 

@@ -26,7 +26,7 @@ def test_the_graph_gives_the_served_probabilities(name):
     assert exported.run(rows)["probabilities"].std(0).max() > 0.005  # the rows matter, so agreement is no accident
 
 
-@pytest.mark.parametrize("name", ["layers", "catalogue"])
+@pytest.mark.parametrize("name", ["layers", "open blend", "catalogue"])
 def test_a_request_may_limit_the_actions(name):
     policy = policy_of(**POLICIES[name])
     exported, rows = to_onnx(policy, "", eligible=True), made_up_rows(policy, eligible=True)

@@ -41,15 +41,15 @@ def policy_of(features=EVERY, actions=FIXED, items=None, sharpness=1.0, charges=
 
 
 def effects_of(spec):
-    columns, width = spec.inputs.dense_width, 4
+    columns, width, members = spec.inputs.dense_width, 4, len(spec.blend) or 1
     edges = torch.randn(1, columns, 5).sort().values
     edges[:, :, -1], edges[:, 1, :4] = torch.inf, torch.tensor([-1.0, 0, 0, 1])  # a flag sits on an edge
     weights = {
         "buffer.edges": edges,
-        "steps": torch.randn(1, columns, 6, width) / 99,
-        "bias": torch.randn(1, 1, width) / 99,
+        "steps": torch.randn(members, columns, 6, width) / 99,
+        "bias": torch.randn(members, 1, width) / 99,
     }
-    weights |= {"context.table": torch.randn(1, spec.inputs.slots, width) / 99}
+    weights |= {"context.table": torch.randn(members, spec.inputs.slots, width) / 99}
     weights |= {"buffer.means": torch.randn(1, 1, len(spec.actions.ids)) / 50}
     weights |= {"buffer.curves": torch.randn(1, 3, 4)} if spec.actions.edges else {}
     trees = {"columns": torch.randint(columns + 1, (9, 7)), "thresholds": torch.randn(9, 7).round()}
@@ -63,6 +63,8 @@ POLICIES = {
     "one column": {"features": (TOWN,)},
     "greedy": {"sharpness": 3.0, "scale": 0.5},
     "blend": {"blend": BLEND, "actions": FIXED.model_copy(update={"offered_column": "open"})},
+    "open blend": {"blend": BLEND},
+    "blended tables": {"features": PLAIN, "form": "effects", "blend": BLEND},
     "budget": {"charges": (0.0, 0.3, 0.1)},
     "greedy budget": {"charges": (0.0, 0.1, 0.2), "sharpness": 3.0},
     "trees": {"features": PLAIN, "form": "effects"},

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.pyfunc import scoring_server
@@ -162,3 +163,11 @@ def test_other_models_keep_mlflows_checks(model, tmp_path):
     )
     with pytest.raises(MlflowException, match="Failed to enforce schema"):
         mlflow.pyfunc.load_model(str(tmp_path / "m")).predict(pd.DataFrame(COLUMNS | {"eligible": 1.0}))
+
+
+def test_a_model_asks_for_torch_only_if_it_needs_it(tmp_path):
+    asked = {}
+    for name, policy in {"trained": POLICY, "registered": constant_policy(FIXED, {"a": 1})}.items():
+        save_model(Model(policy, None, untrained()), tmp_path / name)
+        asked[name] = [line for line in (tmp_path / name / "requirements.txt").read_text().split() if "torch" in line]
+    assert asked == {"trained": [], "registered": [f"torch=={torch.__version__.partition('+')[0]}"]}

@@ -13,7 +13,7 @@ from pytest import approx
 
 from crm_spark.exporting.checking import made_up_rows
 from crm_spark.policy.requests import as_frame
-from crm_spark.policy.serving import Server, predict
+from crm_spark.policy.serving import Server, as_served, predict
 from crm_spark.policy.single import QuickDecider
 from crm_spark.policy.spec import Feature, PolicyError
 from tests.policy.forms import PLAIN, POLICIES, SPEND, policy_of
@@ -30,7 +30,7 @@ def quick_policy(name):
 def test_each_form_gives_the_general_answer(name):
     policy = quick_policy(name)
     rows = made_up_rows(policy, eligible=policy.spec.actions.kind == "fixed" and name != "layers")
-    general, quick = predict(policy, as_frame(policy.spec, rows)), list(map(QuickDecider.of(policy), rows))
+    general, quick = predict(policy, as_frame(policy.spec, rows)), list(map(QuickDecider.of(as_served(policy)), rows))
     assert np.array([one["probabilities"] for one in quick]) == approx(np.stack(general["probabilities"]), abs=1e-12)
     assert (list(quick[0]), quick[0]["actions"]) == (list(general), general["actions"][0])
 
@@ -69,13 +69,20 @@ def test_a_lone_row_keeps_its_index_its_types_and_its_seed():
     frame = pd.DataFrame([USUAL], ["first"])
     ours, general = SERVER.predict(frame), predict(MIXED, frame)
     assert (ours.dtypes.to_dict(), list(ours.index)) == (general.dtypes.to_dict(), ["first"])
-    assert all(SERVER.predict(frame, seed).equals(predict(MIXED, frame, seed)) for seed in range(5))
+    assert all(SERVER.predict(frame, seed).equals(predict(as_served(MIXED), frame, seed)) for seed in range(5))
+
+
+def test_one_answer_can_be_edited_without_changing_the_next():
+    first = SERVER.predict(pd.DataFrame([USUAL | {"eligible": ["a"]}]))
+    first.loc[0, "action"], first.columns.name = "edited", "edited"
+    second = SERVER.predict(pd.DataFrame([USUAL | {"eligible": ["a"]}]))
+    assert (second["action"][0], second.columns.name) == ("a", None)
 
 
 @pytest.mark.parametrize("name", ["layers", "blend", "labels", "prices"])
 def test_an_action_is_drawn_as_often_as_its_propensity_says(name):
     policy, draws = quick_policy(name), 3000
-    decide, row = QuickDecider.of(policy), made_up_rows(policy, eligible=False)[0] | {"open": ["a", "c"]}
+    decide, row = QuickDecider.of(as_served(policy)), made_up_rows(policy, eligible=False)[0] | {"open": ["a", "c"]}
     edges, counts, chances = np.array(policy.spec.actions.edges), Counter(), {}
     for decision in (decide(row) for _ in range(draws)):
         key, width = str(decision["action"]), 1
