@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any
 
@@ -20,6 +20,9 @@ from .sql import Sql, SqlNamespace, as_text
 
 # Grouping rows by their weight's bin leaves 4 sums a row of the histogram's 24, but each policy multiplies the groups.
 MOST_BINNED_POLICIES = 3
+# With riders, whose keys nothing has counted yet.
+MOST_COLLECTED_ROWS = 50_000
+RIDING = "riding"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,28 @@ class Subject:
 
     plan: Plan
     rows: Rows
+
+
+@dataclass(frozen=True)
+class Folded:
+    """An aggregate that can be taken in parts. `function` is sum, min or max."""
+
+    function: str
+    of: Column
+
+    @property
+    def whole(self) -> Column:
+        return F.call_function(self.function, self.of)
+
+
+@dataclass
+class Riders:
+    """Further totals to take in the same scan, for each value of `keys`. `named` are worked out from those values."""
+
+    keys: Mapping[str, Column]
+    totals: Mapping[str, Folded]
+    named: Mapping[str, Column]
+    found: list[dict[str, Any]] = field(default_factory=list)
 
 
 class _Named:
@@ -75,13 +100,17 @@ def aggregate(
     segments: Sequence[Mapping[str, Column]] = (),
     tables: Mapping[str, Column] = {},
     starts_a_row: Column | None = None,
+    riders: Riders | None = None,
 ) -> list[Cell]:
     """One cell per policy, group and Spark partition, and one per policy, group and segment.
 
     No unit may span two groups. Each mapping in `segments` is one way to divide the rows, by the columns in it.
     `tables` holds each table's key. A table spans partitions, so the first cell of a group holds all of it.
     Where a unit's rows are parts of the user's rows, `starts_a_row` is true of one part of each.
+    `riders` go with neither units nor segments.
     """
+    assert riders is None or (unit is None and not segments)
+    riding, ridden = (dict(riders.keys), dict(riders.totals)) if riders else ({}, {})
     moments, sums, maxima, totals, bins, of_bins = (_Named(prefix) for prefix in "msxtbh")
     can_bin = unit is None and not segments and len(subjects) <= MOST_BINNED_POLICIES
     inputs: dict[str, Column] = {}
@@ -114,13 +143,15 @@ def aggregate(
         is_fine = all(subject.plan.aims_in_segments for subject in subjects.values())
         in_segments = tables[BUCKET] if is_fine else F.least(tables[BUCKET], F.lit(1))
         table_keys[f"key_{BUCKET}"] = F.when(scope == -1, tables[BUCKET]).when(scope >= 0, in_segments)
-    labels = by | table_keys | ({} if unit is None else {"unit": unit})
+    labels = by | table_keys | riding | ({} if unit is None else {"unit": unit})
     # Valid rows hold no null, and telling Spark so removes a test from every term.
     values = {name: F.coalesce(column.cast("double"), F.lit(math.nan)) for name, column in inputs.items()}
     counted = {} if starts_a_row is None else {"counts": starts_a_row}
-    units = frame.select(*(column.alias(name) for name, column in (labels | counted | values).items()))
-    units = units.selectExpr(*labels, *counted, *moments.defined(), *sums.defined(), *maxima.defined())
+    passed = counted | {name: total.of for name, total in ridden.items()}
+    units = frame.select(*(column.alias(name) for name, column in (labels | passed | values).items()))
+    units = units.selectExpr(*labels, *passed, *moments.defined(), *sums.defined(), *maxima.defined())
     row_terms_folded = [*sums.folded("sum"), *maxima.folded("max")]
+    row_terms_folded += [f"{total.function}({name}) AS {name}" for name, total in ridden.items()]
     if unit is not None:
         units = _grouped(
             units,
@@ -131,18 +162,32 @@ def aggregate(
     units = units.selectExpr("*", "if(scope = -1, spark_partition_id(), null) AS part", *bins.defined())
     counts = ["count(1) AS units", *([] if unit is None else ["sum(rows) AS rows"])]
     found = _grouped(
-        units, [*by, "part", *table_keys, *bins.names], [*counts, *totals.defined("sum"), *row_terms_folded]
+        units, [*by, "part", *table_keys, *riding, *bins.names], [*counts, *totals.defined("sum"), *row_terms_folded]
     )
     # What is left is small. It goes once into its partition's cell, and once into each table.
-    places = ["if(scope < -1, null, struct('' AS name, bigint(part) AS key))"]
-    places += [f"if(key_{name} IS NULL, null, struct('{name}' AS name, bigint(key_{name}) AS key))" for name in tables]
-    placed = [f"inline(array_compact(array({', '.join(places)})))"] if tables else ["'' AS name", "part AS key"]
+    places = ["if(scope < -1, null, struct('' AS name, bigint(part) AS place))"]
+    places += [
+        f"if(key_{name} IS NULL, null, struct('{name}' AS name, bigint(key_{name}) AS place))" for name in tables
+    ]
+    places += [f"struct('{RIDING}' AS name, bigint(null) AS place)"] if riders else []
+    placed = [f"inline(array_compact(array({', '.join(places)})))"] if places[1:] else ["'' AS name", "part AS place"]
     found = found.selectExpr("*", *placed)
-    if tables or bins.names:
+    if places[1:] or bins.names:
         counts = [f"sum({name}) AS {name}" for name in ("units", *([] if unit is None else ["rows"]))]
         again = [*counts, *totals.folded("sum"), *row_terms_folded, *of_bins.defined("sum")]
-        found = _grouped(found, [*by, "name", "key"], again)
-    return _cells([row.asDict() for row in found.collect()], subjects, layout, key_names)
+        found = found.withColumns({name: F.when(F.col("name") == RIDING, F.col(name)) for name in riding})
+        found = _grouped(found, [*by, "name", "place", *riding], again)
+    collected = _with_riders(found, riders) if riders else [row.asDict() for row in found.collect()]
+    return _cells(collected, subjects, layout, key_names)
+
+
+def _with_riders(found: DataFrame, riders: Riders) -> list[dict[str, Any]]:
+    """Hands the riders their rows, and returns the others."""
+    first = found.withColumns(dict(riders.named)).orderBy("name", *riders.keys).limit(MOST_COLLECTED_ROWS)
+    if len(rows := [row.asDict() for row in first.collect()]) == MOST_COLLECTED_ROWS:
+        raise CrmSparkError("There are too many groups for one scan.")
+    riders.found = [row for row in rows if row["name"] == RIDING]
+    return [row for row in rows if row["name"] != RIDING]
 
 
 def _cells(
@@ -159,18 +204,18 @@ def _cells(
     for name, (summed, largest) in layout.items():
         plan, tables = subjects[name].plan, defaultdict[str, dict[str, Table]](dict)
         kept = {one: kept_in(one, plan, summed) for one in {row["name"] for row in rows if row["name"]}}
-        for row in sorted((row for row in rows if row["name"]), key=itemgetter("name", "key")):
+        for row in sorted((row for row in rows if row["name"]), key=itemgetter("name", "place")):
             if plan.betting == "aimed" if row["name"] == BUCKET else plan.by_day:
                 sums = {term: row[summed[term]] for term in kept[row["name"]]} | {"units": float(row["units"])}
-                tables[repr(place_of(row))].setdefault(row["name"], {})[row["key"]] = sums
-        for row in sorted((row for row in rows if not row["name"]), key=lambda row: row["key"] or 0):
+                tables[repr(place_of(row))].setdefault(row["name"], {})[row["place"]] = sums
+        for row in sorted((row for row in rows if not row["name"]), key=lambda row: row["place"] or 0):
             figures, (label, segment) = {term: row[column] for term, column in summed.items()}, place_of(row)
             if not all(value is not None and math.isfinite(value) for value in figures.values()):
                 raise CrmSparkError(f"The statistics of {name!r} are not finite. Did the log change after validation?")
             peaks = {term: row[column] for term, column in largest.items()}
             statistics = Statistics.from_totals(row.get("rows", row["units"]), row["units"], figures, peaks)
             statistics = statistics.model_copy(update={"tables": tables.pop(repr((label, segment)), {})})
-            cells.append(Cell(name, label, row["key"], segment, statistics))
+            cells.append(Cell(name, label, row["place"], segment, statistics))
     return cells
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from crm_spark.cluster.aggregation import Subject, aggregate
+from crm_spark.cluster.aggregation import Riders, Subject, aggregate
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.plan import Plan
@@ -75,11 +75,12 @@ def measure(
     segments: Sequence[Sequence[str]] = (),
     logger: Logger | None = None,
     double_precision: bool = True,
+    riders: Riders | None = None,
 ) -> list[Cell]:
     """Statistics for the targets that have a plan. A reward model is either given as columns, or scored here.
 
     `champion` and `greedy` name the targets that the plans compare with. A mapping gives each plan its own champion.
-    Plans with controls need the `logger`.
+    Plans with controls need the `logger`. `riders` go only with targets that need no scoring.
     """
     log, logger = log.for_weights(), logger or Logger()
     is_stretched, is_in_parts = log.actions.stretch() is not None, "place_on_page" in log.frame.columns
@@ -148,6 +149,7 @@ def measure(
         segments=[{name: _segment_key(log, name) for name in names} for names in segments],
         tables={name: F.col(f"key_{name}") for name in keys},
         starts_a_row=F.col("place_on_page") == 0 if is_in_parts else None,
+        riders=riders,
     )
 
 

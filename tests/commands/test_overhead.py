@@ -21,14 +21,15 @@ def jobs_of(spark, group, work):
 
 
 # A look at the first few rows counts as a scan if its task happens to finish, so the limits allow for those.
+# `evaluate` also counts the rows, which reads no column.
 @pytest.mark.parametrize(
-    ("command", "most_scans", "most_jobs"),
-    [(validate, 2, 4), (evaluate, 3 + 1, 8), pytest.param(run, 21 + 2, 45, marks=pytest.mark.slow)],
+    ("command", "rows", "most_scans", "most_jobs"),
+    [(validate, ROWS, 2, 4), (evaluate, 200_000, 2, 8), pytest.param(run, ROWS, 21 + 2, 45, marks=pytest.mark.slow)],
 )
-def test_a_command_stays_within_its_scans_and_jobs(spark, configure, command, most_scans, most_jobs):
+def test_a_command_stays_within_its_scans_and_jobs(spark, configure, command, rows, most_scans, most_jobs):
     settings = {"evaluate": {"policies": {"new": {"column": "p_new"}}}, "train": {"epochs": 1}}
     keys = {"id": "id", "features": ["age", "country"]} if command is run else {}
-    config, read = configure(worlds.shop(ROWS), settings, **keys), spark.sparkContext.accumulator(0)
+    config, read = configure(worlds.shop(rows), settings, **keys), spark.sparkContext.accumulator(0)
 
     def counted(batches):
         for batch in batches:
@@ -37,7 +38,7 @@ def test_a_command_stays_within_its_scans_and_jobs(spark, configure, command, mo
 
     frame = spark.read.parquet(*config.logs.path)
     jobs = jobs_of(spark, command.__name__, lambda: command(config, frame.mapInArrow(counted, frame.schema)))
-    assert 1 <= read.value / ROWS <= most_scans
+    assert 1 <= read.value / rows <= most_scans
     assert 1 <= jobs <= most_jobs
 
 

@@ -40,7 +40,7 @@ def evaluate(
             for one in source.findings(log if fold == "gate" else scanner.log)
         ]
         log = log if fold == "all" else log.only("other_folds", F.col("fold") == fold)
-        scanned = scan_changes(scanner, log) if settings.evaluate.partitions else scanner.scan(log, scanner.check(log))
+        scanned = scan_changes(scanner, log) if settings.evaluate.partitions else scanner.check_and_scan(log)
         # Only a comparison with the incumbent itself stands in for the one with the logger.
         rival = settings.evaluate.policies.get(settings.evaluate.champion or "")
         rules = config.gate if rival == config.gate.incumbent else config.gate.model_copy(update={"incumbent": None})

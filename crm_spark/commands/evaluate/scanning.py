@@ -1,15 +1,19 @@
 """`evaluate`'s pass over some rows: check them, freeze each policy's plan, and take its statistics."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from pyspark.sql import Column
 
+from crm_spark.cluster.aggregation import Riders
 from crm_spark.config.stages import Scanning
+from crm_spark.errors import CrmSparkError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell
 from crm_spark.findings import Finding
+from crm_spark.logs.checks.riding import RidingChecks, can_ride
 from crm_spark.logs.checks.rows import LARGEST
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.checks.validation import Profile, validate_log
@@ -70,6 +74,24 @@ class Scanner:
         features += log.settings.features if self.settings.fitting else ()
         return validate_log(log, list(dict.fromkeys(features)), self._checks, self.job.reading.segments).or_raise()
 
+    def check_and_scan(self, log: Log) -> Scanned:
+        """In one pass where no model is scored, on a guess of what validation will find."""
+        evaluate, sources = self.settings.evaluate, self.sources.values()
+        scores = self.settings.fitting or evaluate.action_groups or log.settings.logger
+        if scores or not all(one.is_in_sql for one in sources) or self.job.reading.segments or not can_ride(log):
+            return self.scan(log, self.check(log))
+        self.job.stage("Validating")
+        checks, scanned = RidingChecks(log, self._checks), None
+        if guess := checks.guess():
+            with suppress(CrmSparkError):  # such as a row too few. Validation says why
+                scanned = self.scan(checks.sound, guess, riders=checks.riders)
+        if not (guess and scanned):
+            return self.scan(log, self.check(log))
+        profile = checks.validated().or_raise()
+        if (profile.actions, profile.shown) != (guess.actions, guess.shown):
+            return self.scan(log, profile)
+        return replace(scanned, findings=(*profile.findings, *scanned.findings))
+
     def unit_cap(self, log: Log, profile: Profile) -> float | None:
         assert profile.sizes is not None
         return plans.unit_cap(log, profile.sizes.largest, self.settings.max_unit_weight)
@@ -89,7 +111,12 @@ class Scanner:
         return rows, ratios, planned | grouped
 
     def scan(
-        self, log: Log, profile: Profile, frozen: Mapping[str, Plan | None] | None = None, group: Column | None = None
+        self,
+        log: Log,
+        profile: Profile,
+        frozen: Mapping[str, Plan | None] | None = None,
+        group: Column | None = None,
+        riders: Riders | None = None,
     ) -> Scanned:
         """`frozen` limits the scan to these policies, and holds the plans of those that already have statistics."""
         job, evaluate, outcome, reward_models = self.job, self.settings.evaluate, log.outcomes[0], []
@@ -131,7 +158,11 @@ class Scanner:
             return column
 
         def measured(
-            rows: Log, planned: Mapping[str, Plan], logger: Logger, segments: Sequence[Sequence[str]]
+            rows: Log,
+            planned: Mapping[str, Plan],
+            logger: Logger,
+            segments: Sequence[Sequence[str]],
+            riders: Riders | None,
         ) -> list[Cell]:
             return measure(
                 rows,
@@ -145,13 +176,14 @@ class Scanner:
                 group=group,
                 segments=segments,
                 logger=logger,
+                riders=riders,
             )
 
-        cells, balanced = measured(rows, planned, logger, job.reading.segments), None
+        cells, balanced = measured(rows, planned, logger, job.reading.segments, riders), None
         mixed, more = where_possible(job, log, profile.actions)
         if mixed:
             plain = {name: plans.for_balanced_estimates(plan) for name, plan in planned.items()}
-            found = measured(replace(rows, balance=mixed.balance), plain, Logger(), ())
+            found = measured(replace(rows, balance=mixed.balance), plain, Logger(), (), None)
             balanced = Scanned(profile.rows, plain, found, (), log.table)
         first = next(iter(planned))
         job.require_rows(profile.rows, sum(c.statistics.rows for c in cells if c.policy == first and c.segment is None))

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from crm_spark.cluster.aggregation import Folded
 from crm_spark.findings import Finding, info, invalid, warning
 
 from ..roles import Log
@@ -21,13 +21,14 @@ MOST_SPAN_PER_SPREAD = 1e100
 DAYS_AS_DIGITS = (19700101, 21001231)
 
 
-def oddity_measures(log: Log) -> dict[str, Column]:
+def oddity_measures(log: Log) -> dict[str, Folded]:
     """Aggregates for the validation scan."""
     names = {str(index): f"outcome{index}" for index in range(len(log.outcomes))} | dict.fromkeys(
         log.roles_among("time"), "time"
     )
     names["feedback"] = "feedback"
-    return {f"{end}{key}": of(name) for key, name in names.items() for end, of in (("least", F.min), ("most", F.max))}
+    ends = {"least": "min", "most": "max"}
+    return {f"{end}{key}": Folded(of, F.col(name)) for key, name in names.items() for end, of in ends.items()}
 
 
 def oddity_findings(log: Log, seen: Mapping[str, Any]) -> Iterator[Finding]:

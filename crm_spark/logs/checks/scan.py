@@ -92,7 +92,11 @@ def scan(frame: DataFrame, checks: Sequence[RowCheck], widths: Sequence[Width], 
         if next(found) != next(found):
             check = _ragged(frame, width)
             failed.append((check, frame.where(check.bad).count()))
+    return reported(frame, rows, failed, dict(zip(measures, found, strict=True)))
 
+
+def reported(frame: DataFrame, rows: int, failed: list[tuple[RowCheck, int]], measures: dict[str, Any]) -> Scan:
+    """From the checks that failed, and their counts."""
     failed.sort(key=lambda pair: pair[0].severity != "error")
     errors = [check for check, _ in failed if check.severity == "error"]
     findings = [
@@ -100,7 +104,7 @@ def scan(frame: DataFrame, checks: Sequence[RowCheck], widths: Sequence[Width], 
         for index, (check, count) in enumerate(failed)
     ]
     invalid_rows = frame.where(any_error(errors)).count() if errors else 0
-    return Scan(rows, invalid_rows, findings, dict(zip(measures, found, strict=True)), errors)
+    return Scan(rows, invalid_rows, findings, measures, errors)
 
 
 def _ragged(frame: DataFrame, width: Width) -> RowCheck:

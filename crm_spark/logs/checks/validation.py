@@ -7,10 +7,11 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from crm_spark import limits
+from crm_spark.cluster.aggregation import Folded
 from crm_spark.cluster.overlap import meanwhile
 from crm_spark.config.stages import digest
 from crm_spark.errors import InvalidDataError
-from crm_spark.estimation.audit import UnitSizes, audit
+from crm_spark.estimation.audit import AuditTotals, UnitSizes, audit
 from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.accounting import count_rows
 from crm_spark.logs.roles import Log
@@ -28,7 +29,7 @@ from .oddities import oddity_findings, oddity_measures, spelling_findings
 from .parts import audit_by_parts
 from .propensities import audit_totals
 from .rows import log_checks
-from .scan import RowCheck, any_error, scan
+from .scan import RowCheck, Scan, any_error, scan
 
 NEARLY_CERTAIN = 0.99
 
@@ -95,6 +96,12 @@ def _digests(log: Log, features: Sequence[str], segments: Sequence[Sequence[str]
     return sums | {"xor": F.bit_xor(row)}, digest(types)[:8]
 
 
+def usual_measures(log: Log) -> dict[str, Folded]:
+    propensity = F.col("propensity")
+    certain = Folded("sum", F.when(propensity >= NEARLY_CERTAIN, 1).otherwise(0))
+    return {"least_propensity": Folded("min", propensity), "nearly_certain": certain} | oddity_measures(log)
+
+
 def validate_log(
     log: Log,
     features: Sequence[str],
@@ -102,14 +109,11 @@ def validate_log(
     segments: Sequence[Sequence[str]] = (),
     fingerprint: bool = False,
     also_read: Sequence[str] = (),
+    taken: tuple[Scan, AuditTotals] | None = None,
 ) -> Profile:
-    """`also_read` are columns that only the gate's fingerprint must cover."""
+    """`also_read` are columns that only the gate's fingerprint must cover. `taken` are from a scan already made."""
     checks, widths = input_checks(log, list(features))
-    measures = {
-        "least_propensity": F.min("propensity"),
-        "nearly_certain": F.count_if(F.col("propensity") >= NEARLY_CERTAIN),
-    }
-    measures |= leak_measures(log, features) | oddity_measures(log)
+    measures = {name: one.whole for name, one in usual_measures(log).items()} | leak_measures(log, features)
     if offered := log.settings.action.offered:
         measures["offered"] = F.max(F.size(log.table.column(offered)))
     for index, names in enumerate(segments):
@@ -119,7 +123,7 @@ def validate_log(
     measures |= sums
 
     with meanwhile(log.frame.sparkSession, lambda: _repeated_events(log)) as repeated:
-        found = scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
+        found = taken[0] if taken else scan(log.frame, [*log_checks(log), *checks, *extra_checks], widths, measures)
     seen, invalid_rows = found.measures, found.invalid_rows
     has_lists = log.table.entry_type(log.settings.feedback.column) is not None  # whose extremes were not measured
     findings = [one if has_lists else _with_extremes(one, seen) for one in (*found.findings, *log.table.notes)]
@@ -168,7 +172,7 @@ def validate_log(
     if not profile.is_valid:
         return profile
     log = log.by_slot()
-    totals = audit_totals(log)[""]
+    totals = taken[1] if taken else audit_totals(log)[""]
     actions = catalogue_size or (len(totals.by_label) if log.actions.log_count() is None else None)
     audited = log.actions.audit_findings(audit_by_parts(log, audit(totals, floor_of(log))), totals)
     if any(finding.check in ("propensity_audit", "propensity_shortfall") for finding in audited):

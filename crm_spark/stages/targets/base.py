@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class WeightSource(ABC):
     pinned: "Pinned | None" = None  # its model, if it is one of ours
     features: Sequence[str] = ()  # those that it reads, which validation then checks
+    is_in_sql = False  # its weights are columns and it has no `features`, so one scan can also validate the log
 
     def __init__(self, job: Job, name: str, settings: Target) -> None:
         self.job, self.name, self.settings = job, name, settings

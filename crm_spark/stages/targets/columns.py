@@ -15,6 +15,8 @@ from .base import WeightSource
 
 
 class FromColumn(WeightSource):
+    is_in_sql = True
+
     def reads(self, table: Table) -> list[str]:
         return [self.settings.column or ""]
 
@@ -38,6 +40,8 @@ class FromColumn(WeightSource):
 
 
 class FromDistribution(WeightSource):
+    is_in_sql = True
+
     def reads(self, table: Table) -> list[str]:
         return [self.settings.distribution or ""]
 

@@ -11,6 +11,8 @@ from .base import WeightSource
 
 
 class Uniform(WeightSource):
+    is_in_sql = True
+
     def weights(self, log: Log, actions: int | None) -> Given:
         key, stated, log_count = f"evaluate.policies.{self.name}", self.settings.uniform, log.actions.log_count()
         if log_count is not None:

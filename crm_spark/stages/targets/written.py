@@ -86,6 +86,8 @@ def _require_shown(log: Log, name: str, actions: Iterable[str]) -> None:
 
 
 class Constant(WeightSource):
+    is_in_sql = True
+
     def _written(self, log: Log) -> Column:
         constant = self.settings.constant
         if isinstance(constant, tuple):
@@ -127,6 +129,8 @@ def _as_id_like(logged: DataType, column: Column, kind: DataType) -> Column:
 
 
 class Rule(WeightSource):
+    is_in_sql = True
+
     @property
     def _rule(self) -> str:
         return self.settings.rule or ""
