@@ -175,7 +175,8 @@ def aggregate(
     if places[1:] or bins.names:
         counts = [f"sum({name}) AS {name}" for name in ("units", *([] if unit is None else ["rows"]))]
         again = [*counts, *totals.folded("sum"), *row_terms_folded, *of_bins.defined("sum")]
-        found = found.withColumns({name: F.when(F.col("name") == RIDING, F.col(name)) for name in riding})
+        for name in riding:
+            found = found.withColumn(name, F.when(F.col("name") == RIDING, F.col(name)))
         found = _grouped(found, [*by, "name", "place", *riding], again)
     collected = _with_riders(found, riders) if riders else [row.asDict() for row in found.collect()]
     return _cells(collected, subjects, layout, key_names)

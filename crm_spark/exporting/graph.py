@@ -140,6 +140,9 @@ class Graph:
     def embedded(self, tables: NDArray[Any], rows: Encoding) -> Value:
         return self.total(self.rows_of(tables, rows.slots, 1) * rows.amounts[..., None], 2)
 
+    def added_up(self, tables: NDArray[Any], places: Value) -> Value:
+        return self.total(self.rows_of(tables, places, 1), 2)
+
     def first(self, values: Value) -> Value:
         return values.then("Gather", 0)
 

@@ -25,6 +25,12 @@ def reordered(listed: Column, known: Sequence[str], wanted: Sequence[str]) -> Co
     return F.array(*(F.get(listed, places[one]) if one in places else F.lit(0.0) for one in wanted))
 
 
+def follows_shown_actions(log: Log) -> bool:
+    """Whether `stated_logger` may read them."""
+    settings = log.settings.propensity
+    return bool(settings.uniform or settings.of_action or settings.distribution)
+
+
 def stated_logger(log: Log, shown: Sequence[str]) -> Stated | None:
     """`shown` are the actions in the log. Any other that no design names is taken to be impossible."""
     settings = log.settings.propensity

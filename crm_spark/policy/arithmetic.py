@@ -30,7 +30,7 @@ class Situation(NamedTuple):
 class Arithmetic(Protocol):
     """`joined`, `largest` and `softmax` work along the last axis, and `first` along the first.
 
-    `embedded` takes members × slots × size, and gives members × rows × size.
+    `embedded` and `added_up` take tables of members × slots × size, and give members × rows × size.
     """
 
     def sigmoid(self, values: Array, /) -> Array: ...
@@ -45,8 +45,9 @@ class Arithmetic(Protocol):
     def largest(self, values: Array) -> Array: ...
     def softmax(self, values: Array) -> Array: ...
     def first(self, values: Array) -> Array: ...
-    def rows_of(self, table: NDArray[Any], places: Array, axis: int = 0) -> Array: ...
+    def rows_of(self, table: NDArray[Any], places: Array) -> Array: ...
     def embedded(self, tables: NDArray[Any], rows: Encoding) -> Array: ...
+    def added_up(self, tables: NDArray[Any], places: Array) -> Array: ...
     def in_each_row(self, values: Array, places: Array) -> Array: ...
     def shaped(self, values: Array, *lengths: Any) -> Array: ...
 
@@ -80,12 +81,16 @@ class ManyRows:
     def first(self, values: Array) -> Array:
         return values[0]
 
-    def rows_of(self, table: NDArray[Any], places: Array, axis: int = 0) -> Array:
-        return table.take(places, axis)
+    def rows_of(self, table: NDArray[Any], places: Array) -> Array:
+        return table.take(places, 0)
 
     def embedded(self, tables: NDArray[Any], rows: Encoding) -> Array:
         entries = csr_array((rows.amounts, rows.slots, rows.offsets), (len(rows.dense), tables.shape[1]))
         return np.stack([entries @ table for table in tables])
+
+    def added_up(self, tables: NDArray[Any], places: Array) -> Array:
+        offsets = np.arange(len(places) + 1) * places.shape[1]
+        return self.embedded(tables, Encoding(places, places.ravel(), np.ones(places.size), offsets))
 
     def in_each_row(self, values: Array, places: Array) -> Array:
         return np.take_along_axis(values, places, 1)
@@ -99,6 +104,9 @@ class OneRow(ManyRows):
 
     def embedded(self, tables: NDArray[Any], rows: Encoding) -> Array:
         return rows.amounts @ tables.take(rows.slots[0], 1)
+
+    def added_up(self, tables: NDArray[Any], places: Array) -> Array:
+        return tables.take(places, 1).sum(2)
 
     def in_each_row(self, values: Array, places: Array) -> Array:
         return values.take(places)

@@ -112,7 +112,7 @@ class Effects:
     def __call__(self, xp: Arithmetic, given: Situation) -> Outputs:
         weights, rows = self._weights, given.context
         places = xp.total(xp.cast(rows.dense[..., None] > self._edges, "int64"), 2) + self._firsts
-        sums = xp.total(xp.rows_of(self._steps, places, 1), 2) + weights["bias"]
+        sums = xp.added_up(self._steps, places) + weights["bias"]
         sums = sums if rows.slots is None else sums + xp.embedded(weights["context.table"], rows)
         each, level = sums[..., :-1], xp.minimum(xp.maximum(sums[..., -1:], -20.0), 15.0)
         if self._trees is not None:

@@ -19,8 +19,8 @@ from .policy import Appraisal, Policy, Request
 from .spec import PolicyError
 
 XP = ManyRows()
-# A table's row compares each input with each of its edges, so few rows go at once.
-ROWS_AT_ONCE = 256
+# A row has a number for each tree and for each edge of each input, and those should stay in the cache.
+ROWS_AT_ONCE = 64
 
 
 def needs_torch(policy: Policy) -> bool:

@@ -59,7 +59,7 @@ def predict(
     decisions: dict[str, list[Any]] = {name: [] for name in (*policy.output_types(), *(RANKED if top_k else ()))}
     for start in range(0, len(frame), CHUNK_ROWS):
         chunk = {name: values.slice(start, CHUNK_ROWS) for name, values in columns.items()}
-        rows, chunk_seed = min(CHUNK_ROWS, len(frame) - start), None if seed is None else seed << 40 | start
+        rows, chunk_seed = min(CHUNK_ROWS, len(frame) - start), None if seed is None else int(seed) << 40 | start
         found = {name: values.to_pylist() for name, values in policy.decide(chunk, rows, chunk_seed).items()}
         for name, values in (found | ((ranker or Ranker()).rank(policy, chunk, rows, top_k) if top_k else {})).items():
             decisions[name] += values

@@ -37,6 +37,13 @@ def test_a_client_trains_on_two_workers_with_weights_that_no_plan_could_hold(sta
     assert finished(start(*command, SPARK_REMOTE=f"sc://{HOST}:{port}", JAVA_HOME="/none"))["verdict"] == "promote"
 
 
+def test_a_client_evaluates_in_one_scan(start, job, port, home):
+    command = ["crm-spark", "evaluate", "-c", job("scan").config, "--set", "evaluate.policies={new: {column: p_new}}"]
+    result = finished(start(*command, "--json", SPARK_REMOTE=f"sc://{HOST}:{port}", JAVA_HOME="/none"))
+    log = pq.read_table(home / "log.parquet").to_pandas()
+    assert result["policies"]["new"]["ips"]["value"] == pytest.approx((log.p_new / log.p * log.click).mean())
+
+
 class Gatekeeper(grpc.GenericRpcHandler):
     """In front of the real server. Like serverless compute, it refuses settings and caches, and hides the cluster."""
 

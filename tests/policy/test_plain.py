@@ -55,7 +55,7 @@ def test_each_form_gives_torchs_probabilities_and_ranking(name):
 @pytest.mark.parametrize("name", ["blend", "item table"])
 def test_a_batch_is_drawn_by_its_propensities(name):
     policy = policy_of(**POLICIES[name])
-    served = predict(as_served(policy), as_frame(policy.spec, made_up_rows(policy, eligible=False) * 25), seed=1)
+    served = predict(as_served(policy), as_frame(policy.spec, made_up_rows(policy, eligible=False) * 25), np.int64(1))
     places = [ids.index(action) for ids, action in zip(served["actions"], served["action"], strict=True)]
     assert served["propensity"].tolist() == [row[at] for row, at in zip(served["probabilities"], places, strict=True)]
     assert np.mean(np.equal(places, 0)) == approx(np.mean([row[0] for row in served["probabilities"]]), abs=0.025)

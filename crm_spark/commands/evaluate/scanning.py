@@ -17,6 +17,7 @@ from crm_spark.logs.checks.riding import RidingChecks, can_ride
 from crm_spark.logs.checks.rows import LARGEST
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.checks.validation import Profile, validate_log
+from crm_spark.logs.logger import follows_shown_actions
 from crm_spark.logs.roles import Log
 from crm_spark.logs.table import Table
 from crm_spark.logs.values import outside
@@ -89,7 +90,10 @@ class Scanner:
             return self.scan(log, self.check(log))
         profile = checks.validated().or_raise()
         if (profile.actions, profile.shown) != (guess.actions, guess.shown):
-            return self.scan(log, profile)
+            if follows_shown_actions(log):
+                return self.scan(log, profile)
+            for source in sources:
+                source.weights(log, profile.actions)  # which it may now refuse
         return replace(scanned, findings=(*profile.findings, *scanned.findings))
 
     def unit_cap(self, log: Log, profile: Profile) -> float | None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from pyspark.sql import functions as F
 
+from crm_spark import limits
 from crm_spark.cluster.aggregation import Folded, Riders
 from crm_spark.estimation.audit import CAPS, AuditTotals, UnitSizes
 from crm_spark.estimation.days import DAY_SECONDS
@@ -78,4 +79,5 @@ def _audit_sums(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         capped = [(count * cap, count * cap * cap, count * cap) for cap in CAPS[:band]]
         sums[group["audited"]] += np.array(capped + [(total, group["y_squares"], total)] * (len(CAPS) - band))
         rows[group["audited"]] += count
-    return {label: sums[label].tolist() for label in sorted(sums, key=lambda label: (-rows[label], label))}
+    commonest = sorted(sums, key=lambda label: (-rows[label], label))[: limits.FIXED_ACTIONS + 1]
+    return {label: sums[label].tolist() for label in commonest}

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 class WeightSource(ABC):
     pinned: "Pinned | None" = None  # its model, if it is one of ours
     features: Sequence[str] = ()  # those that it reads, which validation then checks
-    is_in_sql = False  # its weights are columns and it has no `features`, so one scan can also validate the log
+    # It has no `features`, and `weights` gives columns that `actions` cannot change. One scan then also validates.
+    is_in_sql = False
 
     def __init__(self, job: Job, name: str, settings: Target) -> None:
         self.job, self.name, self.settings = job, name, settings

@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 from pytest import approx
 
-from crm_spark import InvalidDataError, evaluate, load_config
+from crm_spark import ConfigError, InvalidDataError, evaluate, load_config
 from crm_spark.commands.evaluate.scanning import Scanner
 from crm_spark.config.stages import Scanning
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.logs.checks.riding import FIRST_ROWS
 from crm_spark.stages.job import open_job
 
-ROWS = 3 * FIRST_ROWS
+ROWS = 2 * FIRST_ROWS
 POLICIES = {"evaluate": {"policies": {"new": {"column": "p_new"}, "even": {"uniform": 4}}}}
 
 
@@ -46,8 +46,8 @@ def config_of(tmp_path):
 
 @pytest.mark.parametrize(
     ("last", "keys"),
-    [({}, {}), ({"action": "d"}, {}), ({}, {"id": "id", "time": "time"})],
-    ids=["plain", "late", "days"],
+    [({"action": "d"}, {}), ({"action": "d"}, {"propensity": {"uniform": 4}}), ({}, {"id": "id", "time": "time"})],
+    ids=["a late action", "a late action of a design", "days"],
 )
 def test_one_scan_gives_the_findings_and_statistics_of_three(spark, config_of, last, keys):
     config = config_of(log_of(**last), **keys)
@@ -58,9 +58,15 @@ def test_one_scan_gives_the_findings_and_statistics_of_three(spark, config_of, l
     assert (once.rows, once.plans, once.findings) == (apart.rows, apart.plans, apart.findings)
     ours, theirs = (merge_cells(cell for cell in one.cells if cell.policy == "new")[0] for one in (once, apart))
     assert (ours.means, ours.comoments, ours.sums) == tuple(map(approx, (theirs.means, theirs.comoments, theirs.sums)))
-    assert bool(theirs.tables) == bool(keys)
+    assert bool(theirs.tables) == ("id" in keys)
     for name, table in theirs.tables.items():
         assert ours.tables[name] == {key: approx(sums) for key, sums in table.items()}
+
+
+def test_a_late_action_can_still_refuse_a_uniform_policy(spark, config_of):
+    config = load_config(config_of(log_of(action="d")), {"evaluate": {"policies": {"even": {"uniform": 3}}}})
+    with pytest.raises(ConfigError, match="the log shows 4"):
+        evaluate(config, spark)
 
 
 @pytest.mark.parametrize(
