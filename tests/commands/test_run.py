@@ -136,18 +136,18 @@ def test_the_review_page_stands_alone_and_keeps_text_as_text(result, config, cli
 def test_the_model_and_the_decision_open_without_spark_java_torch_or_this_package(result, client, config, tmp_path):
     source = client.get_model_version_download_uri(config.name, 1)
     script = (
-        "import sys; sys.modules['pyspark'] = sys.modules['torch'] = None\n"
+        "import sys; sys.modules['pyspark'] = None\n"
         "import crm_spark\n"
         f"print(crm_spark.recompute({result.decision!r}).verdict)\n"
         "sys.modules.update({name: None for name in sys.modules if name.split('.')[0] == 'crm_spark'})\n"
         "import mlflow.pyfunc, pandas\n"
         f"model = mlflow.pyfunc.load_model({source!r})\n"
         "rows = pandas.DataFrame({'taste': [[2, 0]], 'age': [None], 'country': ['DE']})\n"
-        "print(model.predict(rows, params={'seed': 1}).action[0])"
+        "print(model.predict(rows, params={'seed': 1}).action[0], 'torch' in sys.modules)"
     )
     environment = os.environ | {"PATH": "", "JAVA_HOME": ""}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == ["promote", "mug"], done.stderr
+    assert done.stdout.split() == ["promote", "mug", "False"], done.stderr
     requirements = (Path(source) / "requirements.txt").read_text()
     assert "numpy==" in requirements
     assert "torch" not in requirements

@@ -22,7 +22,6 @@ from tests.policy.policies import CANDIDATES
 
 WITHOUT_TORCH = """
 import json, pathlib, sys
-sys.modules["torch"] = None
 from crm_spark.policy import ranking, requests, serving
 answers = {}
 for folder in pathlib.Path(sys.argv[1]).iterdir():
@@ -30,6 +29,7 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
     server = serving.Server(policy, ranking.Ranker(policy))
     batch = server.predict(requests.as_frame(policy.spec, rows), top_k=int(folder.name != "labels"))
     answers[folder.name] = [server.decide(rows[0])["probabilities"], batch["probabilities"][1]]
+assert "torch" not in sys.modules
 print(json.dumps(answers))
 """
 
@@ -79,7 +79,7 @@ def test_labels_have_no_ranking_and_broken_weights_no_decision():
         predict(as_served(replace(policy, weights={k: v * np.nan for k, v in policy.weights.items()})), frame)
 
 
-def test_every_form_is_served_where_torch_cannot_be_imported(tmp_path):
+def test_every_form_is_served_without_importing_torch(tmp_path):
     expected = {}
     for name, form in POLICIES.items():
         rows = made_up_rows(policy := policy_of(**form), eligible=False)[:2]

@@ -46,8 +46,11 @@ def config_of(tmp_path):
 
 @pytest.mark.parametrize(
     ("last", "keys"),
-    [({"action": "d"}, {}), ({"action": "d"}, {"propensity": {"uniform": 4}}), ({}, {"id": "id", "time": "time"})],
-    ids=["a late action", "a late action of a design", "days"],
+    [
+        pytest.param({"action": "d"}, {}, id="a late action"),
+        pytest.param({"action": "d"}, {"propensity": {"uniform": 4}}, id="and a design", marks=pytest.mark.slow),
+        pytest.param({}, {"id": "id", "time": "time"}, id="days", marks=pytest.mark.slow),
+    ],
 )
 def test_one_scan_gives_the_findings_and_statistics_of_three(spark, config_of, last, keys):
     config = config_of(log_of(**last), **keys)
@@ -63,12 +66,14 @@ def test_one_scan_gives_the_findings_and_statistics_of_three(spark, config_of, l
         assert ours.tables[name] == {key: approx(sums) for key, sums in table.items()}
 
 
+@pytest.mark.slow
 def test_a_late_action_can_still_refuse_a_uniform_policy(spark, config_of):
     config = load_config(config_of(log_of(action="d")), {"evaluate": {"policies": {"even": {"uniform": 3}}}})
     with pytest.raises(ConfigError, match="the log shows 4"):
         evaluate(config, spark)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last", "check"),
     [({"p": 0.0}, "propensity_range"), ({"p_new": None}, "policy_probability"), ({"id": 0}, "duplicate_id")],
