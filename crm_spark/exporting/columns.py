@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from crm_spark.policy.arithmetic import Encoding
-from crm_spark.policy.features import FeatureEncoder, list_lengths
+from crm_spark.policy.features import FeatureEncoder, as_matrix, list_lengths
 from crm_spark.policy.spec import Feature, Inputs
 from crm_spark.policy.vocabulary import Vocabulary, meaning_of
 
@@ -175,7 +175,7 @@ def from_table(graph: Graph, feature: Feature, column: pa.Array, places: Value) 
     column = pa.concat_arrays([column, pa.nulls(1, column.type)])
     encoded = FeatureEncoder(Inputs(features=(feature,))).encode({feature.name: column}, len(column))
     if feature.dense_width:
-        return Encoded(graph.rows_of(encoded["dense"].flatten().to_numpy().reshape(len(column), -1), places))
+        return Encoded(graph.rows_of(as_matrix(encoded["dense"]), places))
     if not feature.slots:
         return Encoded()
     lengths = list_lengths(encoded["slots"])

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from .arithmetic import Array, Encoding, ManyRows, Situation
+from .continuous import Floats
 from .draws import DRAWS
 from .features import as_matrix, fields_of, list_lengths
 from .formulas import Formula, chances_of, without_formula
@@ -60,11 +60,11 @@ class PlainPolicy:
             self.outline.output_types,
         )
 
-    def _for_each_action(self, request: Request, values_of: Callable[[Situation], Array]) -> NDArray[np.float64]:
+    def _for_each_action(self, request: Request, values_of: Callable[[Situation], Array], *leading: int) -> Floats:
         lengths = list_lengths(request.offered)
-        values = np.zeros((len(lengths), lengths.max(initial=1)))
+        values = np.zeros((*leading, len(lengths), lengths.max(initial=1)))
         for rows, given in _situations(request, lengths):
-            values[rows, : given.shape[1]] = values_of(given)
+            values[..., rows, : given.shape[1]] = values_of(given)
         return values
 
     def decide(self, columns: Mapping[str, pa.Array], rows: int, seed: int | None = None) -> dict[str, pa.Array]:
@@ -80,7 +80,8 @@ class PlainPolicy:
     def appraise(self, request: Request, charges: tuple[float, ...]) -> Appraisal:
         chances = chances_of(replace(self.outline, charges=charges))
 
-        def each(read: Any) -> NDArray[np.float64]:
-            return self._for_each_action(request, lambda given: read(XP, self.formula.outputs(XP, given)))
+        def both(given: Situation) -> Array:
+            outputs = self.formula.outputs(XP, given)
+            return chances.scores(XP, outputs), chances.rewards(XP, outputs)
 
-        return Appraisal(each(chances.scores), each(chances.rewards))
+        return Appraisal(*self._for_each_action(request, both, 2))
