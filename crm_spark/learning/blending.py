@@ -34,7 +34,8 @@ def _blend(models: Sequence[Trained], voters: Sequence[Trained], score: float | 
     ]
     parts, member = [*models, *voters], Member(REWARD_MODEL, model="blend with policies" if voters else "blend")
     epoch, names = max(one.kept_epoch for one in models), tuple(one.member for one in parts)
-    return Trained(member, stacked(parts), [], epoch, score, False, {"blend": shares}, names, precedence=bool(voters))
+    shape, constant_error = {"blend": shares}, models[0].constant_error
+    return Trained(member, stacked(parts), [], epoch, score, False, shape, names, bool(voters), constant_error)
 
 
 def blend_of_models(spec: Spec, models: Sequence[Trained], held_out: Shard) -> Trained | None:

@@ -40,6 +40,13 @@ def squared_errors(spec: Spec, weights: Weights) -> Callable[[LoggedBatch], Tens
     ).square()
 
 
+def constant_error(spec: Spec, held_out: Shard) -> float | None:
+    """The mean squared error of predicting the train fold's mean reward for everyone."""
+    with CPU:
+        found = mean_over(held_out.on_cpu(), lambda batch: (spec.reward_mean - 1 + batch.loss).square()[None], 1)
+    return None if found is None else float(found)
+
+
 def is_clearly_lower(
     errors: Callable[[LoggedBatch], Tensor], than: Callable[[LoggedBatch], Tensor], held_out: Shard
 ) -> bool:
@@ -71,4 +78,5 @@ def as_trained(template: Spec, member: Member, weights: Weights, held_out: Shard
     weights, spec = unpack(ranks.from_first(pack(weights, {})))[0], template.model_copy(update=shape)
     with CPU:
         found = mean_over(held_out.on_cpu(), squared_errors(spec, weights), 1)
-    return Trained(member, weights, [], 0.0, None if found is None else -float(found), False, shape)
+    score = None if found is None else -float(found)
+    return Trained(member, weights, [], 0.0, score, False, shape, constant_error=constant_error(spec, held_out))

@@ -27,13 +27,15 @@ class Trained:
     shape: Shape = field(default_factory=dict)  # where its spec differs from its outcome's
     parts: Sequence[Member] = ()  # of a blend
     precedence: int = 0  # where the select fold cannot tell, the highest is taken
+    constant_error: float | None = None  # of the mean reward, on the rows of `held_out_score`
 
     def spec(self, usual: Spec) -> Spec:
         return Spec.model_validate(dict(usual) | dict(self.shape)) if self.shape else usual
 
     def finds_only_noise(self, spec: Spec) -> bool:
-        """Of a reward model."""
-        return self.held_out_score is not None and -self.held_out_score > (1 - NOISY_BELOW) * spec.reward_spread**2
+        """Of a reward model. The train fold's variance is a poor yardstick: a few large rewards decide each fold's."""
+        unexplained = spec.reward_spread**2 if self.constant_error is None else self.constant_error
+        return self.held_out_score is not None and -self.held_out_score > (1 - NOISY_BELOW) * unexplained
 
 
 @dataclass(frozen=True)

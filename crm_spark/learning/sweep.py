@@ -18,7 +18,7 @@ from .advantages import Advantages
 from .bilinear import fit_bilinear
 from .blending import blend_of_models, blend_with_policies, stacked
 from .checkpoints import Checkpoints
-from .direct import as_trained, has_clearly_better_effects, is_clearly_lower, squared_errors
+from .direct import as_trained, constant_error, has_clearly_better_effects, is_clearly_lower, squared_errors
 from .hardware import CPU, computing_on
 from .loop import Loop
 from .losses import Counterfactual, Supervised
@@ -179,7 +179,8 @@ class Sweep:
         fitted = self.loop.fit(
             stage, network, recipe.schedule, members, objective, first, self._progress(*shares), stop_at=stop_at
         )
-        return fitted[: len(recipe.reward_models)], best_of(fitted[len(recipe.reward_models) :])
+        count, error = len(recipe.reward_models), constant_error(spec, self._held_out)
+        return [replace(one, constant_error=error) for one in fitted[:count]], best_of(fitted[count:])
 
     def risk(
         self, spec: Spec, members: Sequence[Member], model: Trained | None, min_ess: float = 0.0

@@ -43,10 +43,11 @@ def fitting(**train):
 
 
 class Campaign:
-    def __init__(self, folder, effect, rows=24_000):
+    def __init__(self, folder, effect, rows=24_000, windfall=0.0):
         self._rng, self._effect = np.random.default_rng(0), EFFECTS[effect]
         people, action = self.people(rows), (self._rng.random(rows) < 0.4) * 1
         reward = self._rng.random(rows) < self.rates(people)[np.arange(rows), action]
+        reward = reward + windfall * (np.arange(rows) >= rows - 2)  # two of the train rows
         inputs, actions = Inputs(features=(*NUMBERS, SHOP, SIDE)), Actions(kind="fixed", ids=("0", "1"))
         spec = Spec(
             inputs=inputs, actions=actions, hidden=(256, 256), reward_mean=reward.mean(), reward_spread=reward.std()
@@ -106,6 +107,14 @@ def test_a_pair_of_columns_gets_an_effect_only_where_it_has_one(tmp_path, effect
     spec = campaign.template.spec
     trees, _ = pair_effects(Advantages.of(spec, Table.of(spec, campaign.shards[0])))
     assert bool(trees) == is_found
+
+
+def test_large_rewards_that_only_the_train_fold_holds_do_not_make_noise_look_like_signal(tmp_path):
+    campaign = Campaign(tmp_path, "none", 8000, windfall=20.0)
+    spec, (_, outcome, _) = campaign.template.spec, campaign.fit(NetworkLearner, objectives=["reward_model"])
+    assert -outcome.reward_models[0].held_out_score < 0.7 * spec.reward_spread**2
+    assert outcome.reward_models[0].member.model == "additive"
+    assert all(one.finds_only_noise(spec) for one in outcome.members)
 
 
 def test_the_stored_arrays_predict_what_lightgbm_does():
