@@ -1,7 +1,7 @@
 """The learner that trains networks: the sweep, and then its winner once more on all the rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from crm_spark.config.stages import Fitting
@@ -19,7 +19,16 @@ from .normaliser import NormaliserCheck
 from .outcome import SweepOutcome, Trained, best_of
 from .recipe import Recipe
 from .shard import Shard
-from .sweep import BILINEAR, LINEAR, POSITION_BASED, Sweep, narrow_recipe, policy_schedule, train_sweep
+from .sweep import (
+    BILINEAR,
+    LINEAR,
+    POSITION_BASED,
+    SUPERVISED_SHARE,
+    Sweep,
+    narrow_recipe,
+    policy_schedule,
+    train_sweep,
+)
 
 # A policy is refitted by going on for this share of the epochs that it was kept after.
 FURTHER_SHARE = 1 / 3
@@ -89,13 +98,13 @@ class Refit(Learner):
         with computing_on(train.device):
             sweep = Sweep(train, held_out, start or None, on_progress, checkpoints)
             refitted = (
-                self._models(sweep, spec)
+                self._models(sweep, spec, train)
                 if self.chosen.member.traits.is_reward_model
-                else self._policy(sweep, spec, train)
+                else self._further("refit", sweep, spec, train, [self.chosen], self.model, 0)[0]
             )
         return replace(self.empty, others=[refitted], resumed_epochs=sweep.loop.resumed_epochs)
 
-    def _models(self, sweep: Sweep, spec: Spec) -> Trained:
+    def _models(self, sweep: Sweep, spec: Spec, train: Shard) -> Trained:
         if "form" in self.chosen.shape:
             return next(one for one in sweep.on_table(spec) if one.member == self.chosen.member)
         if self.chosen.member == BILINEAR:
@@ -103,21 +112,33 @@ class Refit(Learner):
         models = [one for one in self.parts if one.member.traits.is_reward_model]
         recipe = replace(self.recipe, reward_models=tuple(one.member for one in models), warm_starts=())
         spec = self.chosen.spec(spec) if self.chosen.shape in (LINEAR, POSITION_BASED) else spec
-        fitted, _ = sweep.supervised("refit", spec, recipe, (0, 1), [one.kept_epoch for one in models])
+        voters = self.parts[len(models) :]
+        done = SUPERVISED_SHARE if voters else 1.0
+        fitted, _ = sweep.supervised("refit", spec, recipe, (0, done), [one.kept_epoch for one in models])
+        further = self._further("refit votes", sweep, spec, train, voters, fitted[0], done) if voters else []
+        # A vote that fails its S check now is cast as it was.
         voters = [
-            replace(one, weights={k: v.to(fitted[0].weights[k].device) for k, v in one.weights.items()})
-            for one in self.parts[len(models) :]
+            replace(old, weights={k: v.to(train.device) for k, v in old.weights.items()}) if new.diverged else new
+            for old, new in zip(voters, further, strict=True)
         ]
         return replace(self.chosen, weights=stacked([*fitted, *voters]), diverged=any(one.diverged for one in fitted))
 
-    def _policy(self, sweep: Sweep, spec: Spec, train: Shard) -> Trained:
-        chosen, recipe = self.chosen, self.recipe
-        schedule = policy_schedule(recipe.schedule, spec, self.model, chosen.shape, is_warm=True)
-        schedule = replace(schedule, epochs=math.ceil(FURTHER_SHARE * chosen.kept_epoch))
-        (further,) = sweep.counterfactual(
-            "refit", spec, recipe, schedule, [chosen.member], self.model, chosen.shape, chosen.weights, 0
-        )
-        check = NormaliserCheck(
-            spec, build_network(chosen.spec(spec)), [chosen.member], train, recipe.normaliser_band, recipe.min_ess
-        )
-        return replace(further, diverged=further.diverged or not check(further.weights).all())
+    def _further(
+        self,
+        stage: str,
+        sweep: Sweep,
+        spec: Spec,
+        train: Shard,
+        policies: Sequence[Trained],
+        model: Trained | None,
+        done: float,
+    ) -> list[Trained]:
+        """One that fails its S check counts as diverged."""
+        recipe, shape, members = self.recipe, policies[0].shape, [one.member for one in policies]
+        schedule = policy_schedule(recipe.schedule, spec, model, shape, is_warm=True)
+        schedule = replace(schedule, epochs=math.ceil(FURTHER_SHARE * max(one.kept_epoch for one in policies)))
+        further = sweep.counterfactual(stage, spec, recipe, schedule, members, model, shape, stacked(policies), done)
+        network = build_network(policies[0].spec(spec))
+        check = NormaliserCheck(spec, network, members, train, recipe.normaliser_band, recipe.min_ess)
+        passed = check(stacked(further)).tolist()
+        return [replace(one, diverged=one.diverged or not ok) for one, ok in zip(further, passed, strict=True)]

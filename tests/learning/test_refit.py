@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from crm_spark.folder import Folder
+from crm_spark.learning.checkpoints import Checkpoints
+from crm_spark.learning.learners import NetworkLearner
+from crm_spark.objectives.base import TrainFold
+from crm_spark.policy.policy import Policy
+from tests.learning.logs import SPEC, encoded, shard
+from tests.learning.test_trees import fitting
+
+TEMPLATE = Policy(SPEC, {})
+
+
+@pytest.fixture(scope="module")
+def refit(tmp_path_factory):
+    """The refit of a blend with votes, and its shards."""
+    folder, rows = tmp_path_factory.mktemp("shards"), encoded(2000)
+    settings = fitting(epochs=12, batch_size=256, learning_rate=0.03, objectives=["banditnet"])
+    learner = NetworkLearner(settings, TEMPLATE, TrainFold(1500, 2 / 3, 0.47, 1.0, 2.5))
+    train, held_out = shard(folder / "train", rows[:1500]), shard(folder / "select", rows[1500:])
+    outcome = learner.fit(TEMPLATE, train, held_out, lambda share: None, None)
+    (blend,) = outcome.others
+    return learner.again(outcome, blend), (shard(folder / "both", rows), shard(folder / "empty", rows[:0]))
+
+
+def fitted(learner, shards, on_progress=lambda share: None, checkpoints=None):
+    (blend,) = learner.fit(TEMPLATE, *shards, on_progress, checkpoints).members
+    return blend
+
+
+@pytest.mark.parametrize(("least_ess", "votes_move"), [(0, True), (10**6, False)])
+def test_a_blends_votes_learn_from_the_select_fold_too_unless_they_then_fail_their_check(refit, least_ess, votes_move):
+    learner, shards = refit
+    before, after = learner.chosen, fitted(replace(learner, recipe=replace(learner.recipe, min_ess=least_ess)), shards)
+    votes = [part.get("votes", False) for part in before.shape["blend"]]
+    has_moved = [
+        any(not torch.equal(old[index], after.weights[name][index]) for name, old in before.weights.items())
+        for index in range(len(votes))
+    ]
+    assert any(votes)
+    assert (has_moved, after.diverged) == ([votes_move or not one for one in votes], False)
+
+
+def test_a_refit_that_is_interrupted_among_the_votes_ends_with_the_same_blend(refit, tmp_path):
+    checkpoints = Checkpoints(Folder(str(tmp_path)), "refit", overhead=np.inf)
+
+    def die_at_the_last_step(share):
+        if share == 1:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        fitted(*refit, die_at_the_last_step, checkpoints)
+    torch.testing.assert_close(fitted(*refit, checkpoints=checkpoints).weights, fitted(*refit).weights, rtol=0, atol=0)
