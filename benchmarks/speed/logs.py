@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from benchmarks.campaigns.worlds import campaign
 from benchmarks.replay import as_column
 
 ACTIONS = 16
@@ -65,3 +66,12 @@ def write_featured(folder: Path, rows: int, width: int) -> dict[str, Any]:
         table = pa.table(part | {"x": as_column(part["x"])})
         pq.write_table(table, folder / f"{index}.parquet", row_group_size=1 << 16, use_dictionary=list(ROLES.values()))
     return {"path": str(folder), "id": "id", "features": ["x"], **ROLES}
+
+
+def write_campaign(folder: Path, rows: int) -> dict[str, Any]:
+    """Returns the config's `logs`."""
+    folder.mkdir()
+    made, path = campaign("steps", rows, 0, folder), str(folder / "log.parquet")
+    made.log.rename_axis("id").reset_index().to_parquet(path, row_group_size=1 << 16)
+    roles = {role: role for role in ("id", "action", "propensity", "reward")}
+    return {"path": path, "features": list(made.others), **roles}

@@ -2,20 +2,16 @@
 
 from functools import partial
 
-from benchmarks.campaigns.worlds import campaign
-
 from .evaluation import SUM
+from .logs import write_campaign
 from .timing import Bench, Table, python
 
 
 def beside_starting_spark(bench: Bench) -> Table:
-    made, path = campaign("steps", bench.rows(60_000), 0, bench.folder), str(bench.folder / "log.parquet")
-    made.log.rename_axis("id").reset_index().to_parquet(path)
-    roles = {role: role for role in ("id", "action", "propensity", "reward")}
-    logs = {"path": path, "features": list(made.others), **roles}
+    logs = write_campaign(bench.folder / "log", bench.rows(60_000))
     seconds = bench.seconds(
         {
-            "Starting Spark, and summing the file": partial(python, "-c", SUM, path),
+            "Starting Spark, and summing the file": partial(python, "-c", SUM, logs["path"]),
             "`validate`": partial(bench.command, "validate", {"logs": logs}),
             "`run`, with defaults": partial(bench.command, "run", {"logs": logs}),
         }
