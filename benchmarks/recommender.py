@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -102,29 +103,33 @@ def vw_value(world: World, log: Path, options: str, test: Requests) -> float:
     return world.value(test, np.array([row + [0.0] * (MOST - len(row)) for row in served]))
 
 
+def write_log(world: World, requests: Requests, path: str) -> tuple[dict[str, Any], pa.Table]:
+    """Returns the config's `logs`, and the log."""
+    logger, rows = world.logger(requests), np.arange(len(requests.users))
+    chosen = rows, world.rng.multinomial(1, logger).argmax(1)
+    clicks = (world.rng.random(len(rows)) < world.click_rates(requests)[chosen]).astype(np.int8)
+    logged = {"id": rows, "place": chosen[1], "item": _names(requests.items[chosen]), "p": logger[chosen]}
+    pq.write_table(log := pa.table(world.columns(requests) | logged | {"click": clicks}), path, row_group_size=50_000)
+    action = {"column": "item", "kind": "candidates", "candidates": "candidates"}
+    return {"path": path, "id": "id", "features": ["user"], "action": action, "propensity": "p", "reward": "click"}, log
+
+
 def click_rates(seed: int, rows: int) -> dict[str, float | None]:
     world = World(seed)
     requests, test = world.requests(rows), world.requests(TEST_ROWS, ITEMS + NEW_ITEMS)
-    logger = world.logger(requests)
-    chosen = np.arange(rows), world.rng.multinomial(1, logger).argmax(1)
-    clicks = (world.rng.random(rows) < world.click_rates(requests)[chosen]).astype(np.int8)
     found: dict[str, float | None] = {"Logger": world.value(test, world.logger(test))}
     with tempfile.TemporaryDirectory() as output:
-        logged = {"id": np.arange(rows), "item": _names(requests.items[chosen]), "p": logger[chosen], "click": clicks}
-        pq.write_table(pa.table(world.columns(requests) | logged), f"{output}/log.parquet", row_group_size=50_000)
-        action = {"column": "item", "kind": "candidates", "candidates": "candidates"}
-        logs = {"path": f"{output}/log.parquet", "id": "id", "features": ["user"], "action": action}
-        settings = {"name": "recommender", "output": output, "seed": seed}
-        sweep = Sweep.train(quiet_session(), settings | {"logs": logs | {"propensity": "p", "reward": "click"}})
+        logs, table = write_log(world, requests, f"{output}/log.parquet")
+        sweep = Sweep.train(quiet_session(), {"name": "recommender", "output": output, "seed": seed, "logs": logs})
         found["**crm_spark, defaults**"] = world.value(test, sweep.probabilities(None, world.columns(test)))
         for name, run in ((name, sweep.winner(name)) for name in Train().objectives):
             found[f"`{name}`"] = world.value(test, sweep.probabilities(run, world.columns(test))) if run else None
 
         with (path := Path(output) / "log.vw").open("w") as log:
             # VW learns from as many rows as our train and select folds hold.
-            for row, event in zip(range(int(0.85 * rows)), world.vw_events(requests), strict=False):
-                position = chosen[1][row]
-                event[position + 1] = f"0:{-clicks[row]}:{logger[row, position]:.6g} {event[position + 1]}"
+            seen = table.select(["place", "click", "p"]).slice(0, int(0.85 * rows)).to_pylist()
+            for row, event in zip(seen, world.vw_events(requests), strict=False):
+                event[row["place"] + 1] = f"0:{-row['click']}:{row['p']:.6g} {event[row['place'] + 1]}"
                 log.write("\n".join(event) + "\n\n")
         found |= {f"VW `{options}`": vw_value(world, path, options, test) for options in VW_SETTINGS}
     return found | {"Best possible": float(world.click_rates(test).max(1).mean())}

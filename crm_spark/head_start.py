@@ -18,7 +18,14 @@ from crm_spark.stages.job import Progress
 SMALL_LOG_BYTES = 16 << 20
 # On a small log, no query runs long enough to repay Java's optimising compiler, which would keep a core busy.
 QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m"
+# On a large one, most of its work would go to Spark's planner, which is warm but never hot. So it waits longer.
+PATIENT_JAVA = (
+    "-XX:Tier4InvocationThreshold=150000 -XX:Tier4MinInvocationThreshold=20000 "
+    "-XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=200000"
+)
 DAEMON = {"spark.python.daemon.module": "crm_spark.cluster.daemon"}
+# With about one task a core, the last task of every scan would leave the other cores idle.
+EVEN_TASKS = {"spark.sql.files.minPartitionNum": str(4 * (os.cpu_count() or 1))}
 
 
 def is_small(paths: Sequence[str]) -> bool:
@@ -51,13 +58,15 @@ def head_start(
     # Only Linux is safe to fork after these imports, and another Python may lack this package.
     preloads = uses_models and sys.platform == "linux"
     preloads &= os.environ.get("PYSPARK_PYTHON", sys.executable) == sys.executable
-    if has_small_log:  # not as a Spark setting, which would replace a site's own. The user's flags come later, and win.
-        os.environ["SPARK_SUBMIT_OPTS"] = f"{QUICK_JAVA} {os.environ.get('SPARK_SUBMIT_OPTS', '')}"
+    # Not as a Spark setting, which would replace a site's own. The user's flags come later, and win.
+    flags = QUICK_JAVA if has_small_log else PATIENT_JAVA
+    os.environ["SPARK_SUBMIT_OPTS"] = f"{flags} {os.environ.get('SPARK_SUBMIT_OPTS', '')}"
+    defaults = (DAEMON if preloads else {}) | ({} if has_small_log else EVEN_TASKS)
     progress("Starting Spark", None)
     importing = threading.Thread(target=_import, args=[command], daemon=True)
     importing.start()
     try:
-        with spark_session(name, {**(DAEMON if preloads else {}), **settings}, None) as spark:
+        with spark_session(name, {**defaults, **settings}, None) as spark:
             if preloads:
                 threading.Thread(target=_start_daemon, args=[spark], daemon=True).start()
             importing.join()

@@ -5,11 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from benchmarks import recommender
 from benchmarks.campaigns.worlds import campaign
+from benchmarks.kinds.pages import PAGE_WORLDS
+from benchmarks.kinds.prices import PRICE_WORLDS
 from benchmarks.replay import as_column
 
 ACTIONS = 16
@@ -70,8 +74,27 @@ def write_featured(folder: Path, rows: int, width: int) -> dict[str, Any]:
 
 def write_campaign(folder: Path, rows: int) -> dict[str, Any]:
     """Returns the config's `logs`."""
+    made, roles = campaign("steps", rows, 0, folder), {role: role for role in ("action", "propensity", "reward")}
+    return _written(folder, made.log) | {"features": list(made.others), **roles}
+
+
+def write_pages(folder: Path, rows: int) -> dict[str, Any]:
+    made = PAGE_WORLDS["pages, rare clicks"].draw(rows, np.random.default_rng(0))
+    return _written(folder, made.table()) | {"features": list(made.others), **made.roles()}
+
+
+def write_prices(folder: Path, rows: int) -> dict[str, Any]:
+    made = PRICE_WORLDS["price, rare buyers"].draw(rows, np.random.default_rng(0))
+    return _written(folder, made.table()) | {"features": list(made.others), **made.roles()}
+
+
+def write_requests(folder: Path, rows: int) -> dict[str, Any]:
     folder.mkdir()
-    made, path = campaign("steps", rows, 0, folder), str(folder / "log.parquet")
-    made.log.rename_axis("id").reset_index().to_parquet(path, row_group_size=1 << 16)
-    roles = {role: role for role in ("id", "action", "propensity", "reward")}
-    return {"path": path, "features": list(made.others), **roles}
+    world = recommender.World(0)
+    return recommender.write_log(world, world.requests(rows), str(folder / "log.parquet"))[0]
+
+
+def _written(folder: Path, log: pd.DataFrame) -> dict[str, Any]:
+    folder.mkdir()
+    log.rename_axis("id").reset_index().to_parquet(path := str(folder / "log.parquet"), row_group_size=1 << 16)
+    return {"path": path, "id": "id"}

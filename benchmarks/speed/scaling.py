@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .logs import write_campaign, write_featured, write_scored
+from .logs import write_campaign, write_featured, write_pages, write_prices, write_requests, write_scored
 from .timing import Bench, Table
 
 # The heap is touched at once, so that the peak shows what grows with the rows and not when Java collects.
@@ -16,6 +16,9 @@ GROWING: dict[str, tuple[str, int, Callable[[Path, int], dict[str, Any]]]] = {
     "`evaluate`": ("evaluate", 10_000_000, write_scored),
     "`run`": ("run", 1_000_000, lambda folder, rows: {"logs": write_featured(folder, rows, 8)} | SMALL_SWEEP),
     "`run`, a campaign": ("run", 300_000, lambda folder, rows: {"logs": write_campaign(folder, rows)}),
+    "`run`, pages": ("run", 100_000, lambda folder, rows: {"logs": write_pages(folder, rows)}),
+    "`run`, prices": ("run", 100_000, lambda folder, rows: {"logs": write_prices(folder, rows)}),
+    "`run`, candidates": ("run", 100_000, lambda folder, rows: {"logs": write_requests(folder, rows)}),
 }
 
 

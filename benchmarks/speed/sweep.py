@@ -20,6 +20,8 @@ from torch.multiprocessing.spawn import spawn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.replay import as_column
+from crm_spark.config.schema import Train
+from crm_spark.learning.defaults import schedule_for
 from crm_spark.learning.hardware import has_bfloat16, own_core
 from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.shard import Shard
@@ -39,7 +41,7 @@ SPEC = Spec(
 # Three products a layer, for its outputs and its two gradients; the first layer's inputs need none.
 OPERATIONS_PER_ROW = sum(2 * a * b * (3 if layer else 2) for layer, (a, b) in enumerate(pairwise(WIDTHS)))
 TRANSLATIONS = np.linspace(0.65, 1.05, 9).tolist()
-ROWS, EPOCHS = 100_000, 2
+ROWS, SHARED_ROWS, EPOCHS = 100_000, 260_000, 2
 SQUARE = 1024
 
 
@@ -105,10 +107,11 @@ def on_one_core(bench: Bench) -> Table:
     return table
 
 
-def _as_rank(rank: int, bench: Bench, batch_size: int, both: Barrier) -> None:
+def _as_rank(rank: int, bench: Bench, batches: tuple[int, int], both: Barrier) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    log, store = featured_rows(bench.rows(2 * ROWS), WIDTHS[0], 0), (bench.folder / f"store{batch_size}").as_uri()
+    (lone_batch, batch_size), log = batches, featured_rows(bench.rows(SHARED_ROWS), WIDTHS[0], 0)
+    store = (bench.folder / f"store{batch_size}").as_uri()
     half, rounds = {name: values[rank::2].copy() for name, values in log.items()}, count()
 
     @own_core(rank, 2)
@@ -124,7 +127,7 @@ def _as_rank(rank: int, bench: Bench, batch_size: int, both: Barrier) -> None:
 
     def alone() -> None:
         if rank == 0:
-            stacked(log, bench.folder, batch_size, has_bfloat16())
+            stacked(log, bench.folder, lone_batch, has_bfloat16())
         both.wait()
 
     seconds = bench.seconds({"one": alone, "two": together, "unconnected": unconnected}, warm_up=True)
@@ -134,9 +137,11 @@ def _as_rank(rank: int, bench: Bench, batch_size: int, both: Barrier) -> None:
 
 def on_two_workers(bench: Bench) -> Table:
     table = [["Global batch", "One worker", "Two workers", "Speed", "Speed with no all-reduce"]]
-    for batch_size in (512, 4096):
-        spawn(_as_rank, (bench, batch_size, get_context("spawn").Barrier(2)), nprocs=2)
+    lone, shared = (schedule_for(Train(), SPEC, SHARED_ROWS, 0, workers).batch_size for workers in (1, 2))
+    cases = {f"The defaults: {lone:,} and {shared:,}": (lone, shared), "512": (512, 512), "4,096": (4096, 4096)}
+    for name, batches in cases.items():
+        spawn(_as_rank, (bench, batches, get_context("spawn").Barrier(2)), nprocs=2)
         one, two, unconnected = torch.load(bench.folder / "seconds").values()
         speeds = (f"{one / taken:.2f}×" for taken in (two, unconnected))
-        table.append([f"{batch_size:,}", f"{one:.1f} s", f"{two:.1f} s", *speeds])
+        table.append([name, f"{one:.1f} s", f"{two:.1f} s", *speeds])
     return table

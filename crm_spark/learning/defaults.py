@@ -28,6 +28,7 @@ WARM_EMBEDDING_RATE = 0.2
 ROWS_TO_SEE = 3_000_000
 EPOCHS = (2, 100)
 SMALLEST_BATCH, BATCH, LARGEST_BATCH = 32, 512, 4096
+FEWEST_STEPS = 250  # of an epoch, where more workers enlarge the batch
 LEARNING_RATE = 0.008
 MODULE_LEARNING_RATE = 0.002
 # A linear model must grow large weights to be sure of anything, so it moves faster and decays less.
@@ -48,12 +49,15 @@ def _may_narrow(spec: Spec) -> bool:
     return is_default and is_table and is_small
 
 
-def schedule_for(settings: Learning, spec: Spec, rows: int, seed: int) -> Schedule:
+def schedule_for(settings: Learning, spec: Spec, rows: int, seed: int, workers: int = 1) -> Schedule:
     # About 20 steps an epoch on small logs, and a few thousand on large ones.
     wanted = min(BATCH, rows / 20) if rows < 1000 * BATCH else rows / 1000
     batch = 1 << round(math.log2(min(max(wanted, SMALLEST_BATCH), LARGEST_BATCH)))
     rate = MODULE_LEARNING_RATE if spec.module else LEARNING_RATE * min(1.0, 256 / max(spec.hidden, default=1))
     rate = LINEAR_LEARNING_RATE if _is_linear(spec) else rate
+    # Part of a step's cost is fixed, so each worker gets a whole batch where the log can spare the steps.
+    growth = 1 if settings.batch_size else max(1, min(BATCH * workers, rows // FEWEST_STEPS) // batch)
+    batch, rate = batch * growth, rate * math.sqrt(growth)
     return Schedule(
         epochs=settings.epochs or min(max(math.ceil(ROWS_TO_SEE / rows), EPOCHS[0]), EPOCHS[1]),
         batch_size=settings.batch_size or batch,
@@ -103,7 +107,7 @@ def recipe_for(
 
     def recipe(spec: Spec, is_rival: bool) -> Recipe:
         schedule, reward_models = (
-            schedule_for(settings, spec, fold.rows, seed),
+            schedule_for(settings, spec, fold.rows, seed, fold.workers),
             reward_models_for(settings, spec, is_rival),
         )
         if is_rival and settings.epochs is None:

@@ -64,7 +64,7 @@ class Loop:
         stack = Stack(network, start, members, self._has_bfloat16 if schedule.bfloat16 is None else schedule.bfloat16)
         best = BestCheckpoints(stack.averaged_weights())
         at = self._resume(stage, stack, best, objective)
-        epoch_steps = math.ceil(self.rows / schedule.batch_size)
+        epoch_steps = self._epoch_steps(schedule.batch_size, at, stack)
         steps, batch_weight = epoch_steps * schedule.epochs, self._weight / epoch_steps
         # Checks are denser at first, where a model that overfits quickly has its best moment.
         checks = {math.ceil(steps * (n / CHECKS) ** 2) for n in range(1, CHECKS + 1) if schedule.early_stopping}
@@ -113,6 +113,11 @@ class Loop:
             )
             for index, member in enumerate(members)
         ]
+
+    def _epoch_steps(self, batch_size: int, at: _Position, stack: Stack) -> int:
+        """A checkpoint from a release whose default batch was smaller goes on with the steps that it began with."""
+        steps_done = int(stack.state()["adam_steps"])
+        return max(math.ceil(self.rows / batch_size), math.ceil(steps_done / max(1, at.epochs_done)))
 
     def _save(self, stage: str, stack: Stack, best: BestCheckpoints, objective: Loss, at: _Position) -> None:
         if self._checkpoints is not None and (at.is_finished or self._checkpoints.is_due()):

@@ -69,14 +69,16 @@ class Supervised(Loss):
     def __init__(self, members: Sequence[Member], distribution: Distribution, threshold: float) -> None:
         self._distribution, self._threshold = distribution, threshold
         self._regresses = torch.tensor([[member.objective != WARM_START] for member in members])
+        self._all_regress = bool(self._regresses.all())
 
     def _likelihood(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
         merit = (self._threshold - batch.loss).clamp(min=0)
         return self._distribution.log_probability(outputs, batch.inputs).clamp(min=-1e3) * merit
 
     def terms(self, outputs: Tensor, batch: LoggedBatch) -> tuple[Tensor, Tensor]:
-        regression = self._distribution.regression_loss(outputs, batch.inputs, 1 - batch.loss)
-        losses = torch.where(self._regresses, regression, -self._likelihood(outputs, batch))
+        losses = self._distribution.regression_loss(outputs, batch.inputs, 1 - batch.loss)
+        if not self._all_regress:
+            losses = torch.where(self._regresses, losses, -self._likelihood(outputs, batch))
         return losses, (losses.detach() @ batch.weight)[:, None]
 
     def observe(self, means: Tensor) -> Tensor:
@@ -85,6 +87,8 @@ class Supervised(Loss):
     def held_out_scores(self, outputs: Tensor, batch: LoggedBatch) -> Tensor:
         # Squared error follows the quality of the greedy action for longer than the log loss does.
         error = self._distribution.logged_reward(outputs, batch.inputs) - (1 - batch.loss)
+        if self._all_regress:
+            return -error.square()
         return torch.where(self._regresses, -error.square(), self._likelihood(outputs, batch))
 
 

@@ -1,5 +1,6 @@
 """A log of plain columns as arrays. Every rank gets the same bounded sample, whatever the number of workers."""
 
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -38,7 +39,7 @@ def why_not_a_table(spec: Spec, may_be_cells: bool = False) -> str | None:
 class Column:
     """Each row's bin. A number's lie between its `edges`. A category has one for each value, and a last for none."""
 
-    bins: NDArray[np.int32]
+    bins: NDArray[np.int32 | np.int16]
     size: int
     inputs: slice  # the dense inputs that it came from
     edges: NDArray[np.float32] | None = None
@@ -58,8 +59,12 @@ class Table:
 
     @classmethod
     def of(cls, spec: Spec, shard: Shard) -> "Table":
-        rows = sample_of(spec, shard, spec.inputs.dense_width)
-        rows = rows.filter(pc.greater_equal(rows["action"], 0))  # a refit may see values beyond the cells
+        table = cls._of_rows(spec, sample_of(spec, shard, spec.inputs.dense_width, _with_known_action))
+        _release_arrow_memory()
+        return table
+
+    @classmethod
+    def _of_rows(cls, spec: Spec, rows: pa.RecordBatch) -> "Table":
         batch = Batch.from_arrow(rows)
         dense, numbers = (
             batch.context.dense.numpy(),
@@ -78,6 +83,16 @@ class Table:
         )
 
 
+def _with_known_action(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """A refit may see values beyond the cells."""
+    return rows.filter(pc.greater_equal(rows["action"], 0))
+
+
+def _release_arrow_memory() -> None:
+    """Arrow would keep what its copies of the sample took, and NumPy cannot use that."""
+    pa.default_memory_pool().release_unused()
+
+
 def sample_of(
     spec: Spec, shard: Shard, width: int, narrow: Callable[[pa.RecordBatch], pa.RecordBatch] = lambda rows: rows
 ) -> pa.RecordBatch:
@@ -91,7 +106,7 @@ def sample_of(
 
     own = [float(shard.rows), sum(float(surprise(rows).sum()) for rows in shard.blocks())]
     count, total = ranks.add_up(torch.tensor(own, dtype=torch.float64)).tolist()
-    share, sink = min(SAMPLE_ROWS, SAMPLE_NUMBERS // width) / count, pa.BufferOutputStream()
+    share, sink = min(SAMPLE_ROWS, SAMPLE_NUMBERS // width) / count, io.BytesIO()
     with pa.ipc.new_stream(sink, shard.schema) as writer:
         for rows in map(narrow, shard.blocks()):
             chance = np.minimum(
@@ -101,9 +116,11 @@ def sample_of(
             columns = [weight if name == "weight" else rows[name] for name in rows.schema.names]
             is_kept = pa.array(rows["lot"].to_numpy() < chance)
             writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=rows.schema).filter(is_kept))
-    parts = (pa.ipc.open_stream(content).read_all() for content in ranks.from_all(sink.getvalue().to_pybytes()))
+    parts = (pa.ipc.open_stream(content).read_all() for content in ranks.from_all(sink.getvalue()))
     order = [(name, "ascending") for name in ("lot", "action", "loss", "log_propensity")]
-    return pa.concat_tables(parts).sort_by(order).combine_chunks().to_batches()[0]
+    sample = pa.concat_tables(parts).sort_by(order).combine_chunks().to_batches()[0]
+    _release_arrow_memory()
+    return sample
 
 
 def _columns(spec: Spec, batch: Batch) -> Iterator[Column]:
@@ -118,7 +135,7 @@ def _columns(spec: Spec, batch: Batch) -> Iterator[Column]:
             yield Column(bins, feature.slots + 1, inputs, slots=slots)
         elif feature.kind == "category":
             flags = np.column_stack([dense[:, inputs], np.full(len(dense), 0.5, np.float32)])
-            yield Column(flags.argmax(1).astype(np.int32), feature.dense_width + 1, inputs)
+            yield Column(flags.argmax(1).astype(np.int16), feature.dense_width + 1, inputs)
         else:
             yield from (_binned(dense[:, at], at) for at in range(inputs.start, inputs.stop))
 
@@ -130,4 +147,4 @@ def _binned(values: NDArray[np.float32], at: int) -> Column:
         if edges[0] < values.max()
         else values[values < edges[0]].max(keepdims=True, initial=-np.inf)
     )
-    return Column(np.searchsorted(edges, values).astype(np.int32), len(edges) + 1, slice(at, at + 1), edges)
+    return Column(np.searchsorted(edges, values).astype(np.int16), len(edges) + 1, slice(at, at + 1), edges)

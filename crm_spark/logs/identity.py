@@ -25,7 +25,9 @@ LEAST_CONTRAST = 4
 
 def _content(log: Log, columns: Sequence[str]) -> Column:
     table = log.table
-    return F.xxhash64(*(canonical(table.column(name), table.type_of(name), table.decimal) for name in columns))
+    return F.xxhash64(
+        *(canonical(table.column(name), table.type_of(name), table.decimal, log.is_complete(name)) for name in columns)
+    )
 
 
 def _by_roles(log: Log, columns: Sequence[str] = ()) -> Column:

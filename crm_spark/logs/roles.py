@@ -90,6 +90,10 @@ class Log:
     def row_weight(self) -> Column:
         return F.col("weight") if self.settings.weight else F.lit(1.0)
 
+    def is_complete(self, name: str) -> bool:
+        """Whether a null in this column's lists would make the log invalid."""
+        return not self.settings.allow_missing and self.table.find(name) in map(self.table.find, self.settings.features)
+
     def roles_among(self, *roles: str) -> list[str]:
         return [role for role in roles if getattr(self.settings, role)]
 

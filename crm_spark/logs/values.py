@@ -84,11 +84,14 @@ def looked_up(values: Mapping[str, float], key: Column) -> Column:
     return F.try_element_at(F.from_json(F.lit(json.dumps(values)), "map<string,double>"), key)
 
 
-def hashed(column: Column, kind: T.DataType) -> Column:
-    """Spark's hash skips nulls and runs lists together, so (x, null) would equal (null, x). This one does not."""
+def hashed(column: Column, kind: T.DataType, is_complete: bool = False) -> Column:
+    """Spark's hash skips nulls and runs lists together, so (x, null) would equal (null, x). This one does not.
+
+    Where no list of numbers holds a null, `is_complete` gives the same hash in a query that Spark can compile.
+    """
     if isinstance(kind, T.StructType):
-        return F.xxhash64(column.isNull(), *(hashed(column[field.name], field.dataType) for field in kind))
-    if not isinstance(kind, T.ArrayType):
+        return F.xxhash64(column.isNull(), *(hashed(column[one.name], one.dataType, is_complete) for one in kind))
+    if not isinstance(kind, T.ArrayType) or (is_complete and is_number(kind.elementType)):
         return F.xxhash64(column.isNull(), column)
     entries = F.transform(column, lambda entry: hashed(entry, kind.elementType))
     if is_number(kind.elementType):  # a lambda on every entry is slow, and only a list with a null needs it
@@ -97,9 +100,9 @@ def hashed(column: Column, kind: T.DataType) -> Column:
     return F.xxhash64(column.isNull(), entries)
 
 
-def canonical(column: Column, kind: T.DataType, decimal: str) -> Column:
+def canonical(column: Column, kind: T.DataType, decimal: str, is_complete: bool = False) -> Column:
     """A hash of a cell that is the same whether a text file's column was read as numbers or as text."""
     if shape_of(kind) not in ("number", "text"):
-        return hashed(column, kind)
+        return hashed(column, kind, is_complete)
     number = as_number(column, kind, decimal)
     return F.xxhash64(number.isNull(), number, *([F.when(number.isNull(), column)] if shape_of(kind) == "text" else []))

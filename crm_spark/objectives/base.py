@@ -21,6 +21,7 @@ class TrainFold:
     loss_spread: float
     worst_loss: float
     propensity_ratio: float  # the 90th percentile over the 10th
+    workers: int = 1  # that share its rows
 
 
 @dataclass(frozen=True)

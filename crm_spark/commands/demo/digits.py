@@ -18,6 +18,8 @@ TEST_IMAGES = 400
 LOGGER_IMAGES = 60
 LOGGER_EXPLORATION = 0.2
 REPLAYS = 8
+# Images of 64 pixels need neither the default width nor the default epochs, and someone is waiting.
+QUICK = {"policy": {"hidden": [96]}, "train": {"epochs": 30}}
 
 
 @dataclass(frozen=True)
@@ -61,4 +63,4 @@ def prepare(output: Path, seed: int) -> tuple[dict[str, Any], float, Callable[[P
         "action": "guess",
     }
     roles = {"propensity": "propensity", "reward": {"column": "correct", "range": [0, 1]}}
-    return {"logs": logs | roles, "train": {"epochs": 40}}, truth.logger_reward, true_reward
+    return {"logs": logs | roles} | QUICK, truth.logger_reward, true_reward

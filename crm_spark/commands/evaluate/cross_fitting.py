@@ -38,7 +38,7 @@ def cross_fit(job: Job, settings: Fitting, log: Log) -> list[Policy]:
         if rows := sizes["train"].rows:
             described, workers = describe_fold(train, rows), worker_count(job, settings.train, rows)
             template, stage = untrained_policy(settings, train, described), f"Fitting reward model {half + 1} of 2"
-            learner = NetworkLearner(settings, template, described)
+            learner = NetworkLearner(settings, template, replace(described, workers=workers))
             best = best_of(
                 fit(job, settings.train, others, sizes, template, {"network": learner}, workers, stage)[0].reward_models
             )

@@ -106,7 +106,7 @@ class Trainer:
         workers = worker_count(job, settings.train, sizes["train"].rows)
         _require_rows(sizes, profile)
         job.require_package_on_executors()
-        fold = describe_fold(train, sizes["train"].rows)
+        fold = replace(describe_fold(train, sizes["train"].rows), workers=workers)
         template = _continued(settings, start, train, rule, fold) if start else untrained_policy(settings, train, fold)
         require_room(log.costs, template)
         names = settings.train.learners or [name for name, one in LEARNERS.items() if one.suits(settings, template)]

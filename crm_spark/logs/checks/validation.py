@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
+from pyspark.sql.types import IntegralType
 
 from crm_spark import limits
 from crm_spark.cluster.aggregation import Folded
@@ -82,7 +83,11 @@ def _digests(log: Log, features: Sequence[str], segments: Sequence[Sequence[str]
         *(f"outcome{index}" for index in range(1, len(log.outcomes))),
         *(log.table.alias(n) for ns in segments for n in ns),
     ]
-    read = [hashed(F.col(name), log.frame.schema[name].dataType) for name in (*map(log.table.alias, names), *others)]
+    complete = {log.table.alias(name) for name in features if log.is_complete(name)}
+    read = [
+        hashed(F.col(name), log.frame.schema[name].dataType, name in complete)
+        for name in (*map(log.table.alias, names), *others)
+    ]
     row = F.xxhash64(*roles, *read[: len(names)])  # valid roles hold no null
     # The sum tells repeated rows apart, which the exclusive or cancels.
     sums = {
@@ -194,7 +199,23 @@ def validate_log(
 
 def _repeated_events(log: Log) -> list[Finding]:
     remedy = "Remove repeated events upstream. If the id names a user or a visit, set it as logs.unit instead."
-    return duplicate_ids(log.frame, "duplicate_id", remedy) if log.settings.id else []
+    return (
+        duplicate_ids(log.frame, "duplicate_id", remedy)
+        if log.settings.id and _may_repeat(log, log.settings.id)
+        else []
+    )
+
+
+def _may_repeat(log: Log, name: str) -> bool:
+    """Numbers are several times quicker to count than text. Whole ones, which often run on, go 64 to a word."""
+    if isinstance(log.table.type_of(name), IntegralType):
+        number = log.table.column(name).cast("long")
+        bits = F.bit_or(F.call_function("shiftleft", F.lit(1).cast("long"), number.bitwiseAND(63).cast("int")))
+        groups = log.frame.groupBy(F.shiftright(number, 6)).agg((F.count(number) - F.bit_count(bits)).alias("repeats"))
+    else:
+        hashes = log.frame.select(F.xxhash64("id").alias("hash")).repartition("hash")
+        groups = hashes.groupBy("hash").agg((F.count("hash") - 1).alias("repeats"))
+    return groups.where(F.col("repeats") > 0).count() > 0
 
 
 def _with_extremes(finding: Finding, seen: dict[str, float]) -> Finding:
