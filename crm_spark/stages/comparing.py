@@ -1,4 +1,4 @@
-"""A sweep's statistics on each fold. Where rows are independent, the task that scores them also adds them up."""
+"""A sweep's statistics on each fold. Unless units are large, the task that scores them also adds them up."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,10 @@ def measure_sweep(
     targets, reward_models = dict(policies), [reward_model] if reward_model else []
     targets |= {"greedy": greedy} if greedy and reward_model else {}
     rows = log.for_weights()
-    if rows.settings.unit or "place_on_page" in rows.frame.columns:  # only Spark can bring a unit's rows together
+    has_units = bool(rows.settings.unit)
+    # A task holds a unit's scores at once. Without row weights, the cap is the most rows that a unit has.
+    may_be_large = has_units and (rows.settings.weight or (plan.unit_cap or 0) > SUMMED_ROWS)
+    if may_be_large or "place_on_page" in rows.frame.columns:
         return measure(
             log,
             targets,
@@ -54,10 +57,10 @@ def measure_sweep(
     )
     logged = {"reward": rows.rewards[0], "log_propensity": F.col("log_propensity")}
     logged |= {"weight": F.col("weight")} if rows.settings.weight else {}
-    frame = rows.frame.select(
-        "fold", *dict.fromkeys(scoring.read), *(column.alias(name) for name, column in logged.items())
-    )
-    task = _Task(scoring, plan, tuple(policies), tuple(logged))
+    keys = ["fold", *["unit"] * has_units]
+    frame = rows.frame.select(*keys, *dict.fromkeys(scoring.read), *(one.alias(name) for name, one in logged.items()))
+    frame = frame.repartition("unit").sortWithinPartitions("unit") if has_units else frame
+    task = _Task(scoring, plan, tuple(policies), tuple(logged), has_units)
     schema = "policy string, fold string, part long, statistics string"
     found = sorted(map_in_arrow(frame, lambda batches: task(batches), schema).collect())
     if broken := [row.policy for row in found if row.statistics is None]:
@@ -71,12 +74,13 @@ class _Task:
     plan: Plan
     policies: tuple[str, ...]
     logged: tuple[str, ...]
+    has_units: bool  # whose rows then come one after another
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = defaultdict[tuple[str, str], Statistics](Statistics)
         for fold, columns in self._by_fold(batches):
             for index, name in enumerate(self.policies):
-                more = statistics_of(self.plan, self._rows(columns, index))
+                more = statistics_of(self.plan, self._rows(columns, index), columns.get("unit"))
                 totals[name, fold] = merge([totals[name, fold], more])
         context = TaskContext.get()
         assert context is not None
@@ -89,14 +93,18 @@ class _Task:
 
     def _by_fold(self, batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, dict[str, Array]]]:
         waiting = defaultdict[str, list[Array]](list)
-        names = [*self.logged, *self.scoring.added]
-        for batch, scores in scored(batches, self.scoring):
-            columns = [batch[name].to_numpy(zero_copy_only=False) for name in self.logged]
+        read = [*["unit"] * self.has_units, *self.logged]
+        names = [*read, *self.scoring.added]
+        for batch, scores in scored(_with_units_numbered(batches) if self.has_units else batches, self.scoring):
+            columns = [batch[name].to_numpy(zero_copy_only=False) for name in read]
             table = np.array([*columns, *(scores[name].numpy() for name in self.scoring.added)], float)
             for fold in pc.unique(batch["fold"]).to_pylist():
                 waiting[fold].append(table.compress(np.asarray(pc.equal(batch["fold"], fold)), axis=1))
                 if sum(part.shape[1] for part in waiting[fold]) >= SUMMED_ROWS:
-                    yield fold, dict(zip(names, np.hstack(waiting.pop(fold)), strict=True))
+                    ready = np.hstack(waiting.pop(fold))
+                    if self.has_units:  # the last may go on in the next batch
+                        ready, *waiting[fold] = np.hsplit(ready, [np.searchsorted(ready[0], ready[0, -1])])
+                    yield fold, dict(zip(names, ready, strict=True))
         yield from ((fold, dict(zip(names, np.hstack(parts), strict=True))) for fold, parts in waiting.items())
 
     def _rows(self, columns: Mapping[str, Array], index: int) -> Rows:
@@ -114,3 +122,16 @@ class _Task:
             greedy_ratio=ratio(greedy) if greedy in self.scoring.targets else None,
             greedy_expected_reward=columns.get(f"expected{greedy}"),
         )
+
+
+def _with_units_numbered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """In rising order, in place of their sorted ids."""
+    last_id, last_number = None, 0
+    for batch in filter(len, batches):
+        ids = batch["unit"]
+        numbers = (
+            ids.dictionary_encode().indices.to_numpy().astype(np.int64) + last_number + (ids[0].as_py() != last_id)
+        )
+        last_id, last_number = ids[-1].as_py(), int(numbers[-1])
+        columns = [pa.array(numbers) if name == "unit" else batch[name] for name in batch.schema.names]
+        yield pa.RecordBatch.from_arrays(columns, batch.schema.names)

@@ -19,12 +19,17 @@ from crm_spark.stages.measure import measure
 from tests import worlds
 
 
-@pytest.mark.parametrize("is_rich", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_sums_taken_by_the_scoring_task_equal_sparks(spark, configure, is_rich):
-    """A rich log has weights, a loss, a reward model, and more rows than are summed at a time."""
+@pytest.mark.parametrize(
+    ("is_rich", "has_units"),
+    [(False, False), *(pytest.param(True, one, marks=pytest.mark.slow) for one in (False, True))],
+)
+def test_sums_taken_by_the_scoring_task_equal_sparks(spark, configure, is_rich, has_units):
+    """A rich log has weights or units, a loss, a reward model, and more rows than are summed at a time."""
     rows = 4 * comparing.SUMMED_ROWS if is_rich else 500
     keys = {"weight": "kept", "reward": None, "loss": {"column": "click", "range": [-1, 3]}} if is_rich else {}
-    config = configure(worlds.shop(rows) | {"kept": 1 + np.arange(rows) % 3}, id="id", features=["country"], **keys)
+    keys |= {"weight": None, "unit": "visitor"} if has_units else {}
+    more = {"kept": 1 + np.arange(rows) % 3, "visitor": np.random.default_rng(0).integers(rows // 40 + 1, size=rows)}
+    config = configure(worlds.shop(rows) | more, id="id", features=["country"], **keys)
     log = read_log(spark, config.narrowed(Reading), ExitStack())
     log = with_folds(log, split_rule(log, config.split))
     spec = untrained_policy(Fitting.of(config), log, TrainFold(rows, 0.6, 0.5, 1.0, 2.0)).spec
@@ -35,7 +40,7 @@ def test_sums_taken_by_the_scoring_task_equal_sparks(spark, configure, is_rich):
         {"a": Policy(spec, a), "b": Policy(spec, b)},
         Policy(spec, c, GREEDY_SHARPNESS) if is_rich else None,
     )
-    plan = plans.plan_for(log, plans.unit_cap(log, 3.0))
+    plan = plans.plan_for(log, plans.unit_cap(log, 100.0 if has_units else 3.0))
     plan = plans.against_reward_model(plan) if model else plan
 
     ours = comparing.measure_sweep(log, policies, plan, model, model)

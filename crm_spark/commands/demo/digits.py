@@ -19,7 +19,7 @@ LOGGER_IMAGES = 60
 LOGGER_EXPLORATION = 0.2
 REPLAYS = 8
 # Images of 64 pixels need neither the default width nor the default epochs, and someone is waiting.
-QUICK = {"policy": {"hidden": [96]}, "train": {"epochs": 30}}
+QUICK = {"policy": {"hidden": [96, 96]}, "train": {"epochs": 20}}
 
 
 @dataclass(frozen=True)
