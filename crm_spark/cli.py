@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5, "go": 0, "stop": 4, "wait": 5}
 # The commands that always need Spark, and whose imports take as long as its start.
-USES_MODELS = {"validate": False, "train": True, "gate": True, "run": True}
+USES_MODELS = {"validate": False, "evaluate": False, "train": True, "gate": True, "run": True}
 
 app = typer.Typer(
     help="Learn a better decision policy from logged bandit feedback, and gate it for an online test.",

@@ -174,3 +174,36 @@ def test_an_interrupted_sweep_resumes_to_exactly_the_same_outcome(shards, tmp_pa
     for ours, theirs in pairs:
         torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
         assert (ours.curve, ours.kept_epoch, ours.member) == (theirs.curve, theirs.kept_epoch, theirs.member)
+
+
+@pytest.mark.parametrize(
+    ("rows", "workers", "given", "batch"),
+    [
+        (200_000, 8, None, 512),
+        (260_000, 1, None, 512),
+        (260_000, 2, None, 1024),
+        (260_000, 8, None, 1024),
+        (5_000_000, 2, None, 4096),
+        (50_000_000, 100, None, 49_152),
+        (50_000_000, 100, 300, 300),
+    ],
+)
+def test_the_default_batch_grows_with_the_workers_where_the_log_can_spare_the_steps(rows, workers, given, batch):
+    recipe = recipe_for(Train(batch_size=given), SPEC, TrainFold(rows, 0.5, 0.5, 1, 1, workers), 0)
+    assert recipe.schedule.batch_size == batch
+
+
+def test_a_checkpoint_goes_on_with_its_own_smaller_batch(shards, tmp_path):
+    def fitted(batch, **more):
+        recipe = Recipe(Schedule(3, batch, 0.01), reward_models=(Member("reward_model"),))
+        return train_sweep(SPEC, recipe, *shards, **more).reward_models[0]
+
+    def die(share):
+        if share > 0.5:
+            raise InterruptedError
+
+    checkpoints = Checkpoints(Folder(str(tmp_path)), "sweep", overhead=np.inf)
+    with pytest.raises(InterruptedError):
+        fitted(256, on_progress=die, checkpoints=checkpoints)
+    resumed, undisturbed = fitted(512, checkpoints=checkpoints), fitted(256)
+    assert (resumed.curve, resumed.kept_epoch) == (undisturbed.curve, undisturbed.kept_epoch)

@@ -57,3 +57,10 @@ def test_training_sees_a_value_change_columns_and_only_the_gate_sees_a_guardrail
     first, swapped, spammed = fingerprints(), fingerprints(a=log["b"], b=log["a"]), fingerprints(spam=1 - log["bit"])
     assert swapped[0] != first[0] == spammed[0]
     assert first[1] != spammed[1]
+
+
+def test_complete_lists_hash_as_they_do_with_the_search_for_nulls(spark):
+    frame = spark.sql("SELECT x, struct(x AS values) AS y FROM VALUES (array(1.5F, 0F)), (array()), (null) AS t(x)")
+    for field in frame.schema:
+        found = frame.select(*(hashed(F.col(field.name), field.dataType, one) for one in (False, True))).collect()
+        assert all(slow == quick for slow, quick in found)

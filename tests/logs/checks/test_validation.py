@@ -122,3 +122,12 @@ def test_the_audit_allows_for_units_that_share_one_draw(spark, configure):
     log = {name: np.repeat(values, 200, axis=0) for name, values in worlds.shop(100).items()}
     assert "propensity_audit" in counts(validate(configure(log), spark))
     assert not validate(configure(log, unit="id"), spark).findings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spell", [int, str])
+def test_a_repeated_id_is_found_wherever_it_lies(spark, configure, spell):
+    ids = [-(2**63), -65, -64, -1, 0, 31, 32, 63, 64, 2**32, 2**63 - 1]
+    for again in (-(2**63), -1, 63, 5):
+        log = worlds.shop(len(ids) + 1) | {"id": pa.array([spell(one) for one in (*ids, again)])}
+        assert counts(validate(configure(log, id="id"), spark)).get("duplicate_id", 0) == (again in ids)
