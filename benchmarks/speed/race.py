@@ -24,7 +24,7 @@ WIDTH, TEST_ROWS = 16, 20_000
 VW = "import sys, vowpalwabbit; vowpalwabbit.Workspace(arg_list=sys.argv[1:]).finish()"
 VW_SETTINGS = ("--passes 1", "-q xx --passes 1")
 # From the cheapest up. The race ends with the first that is as good as VW's best.
-OUR_SETTINGS = {
+OUR_SETTINGS: dict[str, dict[str, object]] = {
     "one reward model, `hidden: [64, 64]`, one epoch, no refit": {
         "policy": {"hidden": [64, 64], "try_linear": False},
         "train": {"epochs": 1, "objectives": ["reward_model"], "refit": False, "input_noise": 0, "weight_decay": 0.1},
@@ -76,7 +76,7 @@ def against_vowpal_wabbit(bench: Bench) -> Table:
         return bench.command("train", {"logs": logs} | settings, outputs[-1])
 
     for label, settings in OUR_SETTINGS.items():
-        used |= bench.usage({(name := f"`train`, {label}"): partial(train, dict(settings))})
+        used |= bench.usage({(name := f"`train`, {label}"): partial(train, settings)})
         served = serving.predict(registered_policy(outputs[-1], logs), pd.DataFrame({"x": list(test)}))
         chosen = np.array(served["actions"][0])[np.stack(served["probabilities"]).argmax(1)]
         errors[name] = np.mean(chosen != best)
