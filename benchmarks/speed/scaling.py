@@ -16,7 +16,7 @@ GROWING: dict[str, tuple[str, int, Callable[[Path, int], dict[str, Any]]]] = {
     "`evaluate`": ("evaluate", 10_000_000, write_scored),
     "`run`": ("run", 1_000_000, lambda folder, rows: {"logs": write_featured(folder, rows, 8)} | SMALL_SWEEP),
     "`run`, a campaign": ("run", 300_000, lambda folder, rows: {"logs": write_campaign(folder, rows)}),
-    "`run`, pages": ("run", 100_000, lambda folder, rows: {"logs": write_pages(folder, rows)}),
+    "`run`, pages": ("run", 50_000, lambda folder, rows: {"logs": write_pages(folder, rows)}),
     "`run`, prices": ("run", 100_000, lambda folder, rows: {"logs": write_prices(folder, rows)}),
     "`run`, candidates": ("run", 100_000, lambda folder, rows: {"logs": write_requests(folder, rows)}),
 }

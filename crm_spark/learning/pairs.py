@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 from crm_spark.policy.effects import tree_values
 from crm_spark.policy.network import Weights
 
+from . import ranks
 from .advantages import Advantages
 from .forests import complete_tree, joined
 from .table import Floats
@@ -44,15 +45,19 @@ class Cuts:
         return cls(inputs.astype(np.int64), thresholds.astype(np.float32), above, columns.astype(np.int64), priors)
 
     def products(self, dense: NDArray[np.float32], values: Floats, power: int = 1) -> Floats:
-        """For each column of `values` and each two cuts, its sum times both cuts' centred indicators."""
+        """For each column of `values` and each two cuts, its sum times both cuts' centred indicators.
+
+        The ranks take the columns in turn.
+        """
         sums = np.zeros((values.shape[1], len(self.inputs), len(self.inputs)))
+        own = slice(ranks.rank(), None, ranks.world_size())
         for start in range(0, len(dense), CHUNK_ROWS):
             rows = slice(start, start + CHUNK_ROWS)
             sides = torch.from_numpy((dense[rows, self.inputs] > self.thresholds) - self.above.astype(np.float32))
             sides = sides**power
-            for total, column in zip(sums, torch.from_numpy(values[rows].T.astype(np.float32)), strict=True):
+            for total, column in zip(sums[own], torch.from_numpy(values[rows].T.astype(np.float32))[own], strict=True):
                 total += ((sides.T * column) @ sides).numpy()
-        return sums
+        return ranks.add_up(torch.from_numpy(sums)).numpy()
 
     def tree(self, first: int, second: int, size: float, action: int) -> Weights:
         def node(cut: int, left: dict[str, object], right: dict[str, object]) -> dict[str, object]:

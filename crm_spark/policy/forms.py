@@ -39,7 +39,16 @@ class EverySlot:
         self._slots, self._inner, self.initial_weights = slots, inner, inner.initial_weights
 
     def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
-        others, outputs = batch.context.dense[..., : -self._slots], []
+        others = batch.context.dense[..., : -self._slots]
+        if training or batch.slot is None or batch.items or batch.context.bag or batch.offered is not None:
+            return self._in_each(weights, batch, others, training)
+        # A logged page is a row for each slot, one after another, and all of those have the same outputs.
+        is_new = torch.ones_like(batch.slot, dtype=torch.bool)
+        is_new[1:] = (others[1:] != others[:-1]).any(1)
+        return self._in_each(weights, Batch(batch.context), others[is_new], training)[:, is_new.cumsum(0) - 1]
+
+    def _in_each(self, weights: Weights, batch: Batch, others: Tensor, training: bool) -> Tensor:
+        outputs = []
         for slot in torch.eye(self._slots).to(others):
             context = replace(batch.context, dense=torch.cat([others, slot.expand(*others.shape[:-1], -1)], dim=-1))
             outputs.append(self._inner(weights, replace(batch, context=context), training))

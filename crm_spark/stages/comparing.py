@@ -37,9 +37,9 @@ def measure_sweep(
     targets |= {"greedy": greedy} if greedy and reward_model else {}
     rows = log.for_weights()
     has_units = bool(rows.settings.unit)
-    # A task holds a unit's scores at once. Without row weights, the cap is the most rows that a unit has.
-    may_be_large = has_units and (rows.settings.weight or (plan.unit_cap or 0) > SUMMED_ROWS)
-    if may_be_large or "place_on_page" in rows.frame.columns:
+    # A task holds a unit's scores at once. Without row weights, the cap is the most rows or pages that a unit has.
+    may_be_large = log.settings.unit and (log.settings.weight or (plan.unit_cap or 0) > SUMMED_ROWS)
+    if may_be_large or rows.actions.stretch() is not None:
         return measure(
             log,
             targets,
@@ -57,6 +57,7 @@ def measure_sweep(
     )
     logged = {"reward": rows.rewards[0], "log_propensity": F.col("log_propensity")}
     logged |= {"weight": F.col("weight")} if rows.settings.weight else {}
+    logged |= {"starts": (F.col("place_on_page") == 0).cast("int")} if "place_on_page" in rows.frame.columns else {}
     keys = ["fold", *["unit"] * has_units]
     frame = rows.frame.select(*keys, *dict.fromkeys(scoring.read), *(one.alias(name) for name, one in logged.items()))
     frame = frame.repartition("unit").sortWithinPartitions("unit") if has_units else frame
@@ -81,6 +82,8 @@ class _Task:
         for fold, columns in self._by_fold(batches):
             for index, name in enumerate(self.policies):
                 more = statistics_of(self.plan, self._rows(columns, index), columns.get("unit"))
+                if "starts" in columns:  # a page counts as one row
+                    more = more.model_copy(update={"rows": int(columns["starts"].sum())})
                 totals[name, fold] = merge([totals[name, fold], more])
         context = TaskContext.get()
         assert context is not None

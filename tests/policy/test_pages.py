@@ -118,3 +118,14 @@ def test_probabilities_carry_over_to_another_models_cells():
     other = range_policy((4.0, 7.0, 17.0)).spec.actions
     moved = range_policy().encoder.space.restated(torch.tensor([0.1, 0.2, 0.3, 0.0, 0.4], dtype=torch.float64), other)
     assert moved.tolist() == approx([0.2, 0.6])
+
+
+def test_a_logged_pages_rows_share_the_outputs_that_each_would_have_alone():
+    policy, ages = page_policy().in_double_precision(), [30.0, 30.0, 30.0, 41.0, 41.0, 30.0]
+    logged = {SLOT: list("123121"), SHARED: [0.0] * 6, LENGTH: [3, 3, 3, 2, 2, 1], "age": ages}
+    rows = policy.encoder.encode({name: pa.array(one) for name, one in logged.items()}, 6, pa.array(list("abcdea")))
+    together, *alone = (
+        policy.outputs(Batch.from_arrow(one, policy.dtype)) for one in (rows, *(rows.slice(at, 1) for at in range(6)))
+    )
+    torch.testing.assert_close(together, torch.cat(alone, dim=1))
+    assert not together[:, 2].equal(together[:, 3])

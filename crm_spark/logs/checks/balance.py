@@ -45,6 +45,8 @@ def balance_findings(
         return []
     levels = F.array(*(F.concat_ws(" ", F.lit(index), level(index, name)) for index, name in plain))
     sample = log.frame if rows * len(plain) <= CELLS else log.frame.sample(fraction=CELLS / rows / len(plain), seed=0)
+    if log.settings.unit:  # now, while each is one row, and not once for every feature
+        sample = sample.repartition("unit")
     exploded = replace(log, frame=sample.withColumn("level", F.explode(levels)))
     parts = audit_totals(exploded, F.col("level"), len(plain) * (TEXT_LEVELS + 1))
     moved = sorted(
