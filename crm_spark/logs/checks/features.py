@@ -56,7 +56,7 @@ def feature_checks(
     def misshapen(value: Column) -> Column:
         indices = value["indices"]
         beyond = F.array_max(indices) >= value["size"] if "size" in getattr(kind, "names", ()) else F.lit(False)
-        uneven = F.size(F.array_compact(indices)) != F.size(value["values"])
+        uneven = (F.size(indices) != F.size(value["values"])) | (F.size(F.array_compact(indices)) < F.size(indices))
         return indices.isNotNull() & (uneven | (F.array_min(indices) < 0) | beyond)
 
     treated = "They are treated as missing."

@@ -131,3 +131,10 @@ def test_a_repeated_id_is_found_wherever_it_lies(spark, configure, spell):
     for again in (-(2**63), -1, 63, 5):
         log = worlds.shop(len(ids) + 1) | {"id": pa.array([spell(one) for one in (*ids, again)])}
         assert counts(validate(configure(log, id="id"), spark)).get("duplicate_id", 0) == (again in ids)
+
+
+@pytest.mark.slow
+def test_a_sparse_vector_needs_one_index_for_each_value(spark, configure):
+    indices = [[1, 2], [0, 3], [1, None, 2], [1, None], [1], [-1, 2]]
+    log = worlds.shop(len(indices)) | {"words": pa.array([{"indices": one, "values": [0.5, 0.5]} for one in indices])}
+    assert counts(validate(configure(log, features=["words"]), spark))["feature_indices"] == 4
