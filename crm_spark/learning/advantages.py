@@ -73,9 +73,9 @@ class Advantages:
         own = _shrunk_means(table, cut)[taken]
         base = _base_rate(table, cut - own + np.average(own, weights=table.weight), mean)
         level = base.on(table.columns)[:, 0].clip(-20, 15)
-        rate, even = expit(level), table.offered / table.offered.sum(1, keepdims=True)
         if spec.actions.edges:
             return cls._on_a_range(spec, table, base, level, cut)
+        rate, even = expit(level), table.offered / table.offered.sum(1, keepdims=True)
         residual = cut - rate - _action_means(table, cut - rate)[0][taken]
         surprise = (
             residual / np.maximum(table.propensity, LEAST_PROPENSITY_SHARE * even.max(1)) / effect_unit(rate, mean)

@@ -21,6 +21,8 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 SAMPLE_ROWS, SAMPLE_NUMBERS = 1_000_000, 60_000_000
+# Fitting holds several scores for each row and action. Many actions need the rows more than the memory, though.
+NUMBERS_OF_AN_ACTION, COUNTED_ACTIONS = 8, 24
 MOST_ACTIONS, MOST_INPUTS = 100, 1000
 QUANTILES = (0.02, *np.arange(1, 20) / 20, 0.98)
 FOLDS = 6
@@ -59,7 +61,9 @@ class Table:
 
     @classmethod
     def of(cls, spec: Spec, shard: Shard) -> "Table":
-        table = cls._of_rows(spec, sample_of(spec, shard, spec.inputs.dense_width, _with_known_action))
+        actions = 0 if spec.actions.edges else min(len(spec.actions.ids), COUNTED_ACTIONS)
+        width = spec.inputs.dense_width + NUMBERS_OF_AN_ACTION * actions
+        table = cls._of_rows(spec, sample_of(spec, shard, width, _with_known_action))
         _release_arrow_memory()
         return table
 
@@ -70,11 +74,12 @@ class Table:
             batch.context.dense.numpy(),
             {name: rows[name].to_numpy().astype(float) for name in ("loss", "log_propensity", "weight", "lot")},
         )
+        all_offered = np.broadcast_to(True, (len(dense), len(spec.actions.ids)))
         return cls(
             dense,
             list(_columns(spec, batch)),
             batch.logged.numpy(),
-            np.ones((len(dense), len(spec.actions.ids)), bool) if batch.offered is None else batch.offered.numpy(),
+            all_offered if batch.offered is None else batch.offered.numpy(),
             1 - numbers["loss"],
             np.exp(numbers["log_propensity"])
             * (np.diff(spec.actions.edges)[batch.logged.numpy()] if spec.actions.edges else 1),

@@ -27,7 +27,7 @@ from .outcome import SweepOutcome, Trained
 from .pairs import pair_effects
 from .recipe import Member
 from .shard import Shard
-from .table import FOLDS, Floats, Table, why_not_a_table
+from .table import FOLDS, Floats, Integers, Table, why_not_a_table
 
 # By default, trees are grown for up to this many actions.
 USUAL_ACTIONS = 12
@@ -62,6 +62,7 @@ class TreeLearner(Learner):
         advantages = Advantages.of(template.spec, Table.of(template.spec, train))
         pairs, explained = pair_effects(advantages)
         advantages = replace(advantages, scores=advantages.scores - explained)
+        del explained
         weights = _mixed(advantages, _fit_folds(advantages, self._seed, on_progress, checkpoints), pairs)
         trees = as_trained(template.spec, Member(REWARD_MODEL, model="trees"), weights, held_out)
         return SweepOutcome([], [], others=[replace(trees, precedence=2)])
@@ -76,11 +77,10 @@ def _fit_folds(
     """The ranks take the folds in turn."""
     stored = checkpoints.load("trees") if checkpoints else None
     done = [part_of(str(fold), stored[0]) for fold in range(stored[1]["folds"])] if stored else []
-    inputs = np.column_stack([advantages.table.dense, advantages.level.astype(np.float32)])
-    rows = binned(inputs, advantages.table.weight)
+    rows = binned(_inputs(advantages, slice(None)), advantages.table.weight)
     while len(done) < FOLDS:
         fold = len(done) + ranks.rank()
-        own = pack(_fit_fold(advantages, inputs, rows, fold, seed), {}) if fold < FOLDS else b""
+        own = pack(_fit_fold(advantages, rows, fold, seed), {}) if fold < FOLDS else b""
         done += [unpack(content)[0] for content in ranks.from_all(own) if content]
         if checkpoints:
             state = {name: one for index, part in enumerate(done) for name, one in under(str(index), part).items()}
@@ -89,13 +89,18 @@ def _fit_folds(
     return done
 
 
-def _fit_fold(advantages: Advantages, inputs: np.ndarray, rows: Dataset, fold: int, seed: int) -> State:
+def _inputs(advantages: Advantages, rows: slice | Integers) -> np.ndarray:
+    return np.column_stack([advantages.table.dense[rows], advantages.level[rows].astype(np.float32)])
+
+
+def _fit_fold(advantages: Advantages, rows: Dataset, fold: int, seed: int) -> State:
     """Every way's model from the other folds, and the sums by which this fold judges them."""
     table, ways = advantages.table, 1 + len(FORESTS)
     seen, unseen = np.flatnonzero(table.fold != fold), np.flatnonzero(table.fold == fold)
     if len(seen) < 2 or not len(unseen):
         return {"products": torch.zeros(ways, ways + 1, dtype=torch.float64, device="cpu")}
     additive, some, actions = advantages.additive(seen), rows.subset(seen.tolist()).construct(), len(advantages.means)
+    inputs = torch.from_numpy(_inputs(advantages, unseen))
     relevance = np.full(inputs.shape[1], 0.6)
     for column, chance in zip(table.columns, np.maximum(additive.relevance, 0.8 * advantages.moves_base), strict=True):
         relevance[column.inputs] = chance
@@ -112,7 +117,7 @@ def _fit_fold(advantages: Advantages, inputs: np.ndarray, rows: Dataset, fold: i
             relevance,
             (seed % 10**4 * FOLDS + fold) * 1000 + 100 * index,
         )
-        values = tree_values(trees, torch.from_numpy(inputs[unseen]), actions).numpy() if trees else 0 * predictions[0]
+        values = tree_values(trees, inputs, actions).numpy() if trees else 0 * predictions[0]
         state, predictions = state | under(f"forest{index}", trees), [*predictions, values.astype(float)]
     # Only the differences between actions, and between rows, are judged.
     centred = np.array([one - one.mean(1, keepdims=True) for one in predictions])

@@ -153,6 +153,15 @@ def test_a_large_log_is_sampled_without_bias_and_keeps_more_of_its_rewards(tmp_p
     assert table.reward.mean() > 2 * campaign.template.spec.reward_mean
 
 
+def test_the_sample_shrinks_as_the_actions_grow_in_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_module, "SAMPLE_NUMBERS", 400_000)
+    campaign = Campaign(tmp_path, "none")
+    for count, numbers in ((4, 32), (20, 160), (90, 192)):
+        actions = Actions(kind="fixed", ids=tuple(map(str, range(count))))
+        table = Table.of(campaign.template.spec.model_copy(update={"actions": actions}), campaign.shards[0])
+        assert len(table.reward) * (table.dense.shape[1] + numbers) == approx(400_000, rel=0.1)
+
+
 def test_trees_are_a_default_only_for_plain_columns_and_refuse_what_they_cannot_read(tmp_path):
     campaign = Campaign(tmp_path, "none", 4000)
     sparse = Inputs(features=(Feature(name="words", kind="sparse", width=5000, scales=(1,)),))
