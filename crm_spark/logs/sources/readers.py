@@ -24,6 +24,7 @@ from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised
 from crm_spark.logs.values import is_number
 
 from . import delimited
+from .collations import collation_notes, without_collations
 from .files import as_listed_now, with_nanosecond_timestamps, with_position, without_globs
 from .frames import from_pandas
 from .inventory import EXTENSIONS, FOOTERS, check_files, disagreements, files_under, format_by_extension, stored_schemas
@@ -81,7 +82,7 @@ def read_table(
         return frame.toDF(*names).select(*(_unwrapped(name, field) for name, field in zip(names, fields, strict=True)))
 
     return replace(
-        table,
+        table.noting(*collation_notes(fields, [*ids, *keys])),
         frame=renamed(table.frame),
         filters=tuple((reason, renamed(frame)) for reason, frame in table.filters),
         aliases=aliases,
@@ -194,8 +195,9 @@ def _is_map_of_numbers(kind: DataType) -> bool:
 
 
 def _unwrapped(name: str, field: StructField) -> Column:
-    """Spark ML vectors as the structs that they are stored as, and maps of numbers as named features."""
-    column, kind = F.col(name), field.dataType
+    """Spark ML vectors as the structs that they are stored as, maps of numbers as named features, and plain text."""
+    kind = without_collations(field.dataType)
+    column = F.col(name) if kind == field.dataType else F.col(name).cast(kind).alias(name)
     if _is_map_of_numbers(kind):
         names, values = F.map_keys(column).cast("array<string>"), F.map_values(column).cast("array<double>")
         return F.when(column.isNotNull(), F.struct(names.alias("names"), values.alias("values"))).alias(name)

@@ -2,6 +2,7 @@ import gzip
 
 import pandas as pd
 import pytest
+from pyspark.sql import functions as F
 
 from crm_spark import ConfigError, validate
 from crm_spark.stages.job import open_job
@@ -103,3 +104,27 @@ def test_empty_rows_are_counted(spark, configure, tmp_path):
 def test_a_wrong_path_or_filter_is_a_config_error(spark, configure, tmp_path, name, where, message):
     with pytest.raises(ConfigError, match=message):
         validate(configure(saved(tmp_path, {"log.csv": CLEAN}) / name, where=where), spark)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(F, "collate"), reason="needs Spark 4")
+def test_ids_with_a_collation_are_compared_exactly_and_a_warning_says_so(spark, configure):
+    rows = spark.sql(
+        "SELECT collate(IF(id % 2 = 0, 'Ab', 'ab'), 'UTF8_LCASE') AS who, who AS unused, who AS item, "
+        "array(collate('Ab', 'UTF8_LCASE'), collate('ab', 'UTF8_LCASE')) AS open, map(who, 1.5D) AS named, "
+        "0.5D AS p, id % 2 AS click FROM range(8)"
+    )
+    config = configure(None, unit="who", action={"column": "item", "eligible": "open"}, where="who = 'AB'")
+    with open_job(config, spark, rows, None) as job:
+        assert sorted(map(tuple, job.log.frame.groupBy("unit", "action").count().collect())) == [
+            ("Ab", "Ab", 4),
+            ("ab", "ab", 4),
+        ]
+        assert "collate" not in job.log.frame.schema.simpleString()
+    findings = validate(config, rows).findings
+    assert [one.message.split()[1] for one in findings if one.check == "collation_ignored"] == [
+        "'who'",
+        "'item'",
+        "'open'",
+    ]
+    assert not [one for one in findings if one.severity == "error"]
