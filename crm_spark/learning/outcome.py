@@ -47,6 +47,7 @@ class SweepOutcome:
     was_stored: bool = False  # an earlier attempt had finished training
     hidden: tuple[int, ...] | None = None  # every member's layers, where they are narrower than the template's
     others: list[Trained] = field(default_factory=list)  # further reward models, which all compete
+    workers: int | None = None  # that trained it, where that is on record
 
     @property
     def members(self) -> list[Trained]:
@@ -55,6 +56,7 @@ class SweepOutcome:
     def to_bytes(self) -> bytes:
         weights = {k: v for index, one in enumerate(self.members) for k, v in under(str(index), one.weights).items()}
         details = {"is_linear": self.is_linear, "resumed_epochs": self.resumed_epochs, "hidden": self.hidden}
+        details |= {"workers": self.workers} if self.workers else {}
         stripped = [asdict(replace(one, weights={})) for one in self.members]
         return pack(
             weights, details | {"policies": len(self.policies), "others": len(self.others), "members": stripped}

@@ -177,5 +177,5 @@ def fit(
                     "is replaced, which goes on from the last checkpoint."
                 ) from error
     for name, outcome in zip(names, outcomes, strict=True) if key else ():
-        job.output.write(name, outcome.to_bytes())
+        job.output.write(name, replace(outcome, workers=workers).to_bytes())
     return outcomes

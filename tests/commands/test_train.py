@@ -9,6 +9,7 @@ from pyspark.ml.linalg import Vectors
 from pytest import approx
 
 from crm_spark import CrmSparkError, InvalidDataError, evaluate, gate, load_config, run, train
+from crm_spark.learning import defaults
 from crm_spark.logs import encoding
 from crm_spark.stages import fitting
 from tests import worlds
@@ -293,3 +294,19 @@ def test_a_csv_that_pandas_wrote_is_served_from_the_same_frame(spark, configure,
         served = load_pyfunc(result.model_uri).predict(frame[["Store"]])
         assert served["action"].dtype == bool
         assert (served["action"] == (frame["Store"] == 3)).mean() > 0.95
+
+
+@pytest.mark.slow
+def test_a_stored_sweep_is_logged_with_the_workers_and_the_batch_that_trained_it(spark, configure, client, monkeypatch):
+    def die(stage, share):
+        if stage == "Scoring the sweep":
+            raise InterruptedError
+
+    config = configure(worlds.shop(1500), BANDITNET, {"train": {"workers": None, "epochs": 2}}, features=FEATURES)
+    monkeypatch.setattr(defaults, "BATCH", 32)
+    monkeypatch.setattr(defaults, "FEWEST_STEPS", 1)
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(fitting, "ROWS_PER_DEFAULT_WORKER", 100)
+        train(config, spark, on_progress=die)
+    logged = client.get_run(train(config, spark).run_id).data.params
+    assert (logged["workers"], logged["batch_size"]) == ("2", "64")

@@ -112,6 +112,9 @@ class Trainer:
         names = settings.train.learners or [name for name, one in LEARNERS.items() if one.suits(settings, template)]
         learners = {name: LEARNERS[name](settings, template, fold) for name in names}
         outcomes = fit(job, settings.train, log, sizes, template, learners, workers, "Training", key)
+        # A stored sweep may be the work of another number of workers, whose default batch and rate were their own.
+        if (trained_by := outcomes[0].workers or workers) != workers:
+            learners = {name: LEARNERS[name](settings, template, replace(fold, workers=trained_by)) for name in names}
 
         job.stage("Scoring the sweep")
         with meanwhile(job.spark, lambda: remember(log, profile.rows, template.spec.columns)) as remembered:
@@ -135,7 +138,7 @@ class Trainer:
                 *lone_worker_notes(job.spark, settings.train.workers, job.attempts.allow_unencrypted),
             ),
         )
-        parameters: dict[str, object] = {"workers": workers}
+        parameters: dict[str, object] = {"workers": trained_by}
         for learner, outcome in zip(learners.values(), outcomes, strict=True):
             parameters |= learner.parameters(outcome)
         job.stage("Logging to MLflow")
