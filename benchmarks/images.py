@@ -60,7 +60,7 @@ def plot(errors: np.ndarray, normalisers: np.ndarray, logger_error: float, path:
         axes.plot(TRANSLATIONS, values.mean(0), "o-", color="#1f5fa8", label="mean over seeds")
         axes.axhline(level, color="#8a8f98", ls="--", label=label)
         axes.set(title=title, xlabel=r"Translation $\lambda_j$", xticks=TRANSLATIONS)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="upper right" if values is errors else "lower right")
     figure.savefig(path, dpi=110)
 
 
