@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 
 CPU = torch.device("cpu")
+KERNEL_CACHES, KEPT_KERNELS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
 
 
 def has_bfloat16(device: torch.device = CPU) -> bool:
@@ -16,6 +17,15 @@ def has_bfloat16(device: torch.device = CPU) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return any(getattr(torch.cpu, probe, bool)() for probe in probes)
+
+
+def keep_few_kernels() -> None:
+    """For batches whose shapes vary. Call it before the first bfloat16 product, which is when the settings are read.
+
+    Each shape gets a kernel of its own, and the 1,024 that are kept by default pin about a gigabyte in every worker.
+    """
+    for name in KERNEL_CACHES:
+        os.environ.setdefault(name, str(KEPT_KERNELS))
 
 
 @contextmanager

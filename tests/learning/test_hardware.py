@@ -1,10 +1,11 @@
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from crm_spark.learning.hardware import own_core
+from crm_spark.learning.hardware import KERNEL_CACHES, has_bfloat16, own_core
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux cores")
 
@@ -26,3 +27,33 @@ def test_other_ranks_are_left_to_the_scheduler():
     for workers in (1, len(cores) + 1):
         with own_core(0, workers):
             assert scheduling() == before
+
+
+RAGGED_STEPS = """
+import random, psutil, torch
+from crm_spark.learning.gradients import ByAutograd
+from crm_spark.policy.batch import Batch, TowerInput
+
+def network(weights, inputs, training):
+    return torch.baddbmm(weights["w"][:, :1], (inputs.items or inputs.context).dense, weights["w"]).relu()
+
+torch.set_num_threads(1)
+random.seed(0)
+weights, before = {"w": torch.randn(3, 256, 256)}, psutil.Process().memory_info().rss
+step = ByAutograd(network, weights, {"w": torch.zeros(3, 256, 256)}, {}, True)
+for _ in range(300):
+    rows = TowerInput(torch.randn(3, random.randint(2000, 2400), 256, requires_grad=True))
+    step(Batch(rows, rows), {}, lambda outputs: (outputs.float().sum(), torch.zeros(1)))
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_bfloat16(), reason="needs a processor with bfloat16")
+def test_candidates_in_bfloat16_do_not_keep_a_kernel_for_every_shape():
+    others = {name: value for name, value in os.environ.items() if name not in KERNEL_CACHES}
+    ours, keeping_all = (
+        int(subprocess.check_output([sys.executable, "-c", RAGGED_STEPS], env=others | given))
+        for given in ({}, dict.fromkeys(KERNEL_CACHES, "1024"))
+    )
+    assert ours < 0.75 * keeping_all
