@@ -5,7 +5,8 @@ taste can be shrunk to nothing, while the match of its traits with the context i
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,7 @@ from .table import Floats, Integers, sample_of
 
 MOST_INPUTS, MOST_COEFFICIENTS = 128, 2_000_000
 ROUNDS, STEPS = 8, 20
+BLOCK_ROWS = 1 << 16  # the sample is worked through in blocks, so that no step copies the whole of it
 # What a feature adds to the logit's variance, before any evidence; and as how many coefficients its peers count.
 FIRST_VARIANCE, PEERS_WORTH = 0.05, 2.0
 
@@ -59,7 +61,7 @@ class Side:
             numbers.repeat([getattr(one, size) for one in inputs.features]) for size in ("dense_width", "slots")
         )
         features = np.concatenate([[0], of_dense if len(of_dense) else [1], of_slots]).astype(np.int64)
-        return cls(np.column_stack([np.ones(len(dense)), dense - dense.mean(0)]), dense.mean(0), bag, features)
+        return cls(np.column_stack([np.ones(len(dense)), dense]), np.zeros(dense.shape[1]), bag, features)
 
     def squared(self) -> "Side":
         return Side(self.dense**2, self.centres, self.bag.power(2), self.features)
@@ -73,10 +75,26 @@ class Side:
 
 @dataclass(frozen=True)
 class Design:
-    """The coefficients are those of every item input × every dense context input, and then of the context's slots."""
+    """A block of rows.
+
+    The coefficients are those of every item input × every dense context input, and then of the context's slots.
+    """
 
     context: Side
     item: Side
+    reward: Floats
+    weight: Floats
+
+    @classmethod
+    def of(cls, spec: Spec, rows: pa.RecordBatch) -> "Design":
+        batch, (loss, weight) = Batch.from_arrow(rows), (rows[n].to_numpy().astype(float) for n in ("loss", "weight"))
+        assert batch.items is not None
+        return cls(
+            Side.of(spec.inputs, batch.context), Side.of(spec.actions.item_inputs, batch.items), 1 - loss, weight
+        )
+
+    def squared(self) -> "Design":
+        return replace(self, context=self.context.squared(), item=self.item.squared())
 
     def split(self, coefficients: Floats) -> tuple[Floats, Floats]:
         width = self.context.dense.shape[1]
@@ -104,15 +122,26 @@ class Design:
 
 def fit_bilinear(spec: Spec, train: Shard) -> Weights:
     """Of two towers without hidden layers."""
+    blocks, mean = _sampled_blocks(spec, train), min(max(spec.reward_mean, 1e-6), 1 - 1e-6)
+    _centre([one.context for one in blocks])
+    _centre([one.item for one in blocks])
+    total, squares = sum(one.weight.sum() for one in blocks), sum(one.weight @ one.weight for one in blocks)
+    for block in blocks:
+        # Rewards that are amounts are less noisy than a 0 or 1 of the same mean.
+        block.weight[:] *= mean * (1 - mean) / max(spec.reward_spread, 1e-9) ** 2 * total / squares
+    return _as_towers(spec, blocks[0], _shrunk_fit(blocks, logit(mean)) / OneOfMany(spec).gain)
+
+
+def _sampled_blocks(spec: Spec, train: Shard) -> list[Design]:
     rows = sample_of(spec, train, spec.inputs.dense_width + spec.actions.item_inputs.dense_width, _with_logged_item)
-    batch, mean = Batch.from_arrow(rows), min(max(spec.reward_mean, 1e-6), 1 - 1e-6)
-    assert batch.items is not None
-    design = Design(Side.of(spec.inputs, batch.context), Side.of(spec.actions.item_inputs, batch.items))
-    weight = rows["weight"].to_numpy().astype(float)
-    # Rewards that are amounts are less noisy than a 0 or 1 of the same mean.
-    weight *= mean * (1 - mean) / max(spec.reward_spread, 1e-9) ** 2 * weight.sum() / (weight @ weight)
-    coefficients = _shrunk_fit(design, 1 - rows["loss"].to_numpy().astype(float), weight, logit(mean))
-    return _as_towers(spec, design, coefficients / OneOfMany(spec).gain)
+    return [Design.of(spec, rows.slice(first, BLOCK_ROWS)) for first in range(0, len(rows), BLOCK_ROWS)]
+
+
+def _centre(sides: Sequence[Side]) -> None:
+    count, *sums = np.sum([one.dense.sum(0) for one in sides], axis=0)
+    for side in sides:
+        side.centres[:] = np.divide(sums, count)
+        side.dense[:, 1:] -= side.centres
 
 
 def _with_logged_item(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -125,15 +154,18 @@ def _with_logged_item(rows: pa.RecordBatch) -> pa.RecordBatch:
     )
 
 
-def _shrunk_fit(design: Design, reward: Floats, weight: Floats, usual: float) -> Floats:
+def _shrunk_fit(blocks: Sequence[Design], usual: float) -> Floats:
     """In turns: the likeliest coefficients, and MacKay's update of their groups' variances."""
-    squares, (groups, peers) = Design(design.context.squared(), design.item.squared()), design.groups()
-    variances = FIRST_VARIANCE / (np.bincount(groups, squares.sums(weight)) / weight.sum() + 1e-9)[groups]
+    (groups, peers), weight = blocks[0].groups(), sum(one.weight.sum() for one in blocks)
+    squares = sum(one.squared().sums(one.weight) for one in blocks)
+    variances = FIRST_VARIANCE / (np.bincount(groups, squares) / weight + 1e-9)[groups]
     coefficients = np.zeros(len(groups))
     for _ in range(ROUNDS):
-        rate = expit(usual + design.logits(coefficients))
-        curvature = squares.sums(weight * rate * (1 - rate))
-        coefficients = _likeliest(design, reward, weight, usual, coefficients, variances, curvature)
+        curvature = np.zeros(len(groups))
+        for block in blocks:
+            rate = expit(usual + block.logits(coefficients))
+            curvature += block.squared().sums(block.weight * rate * (1 - rate))
+        coefficients = _likeliest(blocks, usual, coefficients, variances, curvature)
         known = curvature * variances / (1 + curvature * variances)
         pooled = (np.bincount(peers, coefficients**2) / (np.bincount(peers, known) + 1e-9))[peers]
         own_squares, own_known = (np.bincount(groups, one)[groups] for one in (coefficients**2, known))
@@ -142,15 +174,18 @@ def _shrunk_fit(design: Design, reward: Floats, weight: Floats, usual: float) ->
     return coefficients
 
 
-def _likeliest(
-    design: Design, reward: Floats, weight: Floats, usual: float, start: Floats, variances: Floats, curvature: Floats
-) -> Floats:
+def _likeliest(blocks: Sequence[Design], usual: float, start: Floats, variances: Floats, curvature: Floats) -> Floats:
     scale = (curvature + 1 / variances) ** -0.5
 
     def loss(scaled: Floats) -> tuple[float, Floats]:
-        logits, pull = usual + design.logits(scaled * scale), scaled * scale / variances
-        value = weight @ (np.logaddexp(0, logits) - reward * logits) + pull @ (scaled * scale) / 2
-        return float(value), (design.sums(weight * (expit(logits) - reward)) + pull) * scale
+        coefficients = scaled * scale
+        slopes = coefficients / variances
+        value = slopes @ coefficients / 2
+        for block in blocks:
+            logits = usual + block.logits(coefficients)
+            value += block.weight @ (np.logaddexp(0, logits) - block.reward * logits)
+            slopes += block.sums(block.weight * (expit(logits) - block.reward))
+        return float(value), slopes * scale
 
     return np.asarray(minimize(loss, start / scale, jac=True, method="L-BFGS-B", options={"maxiter": STEPS}).x * scale)
 

@@ -1,9 +1,11 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from pytest import approx
 from scipy.special import expit
 
+from crm_spark.learning import bilinear
 from crm_spark.learning.bilinear import fit_bilinear, suits_bilinear
 from crm_spark.learning.learners import NetworkLearner
 from crm_spark.learning.outcome import SweepOutcome
@@ -68,6 +70,15 @@ def test_it_finds_the_match_in_traits_or_in_ids_whatever_the_rewards_scale(tmp_p
     spec = shop.spec.model_copy(update={"hidden": ()})
     share, error = shop.judged(Policy(spec, fit_bilinear(spec, shop.shards[0]), GREEDY_SHARPNESS))
     assert (share > least, error < 0.025) == (True, True), (share, error)
+
+
+def test_blocks_of_rows_give_the_model_of_the_whole_sample(tmp_path, monkeypatch):
+    shop, found = Shop(tmp_path, "traits", rows=9000), []
+    spec, columns = shop.spec.model_copy(update={"hidden": ()}), shop.requests(100)[0]
+    for rows in (4000, 1500):
+        monkeypatch.setattr(bilinear, "BLOCK_ROWS", rows)
+        found.append(Policy(spec, fit_bilinear(spec, shop.shards[0])).consider(columns, 100)[1])
+    torch.testing.assert_close(*found, rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow
