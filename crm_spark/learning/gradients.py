@@ -10,7 +10,6 @@ from crm_spark.policy.batch import Batch
 from crm_spark.policy.network import Network, Tower, Weights
 
 from .dense import DenseLayers
-from .hardware import keep_few_kernels
 
 # From outputs to the sum of the members' mean losses, and the objective's means.
 Risk = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -30,8 +29,6 @@ class ByAutograd:
 
     def __call__(self, inputs: Batch, table_rows: Weights, risk: Risk) -> tuple[Sequence[Tensor], Tensor]:
         leaves = self._leaves | table_rows
-        if self._bfloat16 and inputs.items is not None:
-            keep_few_kernels()
         with torch.autocast(inputs.context.dense.device.type, torch.bfloat16, enabled=self._bfloat16):
             outputs = self._network(leaves | self._buffers, inputs, training=True)
         total, means = risk(outputs)

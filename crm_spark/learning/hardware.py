@@ -23,6 +23,7 @@ def keep_few_kernels() -> None:
     """For batches whose shapes vary. Call it before the first bfloat16 product, which is when the settings are read.
 
     Each shape gets a kernel of its own, and the 1,024 that are kept by default pin about a gigabyte in every worker.
+    It is not for all batches, since a deep module needs more kernels than this in one step.
     """
     for name in KERNEL_CACHES:
         os.environ.setdefault(name, str(KEPT_KERNELS))

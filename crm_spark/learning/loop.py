@@ -12,7 +12,7 @@ from crm_spark.policy.network import Network, Weights
 
 from . import ranks
 from .checkpoints import Checkpoints, part_of, under
-from .hardware import has_bfloat16
+from .hardware import has_bfloat16, keep_few_kernels
 from .losses import Loss
 from .normaliser import NormaliserCheck
 from .outcome import Trained
@@ -45,6 +45,8 @@ class Loop:
         self.rows, self._weight = int(rows), weight
         self._can_check, self._has_bfloat16 = held_out_rows > 0, not without_bfloat16
         self.resumed_epochs = 0
+        if "items" in train.schema.names:
+            keep_few_kernels()
 
     def fit(
         self,

@@ -30,30 +30,30 @@ def test_other_ranks_are_left_to_the_scheduler():
 
 
 RAGGED_STEPS = """
-import random, psutil, torch
-from crm_spark.learning.gradients import ByAutograd
-from crm_spark.policy.batch import Batch, TowerInput
-
-def network(weights, inputs, training):
-    return torch.baddbmm(weights["w"][:, :1], (inputs.items or inputs.context).dense, weights["w"]).relu()
+import random, sys, psutil, pyarrow as pa, torch
+from crm_spark.learning.loop import Loop
+from crm_spark.learning.shard import Shard
 
 torch.set_num_threads(1)
 random.seed(0)
-weights, before = {"w": torch.randn(3, 256, 256)}, psutil.Process().memory_info().rss
-step = ByAutograd(network, weights, {"w": torch.zeros(3, 256, 256)}, {}, True)
+candidates = Shard(sys.argv[1], pa.schema([("items", pa.null())]))
+Loop(candidates, candidates)
+weights, before = torch.randn(3, 256, 256, requires_grad=True), psutil.Process().memory_info().rss
 for _ in range(300):
-    rows = TowerInput(torch.randn(3, random.randint(2000, 2400), 256, requires_grad=True))
-    step(Batch(rows, rows), {}, lambda outputs: (outputs.float().sum(), torch.zeros(1)))
+    rows = torch.randn(3, random.randint(2000, 2400), 256, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = torch.baddbmm(weights[:, :1], rows, weights).relu()
+    torch.autograd.grad(outputs.float().sum(), weights)
 print(psutil.Process().memory_info().rss - before)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not has_bfloat16(), reason="needs a processor with bfloat16")
-def test_candidates_in_bfloat16_do_not_keep_a_kernel_for_every_shape():
+def test_candidates_in_bfloat16_do_not_keep_a_kernel_for_every_shape(tmp_path):
     others = {name: value for name, value in os.environ.items() if name not in KERNEL_CACHES}
     ours, keeping_all = (
-        int(subprocess.check_output([sys.executable, "-c", RAGGED_STEPS], env=others | given))
+        int(subprocess.check_output([sys.executable, "-c", RAGGED_STEPS, tmp_path / "shard"], env=others | given))
         for given in ({}, dict.fromkeys(KERNEL_CACHES, "1024"))
     )
     assert ours < 0.75 * keeping_all
