@@ -9,7 +9,7 @@ from crm_spark.config.loading import as_logged
 from crm_spark.config.stages import Fitting, Sweeping
 from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
 from crm_spark.findings import Finding, info, invalid
-from crm_spark.learning.learners import LEARNERS
+from crm_spark.learning.learners import LEARNERS, Learner
 from crm_spark.learning.outcome import SweepOutcome
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import remember
@@ -106,15 +106,17 @@ class Trainer:
         workers = worker_count(job, settings.train, sizes["train"].rows)
         _require_rows(sizes, profile)
         job.require_package_on_executors()
-        fold = replace(describe_fold(train, sizes["train"].rows), workers=workers)
+        fold = describe_fold(train, sizes["train"].rows)
         template = _continued(settings, start, train, rule, fold) if start else untrained_policy(settings, train, fold)
         require_room(log.costs, template)
         names = settings.train.learners or [name for name, one in LEARNERS.items() if one.suits(settings, template)]
-        learners = {name: LEARNERS[name](settings, template, fold) for name in names}
-        outcomes = fit(job, settings.train, log, sizes, template, learners, workers, "Training", key)
+
+        def learners_on(count: int) -> dict[str, Learner]:
+            return {name: LEARNERS[name](settings, template, replace(fold, workers=count)) for name in names}
+
+        outcomes = fit(job, settings.train, log, sizes, template, learners_on(workers), workers, "Training", key)
         # A stored sweep may be the work of another number of workers, whose default batch and rate were their own.
-        if (trained_by := outcomes[0].workers or workers) != workers:
-            learners = {name: LEARNERS[name](settings, template, replace(fold, workers=trained_by)) for name in names}
+        learners = learners_on(trained_by := outcomes[0].workers or workers)
 
         job.stage("Scoring the sweep")
         with meanwhile(job.spark, lambda: remember(log, profile.rows, template.spec.columns)) as remembered:
