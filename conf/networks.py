@@ -35,11 +35,31 @@ class Residual(nn.Module):
         return torch.relu(self.body(images) + shortcut)
 
 
+class Jitter(nn.Module):
+    """In training, each image is moved by up to `shift` pixels each way, and half of them are mirrored."""
+
+    def __init__(self, shift: int) -> None:
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training and self.shift:
+            (count, _, height, width), device = images.shape, images.device
+            top, left = torch.randint(2 * self.shift + 1, (2, count, 1, 1), device=device)
+            image, rows, columns = (torch.arange(size, device=device) for size in (count, height, width))
+            columns = torch.where(torch.rand(count, 1, 1, device=device) < 0.5, columns, width - 1 - columns)
+            padded = nn.functional.pad(images, [self.shift] * 4).permute(0, 2, 3, 1)
+            images = padded[image[:, None, None], top + rows[:, None], left + columns].permute(0, 3, 1, 2)
+        return images.contiguous(memory_format=torch.channels_last)  # the layout of the quickest convolutions
+
+
 class ResNet20(nn.Sequential):
-    def __init__(self, inputs: int, outputs: int, shape: list[int]) -> None:
+    cuda_graph = True
+
+    def __init__(self, inputs: int, outputs: int, shape: list[int], shift: int = 0) -> None:
         widths = [16] * 4 + [32] * 3 + [64] * 3
         super().__init__(
-            nn.Unflatten(1, tuple(shape)),
+            nn.Sequential(nn.Unflatten(1, tuple(shape)), Jitter(shift)),
             convolution(shape[0], widths[0]),
             nn.ReLU(),
             *map(Residual, widths, widths[1:]),

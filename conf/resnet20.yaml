@@ -11,7 +11,7 @@ logs:
   propensity: {column: propensity}
   loss: {column: loss, range: [0, 1]}
 policy:
-  module: {file: conf/networks.py, name: ResNet20, arguments: {shape: [3, 32, 32]}}
+  module: {file: conf/networks.py, name: ResNet20, arguments: {shape: [3, 32, 32], shift: 4}}
 train:
   objectives: [banditnet]
   translations: [0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05]

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.replay import as_column
 from crm_spark.config.schema import Train
 from crm_spark.learning.defaults import schedule_for
-from crm_spark.learning.hardware import has_bfloat16, own_core
+from crm_spark.learning.hardware import CPU, has_bfloat16, own_core
 from crm_spark.learning.recipe import Member, Recipe, Schedule
 from crm_spark.learning.shard import Shard
 from crm_spark.learning.sweep import train_sweep
@@ -45,22 +45,35 @@ ROWS, SHARED_ROWS, EPOCHS = 100_000, 260_000, 2
 SQUARE = 1024
 
 
-def stacked(log: Columns, folder: Path, batch_size: int, bfloat16: bool) -> None:
-    rows = Encoder(SPEC).encode({"x": as_column(log["x"])}, len(log["p"]), pa.array(log["action"]))
+def stacked(
+    log: Columns,
+    folder: Path,
+    batch_size: int,
+    bfloat16: bool,
+    spec: Spec = SPEC,
+    device: torch.device = CPU,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> None:
+    rows = Encoder(spec).encode({"x": as_column(log["x"])}, len(log["p"]), pa.array(log["action"]))
     figures = {"log_propensity": np.log(log["p"]), "loss": 1 - log["reward"], "weight": np.ones(len(rows))}
     for name, values in figures.items():
         rows = rows.append_column(name, pa.array(values.astype(np.float32)))
-    train, held_out = (Shard(folder / f"{name}-{os.getpid()}", rows.schema) for name in ("train", "held_out"))
+    train, held_out = (Shard(folder / f"{name}-{os.getpid()}", rows.schema, device) for name in ("train", "held_out"))
     train.append(rows)
     train.seal()
     held_out.seal()
     members = tuple(Member("banditnet", translation, weight_decay=0.01) for translation in TRANSLATIONS)
-    train_sweep(SPEC, Recipe(Schedule(EPOCHS, batch_size, 1e-3, bfloat16=bfloat16), members), train, held_out)
+    recipe = Recipe(Schedule(EPOCHS, batch_size, 1e-3, bfloat16=bfloat16), members)
+    train_sweep(spec, recipe, train, held_out, on_progress=on_progress)
+
+
+def perceptron() -> nn.Module:
+    return nn.Sequential(*[part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
 
 
 def plain_loop(log: Columns, batch_size: int, translation: float, by_slices: bool = False) -> None:
     rows = TensorDataset(*map(torch.from_numpy, (log["x"], log["action"], 1 - log["reward"], log["p"].astype("f"))))
-    network = nn.Sequential(*[part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
+    network = perceptron()
     optimiser = torch.optim.AdamW(network.parameters())
     for _ in range(EPOCHS):
         sliced = (rows[chosen] for chosen in torch.randperm(len(rows)).split(batch_size))

@@ -111,6 +111,8 @@ class ModuleNetwork:
     def __init__(self, spec: Spec, module: UserModule) -> None:
         self._user, self._inputs, self._outputs = module, spec.inputs.dense_width, len(spec.actions.ids)
         self._module = self._build(seed=0)
+        # Only its author knows that no Python code in it varies from step to step.
+        self.allows_cuda_graph = getattr(self._module, "cuda_graph", False) is True
 
     def _build(self, seed: int) -> torch.nn.Module:
         name = "crm_spark_user_" + hashlib.sha256(self._user.source.encode()).hexdigest()[:16]
@@ -121,7 +123,7 @@ class ModuleNetwork:
                 torch.manual_seed(seed)
                 build = getattr(namespace, self._user.class_name)
                 module: torch.nn.Module = build(self._inputs, self._outputs, **self._user.arguments)
-            shape = tuple(module.eval()(torch.zeros(2, self._inputs, device="cpu")).shape)
+                shape = tuple(module.eval()(torch.zeros(2, self._inputs)).shape)
         except Exception as error:
             call = f"{self._user.class_name}({self._inputs}, {self._outputs}, **arguments)"
             raise PolicyError(f"policy.module: building and calling {call} failed: {error!r}") from error
@@ -139,8 +141,10 @@ class ModuleNetwork:
         # Batch normalisation cannot train on fewer than two rows, which a small shard may supply.
         self._module.train(training and len(batch.context.dense) > 1)
         level, outputs = weights["level"], []
+        # Indexed one at a time, each member's gradient would be padded to the size of the whole stack.
+        parts = {name.partition(".")[2]: value.unbind() for name, value in weights.items() if name != "level"}
         for member, dense in enumerate(batch.context.dense.expand(len(level), -1, -1)):
-            own = {name.partition(".")[2]: value[member] for name, value in weights.items() if name != "level"}
+            own = {name: values[member] for name, values in parts.items()}
             outputs.append(torch.func.functional_call(self._module, own, (dense,)))
         scores = torch.stack(outputs).to(level.dtype)
         return torch.cat([scores, level.expand(-1, scores.shape[1], 1)], dim=2)

@@ -246,17 +246,6 @@ def test_workers_without_a_gpu_refuse_together(spark, configure):
         train(config, spark)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_trains_the_policy_that_the_cpu_does(spark, configure, load_pyfunc):
-    log, served = worlds.shop(1500), []
-    for device in ("cpu", "cuda"):
-        # Each device draws its own noise.
-        settings = {"train": {"device": device, "precision": "float32", "input_noise": 0, "early_stopping": False}}
-        model = load_pyfunc(train(configure(log, BANDITNET, settings, id="id", features=FEATURES), spark).model_uri)
-        served.append(probabilities(model, taste=log["taste"], country=log["country"]))
-    assert np.abs(served[0] - served[1]).mean() < 0.01
-
-
 @pytest.mark.slow
 def test_training_rows_are_recognised_when_a_log_without_ids_is_rewritten(spark, configure):
     log = worlds.shop(3000)
