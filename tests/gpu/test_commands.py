@@ -34,7 +34,6 @@ def on_both(spark, configure):
 def assert_alike(on_cpu, on_gpu):
     (expected, chances), (found, its_chances) = on_cpu, on_gpu
     normalisers = [[run.normaliser_train.value for run in result.sweep] for result in (expected, found)]
-    print("DIFF", np.abs(np.subtract(*normalisers)).max(), np.abs(chances - its_chances).mean())
     assert [(run.objective, run.failed) for run in found.sweep] == [(run.objective, False) for run in expected.sweep]
     assert normalisers[1] == pytest.approx(normalisers[0], abs=0.02)
     assert np.abs(chances - its_chances).mean() < 0.01
