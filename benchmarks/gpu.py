@@ -1,6 +1,6 @@
 """Nine λ on one GPU, beside a plain torch loop whose rows are already there.
 
-python -m benchmarks.gpu [--repeats 3]
+python -m benchmarks.gpu [--repeats 3] [--write]
 """
 
 import argparse
@@ -27,9 +27,10 @@ GPU = torch.device("cuda:0")
 IMAGE, PIXELS = {"shape": [3, 32, 32], "shift": 4}, 3 * 32 * 32
 
 
-def resnet_spec() -> Spec:
+def resnet_spec(is_recorded: bool) -> Spec:
+    source = f"{NETWORKS.read_text(encoding='utf-8')}\nResNet20.cuda_graph = {is_recorded}\n"
     pixels = Feature(name="x", kind="list", width=PIXELS, centres=(0,) * PIXELS, scales=(1,) * PIXELS)
-    module = UserModule(source=NETWORKS.read_text(encoding="utf-8"), class_name="ResNet20", arguments=IMAGE)
+    module = UserModule(source=source, class_name="ResNet20", arguments=IMAGE)
     return SPEC.model_copy(update={"inputs": Inputs(features=(pixels,)), "module": module})
 
 
@@ -66,6 +67,7 @@ def our_rate(log: Columns, batch_size: int, spec: Spec) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="update the table in the docs")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as in a Spark task
     numbers, images = featured_rows(204_800, WIDTHS[0], 0), featured_rows(5120, PIXELS, 0)
@@ -73,7 +75,8 @@ def main() -> None:
     cases: list[tuple[str, Columns, int, Callable[[], nn.Module], Spec]] = [
         ("64-128-128-16", numbers, 512, perceptron, SPEC),
         ("64-128-128-16", numbers, 4096, perceptron, SPEC),
-        ("ResNet20", images, 128, resnet, resnet_spec()),
+        ("ResNet20, without `cuda_graph`", images, 128, resnet, resnet_spec(False)),
+        ("ResNet20", images, 128, resnet, resnet_spec(True)),
     ]
     table = []
     for name, log, batch_size, build, spec in cases:
@@ -83,7 +86,7 @@ def main() -> None:
         plain, ours = map(statistics.median, zip(*rounds, strict=True))
         table.append([name, f"{batch_size:,}", rate(plain, 1), rate(ours, 1), f"{ours / plain:.1f}×"])
     print(f"{torch.cuda.get_device_name(GPU)}, torch {torch.__version__}")
-    publish("gpu", ["Network", "Batch", "A plain loop", "Our sweep", "Ratio"], table, write=False)
+    publish("gpu", ["Network", "Batch", "A plain loop", "Our sweep", "Ratio"], table, arguments.write)
 
 
 if __name__ == "__main__":

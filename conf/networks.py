@@ -54,6 +54,8 @@ class Jitter(nn.Module):
 
 
 class ResNet20(nn.Sequential):
+    cuda_graph = True
+
     def __init__(self, inputs: int, outputs: int, shape: list[int], shift: int = 0) -> None:
         widths = [16] * 4 + [32] * 3 + [64] * 3
         super().__init__(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from crm_spark.policy.batch import Batch, TowerInput
-from crm_spark.policy.network import Network, Perceptron, Weights, is_buffer, is_table
+from crm_spark.policy.network import ModuleNetwork, Network, Perceptron, Weights, is_buffer, is_table
 
 from . import ranks
 from .checkpoints import State, under
@@ -16,6 +16,7 @@ from .dense import DenseLayers
 from .gradients import ByAutograd, ByHand, Differentiation
 from .losses import MOST_FIGURES, Loss, per_member
 from .recipe import Member
+from .replay import ByReplay
 from .shard import LoggedBatch
 
 BETAS = (0.9, 0.99)
@@ -62,7 +63,9 @@ class Stack:
     def _differentiation(self, network: Network, bfloat16: bool) -> Differentiation:
         if isinstance(network, Perceptron) and len(self._shapes) > 2 and self._flat.is_cpu and not bfloat16:
             return ByHand(network.tower, DenseLayers(self._layers(self._flat), self._layers(self._gradient)))
-        return ByAutograd(network, self._views(self._flat), self._views(self._gradient), self._buffers, bfloat16)
+        is_recorded = isinstance(network, ModuleNetwork) and network.allows_cuda_graph and self._flat.is_cuda
+        way = ByReplay if is_recorded else ByAutograd
+        return way(network, self._views(self._flat), self._views(self._gradient), self._buffers, bfloat16)
 
     def _layers(self, flat: Tensor) -> list[Tensor]:
         """Each bias follows its weight, so the two form one matrix."""

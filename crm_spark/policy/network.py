@@ -111,6 +111,8 @@ class ModuleNetwork:
     def __init__(self, spec: Spec, module: UserModule) -> None:
         self._user, self._inputs, self._outputs = module, spec.inputs.dense_width, len(spec.actions.ids)
         self._module = self._build(seed=0)
+        # Only its author knows that no Python code in it varies from step to step.
+        self.allows_cuda_graph = getattr(self._module, "cuda_graph", False) is True
 
     def _build(self, seed: int) -> torch.nn.Module:
         name = "crm_spark_user_" + hashlib.sha256(self._user.source.encode()).hexdigest()[:16]

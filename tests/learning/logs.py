@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from crm_spark.learning.hardware import CPU
 from crm_spark.learning.shard import Shard
 from crm_spark.policy.encoder import Encoder
 from crm_spark.policy.spec import Actions, Feature, Inputs, Spec
@@ -27,8 +28,8 @@ def encoded(rows, seed=0, spec=SPEC):
     return batch
 
 
-def shard(path, rows):
-    spilled = Shard(path, rows.schema)
+def shard(path, rows, device=CPU):
+    spilled = Shard(path, rows.schema, device)
     spilled.append(rows)
     spilled.seal()
     return spilled
