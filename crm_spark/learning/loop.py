@@ -11,6 +11,7 @@ from torch import Tensor
 from crm_spark.policy.network import Network, Weights
 
 from . import ranks
+from .batch_norm import with_own_statistics
 from .checkpoints import Checkpoints, part_of, under
 from .hardware import has_bfloat16, keep_few_kernels
 from .losses import Loss
@@ -73,6 +74,9 @@ class Loop:
         stops = [min(steps, max(1, round(epoch * epoch_steps))) for epoch in stop_at]
         checks = set(stops) or checks | {steps}
 
+        def averaged() -> Weights:
+            return with_own_statistics(network, stack.averaged_weights(), self._train)
+
         while not at.is_finished:
             # Seeded afresh, so that an epoch does not depend on the process that ran the one before.
             rng = np.random.default_rng([schedule.seed, ranks.rank(), at.epochs_done])
@@ -88,10 +92,10 @@ class Loop:
                     at.recent_losses.clear()
                     on_progress(step / steps)
                 if step in stops:
-                    best.keep(stack.averaged_weights(), torch.tensor(stops) == step, step)
+                    best.keep(averaged(), torch.tensor(stops) == step, step)
                     at.is_finished = step == max(stops)
                 elif step in checks:
-                    weights, everyone = stack.averaged_weights(), torch.ones(len(members), dtype=torch.bool)
+                    weights, everyone = averaged(), torch.ones(len(members), dtype=torch.bool)
                     admissible = check(weights) if check and schedule.early_stopping else everyone
                     scores = self._held_out_scores(network, objective, weights)
                     best.offer(weights, scores, step, admissible, always_keep=not schedule.early_stopping)

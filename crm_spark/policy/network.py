@@ -110,9 +110,9 @@ class ModuleNetwork:
 
     def __init__(self, spec: Spec, module: UserModule) -> None:
         self._user, self._inputs, self._outputs = module, spec.inputs.dense_width, len(spec.actions.ids)
-        self._module = self._build(seed=0)
+        self.module = self._build(seed=0)
         # Only its author knows that no Python code in it varies from step to step.
-        self.allows_cuda_graph = getattr(self._module, "cuda_graph", False) is True
+        self.allows_cuda_graph = getattr(self.module, "cuda_graph", False) is True
 
     def _build(self, seed: int) -> torch.nn.Module:
         name = "crm_spark_user_" + hashlib.sha256(self._user.source.encode()).hexdigest()[:16]
@@ -139,12 +139,12 @@ class ModuleNetwork:
 
     def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
         # Batch normalisation cannot train on fewer than two rows, which a small shard may supply.
-        self._module.train(training and len(batch.context.dense) > 1)
+        self.module.train(training and len(batch.context.dense) > 1)
         level, outputs = weights["level"], []
         # Indexed one at a time, each member's gradient would be padded to the size of the whole stack.
         parts = {name.partition(".")[2]: value.unbind() for name, value in weights.items() if name != "level"}
         for member, dense in enumerate(batch.context.dense.expand(len(level), -1, -1)):
             own = {name: values[member] for name, values in parts.items()}
-            outputs.append(torch.func.functional_call(self._module, own, (dense,)))
+            outputs.append(torch.func.functional_call(self.module, own, (dense,)))
         scores = torch.stack(outputs).to(level.dtype)
         return torch.cat([scores, level.expand(-1, scores.shape[1], 1)], dim=2)
