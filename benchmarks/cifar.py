@@ -1,6 +1,6 @@
 """The BanditNet paper's experiment on a GPU: conf/resnet20.yaml on CIFAR-10, from a 49% logger.
 
-python -m benchmarks.cifar DATA OUTPUT [--rows 50000] [--set train.epochs=100] [--write]
+python -m benchmarks.cifar DATA OUTPUT [--rows 50000] [--set train.epochs=100]
 
 DATA holds train.parquet and test.parquet, with an image file's bytes in `image` and its class in `label`. Started
 again with the same OUTPUT, it goes on from its last checkpoint.
@@ -53,7 +53,6 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of the config")
-    parser.add_argument("--write", action="store_true", help="update the table in the docs")
     arguments = parser.parse_args()
     test, output = read(arguments.data / "test.parquet"), arguments.output.resolve()
     if not (path := output / f"log-{arguments.rows}-{arguments.seed}.parquet").exists():
@@ -76,7 +75,7 @@ def main() -> None:
         ]
         for run, error in zip(runs, errors, strict=True)
     ]
-    publish("cifar", ["", "Test error", "Training S", "Outcome"], rows, arguments.write)
+    publish("cifar", ["", "Test error", "Training S", "Outcome"], rows, write=False)
     print(f"The registered model's error is {served:.3f}.")
 
 
