@@ -1,12 +1,7 @@
 """A kept module's running statistics are those of its own weights."""
 
-import os
-import socket
-
 import pytest
 import torch
-import torch.distributed as dist
-import torch.multiprocessing
 
 from crm_spark.learning.batch_norm import with_own_statistics
 from crm_spark.learning.recipe import Member, Recipe, Schedule
@@ -15,6 +10,7 @@ from crm_spark.learning.sweep import Sweep
 from crm_spark.policy.forms import build_network
 from crm_spark.policy.spec import Inputs, UserModule
 from tests.learning.logs import SPEC, TASTE, encoded, shard
+from tests.learning.two_ranks import on_two_ranks
 
 SOURCE = """
 from torch import nn
@@ -68,17 +64,13 @@ def test_training_goes_on_from_the_same_buffers_and_momentum(tmp_path):
 
 
 def as_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     network = build_network(NORMALISED)
     shards = (shard(folder / f"{rank}-{share}", LOG[share:] if rank else LOG[:share]) for share in SHARES)
-    torch.save([with_own_statistics(network, network.initial_weights(0), one) for one in shards], folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return [with_own_statistics(network, network.initial_weights(0), one) for one in shards]
 
 
 def test_ranks_with_uneven_shards_agree_on_the_statistics_of_all_their_rows(tmp_path):
-    torch.multiprocessing.spawn(as_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    first, second = on_two_ranks(as_rank, tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for share, weights in zip(SHARES, first, strict=True):
         assert_fit(weights, LOG[1:] if share == 1 else LOG)

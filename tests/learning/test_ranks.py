@@ -1,11 +1,7 @@
 """Real torch.distributed, in two processes."""
 
-import os
-import socket
-
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 
 from crm_spark.learning.losses import Counterfactual
 from crm_spark.learning.recipe import Member
@@ -14,6 +10,7 @@ from crm_spark.learning.stack import Stack
 from crm_spark.policy.distributions import build_distribution
 from crm_spark.policy.forms import build_network
 from tests.learning.logs import SPEC, encoded
+from tests.learning.two_ranks import on_two_ranks
 
 MEMBERS = [
     Member("banditnet", 0.8),
@@ -42,15 +39,11 @@ def take_steps(part):
 
 
 def as_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(take_steps(lambda rows, share: rows[share:] if rank else rows[:share]), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return take_steps(lambda rows, share: rows[share:] if rank else rows[:share])
 
 
 def test_two_ranks_take_the_same_steps_as_one_on_the_same_global_batches(tmp_path):
-    torch.multiprocessing.spawn(as_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    first, second = on_two_ranks(as_rank, tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, take_steps(lambda rows, share: rows), rtol=1e-4, atol=1e-5)
     assert first["context.table 1"].abs().sum() > 0
