@@ -283,3 +283,4 @@ class ScoreResult(Record):
     rows: int
     path: str
     model_uris: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()  # they count every context that got no decision

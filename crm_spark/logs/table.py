@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import TypeVar
@@ -19,7 +19,9 @@ from .values import as_id, is_number, shape_of
 
 # Columns that a reader may add: where a row came from, and the text of a row that it could not parse.
 FILE, POSITION, LINE, MALFORMED = "crm_file", "crm_position", "crm_line", "crm_malformed"
-READER_COLUMNS = (FILE, POSITION, LINE, MALFORMED)
+# On request, a struct of every column as the source holds it.
+VERBATIM = "crm_verbatim"
+READER_COLUMNS = (FILE, POSITION, LINE, MALFORMED, VERBATIM)
 # SQL whose value changes from one run to the next.
 CLOCK = re.compile(
     r"(?i)\b(current_\w+|localtimestamp|(now|curdate|getdate|unix_timestamp)\s*\(\s*\)|(randn?|random)\s*\()"
@@ -60,6 +62,8 @@ class Table:
     maps: frozenset[str] = frozenset()  # the frame's columns that the source holds as maps
     skipped: int = 0  # lines that are not rows
     filters: tuple[tuple[str, DataFrame], ...] = ()  # why rows were left out, with the frame before each time
+    version: str | None = None  # of a table format's snapshot, in words
+    require_unchanged: Callable[[], None] = lambda: None  # raises if the source no longer holds the rows that were read
 
     def filtered(self, reason: str, kept: DataFrame) -> "Table":
         return replace(self, frame=kept, filters=(*self.filters, (reason, self.frame)))
@@ -88,6 +92,10 @@ class Table:
 
     def column(self, name: str) -> Column:
         return F.col(self.alias(name))
+
+    def verbatim(self, name: str) -> Column:
+        """Return a column before it was typed or unwrapped. The table must have been read with `verbatim`."""
+        return F.col(VERBATIM)[self.alias(name)]
 
     def type_of(self, name: str) -> DataType:
         return self.frame.schema[self.alias(name)].dataType

@@ -102,7 +102,15 @@ class Job:
 
     @property
     def source(self) -> str:
-        return "a DataFrame" if self.data is not None else describe(self.reading.logs)
+        """Where the log comes from, with its version once it has been read."""
+        place = "a DataFrame" if self.data is not None else describe(self.reading.logs)
+        version = self.log.table.version if "log" in vars(self) else None
+        return f"{place} ({version})" if version else place
+
+    def require_unchanged(self) -> None:
+        """Raise if a table of the log has changed since it was read. Call it before storing what was learned."""
+        if "log" in vars(self):
+            self.log.table.require_unchanged()
 
     def report_validation(self, result: ValidateResult) -> ValidateResult:
         """To `output` and to MLflow. The findings still stand if MLflow is down, so that only adds one more."""

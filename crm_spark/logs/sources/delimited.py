@@ -14,7 +14,7 @@ from crm_spark import limits
 from crm_spark.cluster.session import cached
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import invalid, warning
-from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised, quoted
+from crm_spark.logs.table import MALFORMED, READER_COLUMNS, VERBATIM, Table, normalised, quoted
 from crm_spark.logs.values import BOOLEAN, INTEGER, number_pattern, parse_number
 
 from .files import literal_path, with_position
@@ -137,8 +137,13 @@ def _check_header(names: list[str], separator: str) -> None:
     raise InvalidDataError.of("header", f"The first line, {named[0][:80]!r}, names only one column.", remedy)
 
 
-def typed(cells: DataFrame, decimal: str, ids: Collection[str], keys: Collection[str], may_use_commas: bool) -> Table:
-    """Spark's own inference would read the id 007 as 7. Columns in `ids` are whole numbers or else text."""
+def typed(
+    cells: DataFrame, decimal: str, ids: Collection[str], keys: Collection[str], may_use_commas: bool, verbatim: bool
+) -> Table:
+    """Give each column the type that fits its cells. Columns in `ids` are whole numbers or else text.
+
+    Spark's own inference would read the id 007 as 7.
+    """
     names = [field.name for field in cells.schema if field.name not in READER_COLUMNS]
     texts = [quoted(name).cast("string") for name in names]
     is_empty = F.coalesce(*texts).isNull()
@@ -158,7 +163,7 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str], keys: Collection
             limits.refuse_above(limits.LINE_CHARACTERS, math.inf, "characters in a cell", remedy)
         raise
     if may_use_commas and decimal == "." and any(one.comma for one in found) and not any(one.pointed for one in found):
-        return typed(cells, ",", ids, keys, may_use_commas=False)
+        return typed(cells, ",", ids, keys, may_use_commas=False, verbatim=verbatim)
     id_names, key_names = set(map(normalised, ids)), set(map(normalised, keys))
     for name, text, count in zip(names, texts, found, strict=True):
         if normalised(name) in key_names and count.integer < count.number == count.cells:
@@ -168,6 +173,9 @@ def typed(cells: DataFrame, decimal: str, ids: Collection[str], keys: Collection
         _typed(text, count, decimal, normalised(name) in id_names).alias(name)
         for name, text, count in zip(names, texts, found, strict=True)
     ]
+    if verbatim:  # only a plain whole number is sure to be spelled as it was
+        kept = [text.cast("long") if one.integer == one.cells else text for text, one in zip(texts, found, strict=True)]
+        columns.append(F.struct(*(one.alias(f"c{index}") for index, one in enumerate(kept))).alias(VERBATIM))
     mostly_numbers = frozenset(
         name
         for name, count in zip(names, found, strict=True)

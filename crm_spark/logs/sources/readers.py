@@ -20,7 +20,7 @@ from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
 from crm_spark.findings import info, invalid
 from crm_spark.locations import Uri
-from crm_spark.logs.table import MALFORMED, READER_COLUMNS, Table, normalised
+from crm_spark.logs.table import MALFORMED, READER_COLUMNS, VERBATIM, Table, normalised
 from crm_spark.logs.values import is_number
 
 from . import delimited
@@ -45,8 +45,13 @@ def read_table(
     ids: Collection[str] = (),
     positions: bool = False,
     keys: Collection[str] = (),
+    verbatim: bool = False,
 ) -> Table:
-    """In a text file, `ids` keep their spelling, and so do `keys` where two spellings would become one number."""
+    """Read a source's rows, under generated column names.
+
+    In a text file, `ids` keep their spelling, and so do `keys` where two spellings would become one number. With
+    `verbatim`, the table also carries each column as the source holds it.
+    """
     options = _as_text(source.options)
     try:
         if isinstance(data, pd.DataFrame):
@@ -57,7 +62,7 @@ def read_table(
             frame = with_position(spark.read.options(**options).table(source.table), positions, has_row_index=False)
             table = Table(as_listed_now(frame), {}, decimal=source.decimal, files=len(frame.inputFiles()) or None)
         else:
-            table = _read_paths(spark, source, options, cleanup, positions, ids, keys)
+            table = _read_paths(spark, source, options, cleanup, positions, ids, keys, verbatim)
         fields = table.frame.schema.fields
     except AnalysisException as error:
         raise _unreadable(source, error) from None
@@ -79,7 +84,10 @@ def read_table(
     }
 
     def renamed(frame: DataFrame) -> DataFrame:
-        return frame.toDF(*names).select(*(_unwrapped(name, field) for name, field in zip(names, fields, strict=True)))
+        columns = [_unwrapped(name, field) for name, field in zip(names, fields, strict=True)]
+        if verbatim and VERBATIM not in names:
+            columns.append(F.struct(*aliases.values()).alias(VERBATIM))
+        return frame.toDF(*names).select(*columns)
 
     return replace(
         table.noting(*collation_notes(fields, [*ids, *keys])),
@@ -121,6 +129,7 @@ def _read_paths(
     positions: bool,
     ids: Collection[str],
     keys: Collection[str],
+    verbatim: bool,
 ) -> Table:
     """Under the source's own column names."""
     paths, kind = located(spark, source), format_of(spark, source)
@@ -134,7 +143,7 @@ def _read_paths(
         table = Table(frame, {}, True, notes=tuple(more), skipped=skipped)
     elif kind in ("csv", "tsv"):
         cells, separator = delimited.read_cells(spark, paths, options, kind, positions, cleanup)
-        table = delimited.typed(cells, source.decimal, ids, keys, may_use_commas=separator != ",")
+        table = delimited.typed(cells, source.decimal, ids, keys, may_use_commas=separator != ",", verbatim=verbatim)
     else:
         options = (
             {"columnNameOfCorruptRecord": MALFORMED}
@@ -179,7 +188,7 @@ def _filtered(table: Table, where: str, ids: Collection[str]) -> Table:
         frame = table.frame.where(wanted | F.col(MALFORMED).isNotNull() if MALFORMED in table.frame.columns else wanted)
         frame.schema  # noqa: B018 - Spark Connect resolves columns only now
     except (AnalysisException, ParseException) as error:
-        raise ConfigError(f"logs.where is not a valid filter: {_first_line(error)}") from None
+        raise ConfigError(f"`where` is not a valid filter: {_first_line(error)}") from None
     return table.filtered("filtered", delimited.retyped(frame, table.mostly_numbers, table.decimal, ids))
 
 
