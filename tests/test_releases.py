@@ -8,12 +8,14 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
+import sklearn
 import torch
 from pytest import approx
 
-from crm_spark import gate, load_config, recompute
+from crm_spark import advance, gate, load_config, recompute
 from crm_spark.commands.evaluate.ledger import Ledger
 from crm_spark.commands.recompute import read_decision
 from crm_spark.estimation.statistics import merge_cells
@@ -22,17 +24,25 @@ from crm_spark.policy.serving import predict
 from crm_spark.results import EvaluateResult, MoveResult, ReadoutResult, RunResult
 from crm_spark.stages.output import Output, statistics_from_parquet
 from crm_spark.tracking.model import load_model
-from tests.releases.store import CONTEXTS, sweep
+from tests import worlds
+from tests.releases.store import CONTEXTS, KINDS, day_of_the_trial, sweep
 
-ARCHIVES = ["0.1.0", "0.1.0-5a9bd4f"]
-KINDS = ["fixed", "multilabel", "candidates"]
+ARCHIVES = {"0.1.0": ".zip", "0.1.0-5a9bd4f": ".zip", "0.2.0": ".tar.xz"}
+FIRST_KINDS = ["fixed", "multilabel", "candidates"]
+LEARNERS = [
+    "banditnet", "doubly_robust", "reward_model", "additive", "single_action", "trees", "linear", "bilinear",
+    "position-based",
+]  # fmt: skip
+PICKLED_BY = "1.9"  # the scikit-learn of 0.2.0's foreign model
+# Folders of 0.2.0 that hold a model, its log and its decision.
+GATED = [*(f"kinds/{kind}" for kind in KINDS), "registered/rule", "registered/foreign", "registered/constant"]
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("releases")
-    for name in ARCHIVES:
-        shutil.unpack_archive(Path(__file__).parent / "releases" / f"{name}.zip", folder / name)
+    for name, extension in ARCHIVES.items():
+        shutil.unpack_archive(Path(__file__).parent / "releases" / f"{name}{extension}", folder / name)
     return folder
 
 
@@ -41,9 +51,28 @@ def kept(request, unpacked):
     return unpacked / request.param
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=FIRST_KINDS)
 def of_kind(request, unpacked):
-    return unpacked / ARCHIVES[1] / "kinds" / request.param
+    return unpacked / "0.1.0-5a9bd4f" / "kinds" / request.param
+
+
+@pytest.fixture
+def enter(client, tracking_uri, monkeypatch):
+    """Go to a stored job's folder, and give its config and a new run, in this session's registry."""
+
+    def entered(folder, name):
+        monkeypatch.chdir(folder)
+        own = {"name": name, "mlflow": {"tracking_uri": tracking_uri}}
+        client.create_registered_model(name)
+        run = client.create_run(client.create_experiment(name, str(folder / "artifacts")))
+        return load_config(json.loads(Path("config.json").read_text()), own), run.info.run_id
+
+    return entered
+
+
+def skip_if_pickled_by_another_version(folder):
+    if folder.name == "foreign" and not sklearn.__version__.startswith(PICKLED_BY):
+        pytest.skip("A foreign model opens only beside the libraries that it names.")
 
 
 def test_its_model_gives_the_same_probabilities_with_its_own_code_and_with_todays(kept):
@@ -93,13 +122,8 @@ def test_its_model_of_each_kind_serves_as_it_did_and_its_decision_recomputes(of_
 
 
 @pytest.mark.slow
-def test_its_model_of_each_kind_gets_the_same_decision_from_todays_gate(
-    of_kind, spark, client, tracking_uri, monkeypatch
-):
-    monkeypatch.chdir(of_kind)
-    config = load_config(json.loads(Path("config.json").read_text()), {"mlflow": {"tracking_uri": tracking_uri}})
-    run_id = client.create_run(client.create_experiment(config.name, str(of_kind / "artifacts"))).info.run_id
-    client.create_registered_model(config.name)
+def test_its_model_of_each_kind_gets_the_same_decision_from_todays_gate(of_kind, spark, client, enter):
+    config, run_id = enter(of_kind, of_kind.name)
     client.create_model_version(config.name, str(of_kind / "model"), run_id)
     found, stored = gate(config, spark), read_decision("decision.json").judgement
     assert (found.verdict, found.policy.rows) == (stored.verdict, stored.policy.rows)
@@ -108,7 +132,57 @@ def test_its_model_of_each_kind_gets_the_same_decision_from_todays_gate(
     assert stored.policy.lift.lower < found.policy.lift.lower < found.policy.lift.value
 
 
-def test_its_results_open_with_every_key(unpacked):
+@pytest.mark.parametrize("name", [*GATED, *(f"learners/{learner}" for learner in LEARNERS)])
+def test_each_model_of_0_2_0_serves_as_it_did(name, unpacked):
+    skip_if_pickled_by_another_version(folder := unpacked / "0.2.0" / name)
+    expected = json.loads((folder / "probabilities.json").read_text())
+    rows = pd.read_parquet(folder / "requests.parquet")
+    served = predict(load_model(folder / "model").policy.in_double_precision(), rows)["probabilities"]
+    assert np.array(served.tolist()) == approx(np.array(expected), rel=1e-6, abs=1e-12)
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_each_decision_of_0_2_0_recomputes(name, unpacked):
+    stored = read_decision(path := unpacked / "0.2.0" / name / "decision.json").judgement
+    assert [one.observed for one in recompute(path).findings] == approx([one.observed for one in stored.findings])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kinds/slate", "registered/rule", "registered/foreign"])
+def test_a_model_of_0_2_0_gets_the_same_decision_from_todays_gate(name, unpacked, spark, client, enter):
+    skip_if_pickled_by_another_version(folder := unpacked / "0.2.0" / name)
+    config, run_id = enter(folder, f"released {folder.name}")
+    client.create_model_version(config.name, str(folder / "model"), run_id)
+    found, stored = gate(config, spark), read_decision("decision.json").judgement
+    assert (found.verdict, found.policy.rows) == (stored.verdict, stored.policy.rows)
+    assert found.policy.lift.lower == approx(stored.policy.lift.lower)
+
+
+@pytest.mark.slow
+def test_a_trial_of_0_2_0_goes_on_with_its_evidence(unpacked, spark, client, enter):
+    config, run_id = enter(unpacked / "0.2.0/trial", "trial")
+    stored = Path("tags.json").read_text()
+    for path in (Path("tags.json"), *Path("run/trial").iterdir()):  # a store cannot be told a run's id
+        path.write_text(path.read_text().replace(json.loads(stored)["run_id"], run_id))
+    tags, before = json.loads(Path("tags.json").read_text()), json.loads(Path("advance.json").read_text())
+    client.log_artifacts(run_id, "run")
+    client.create_model_version("trial", str(Path("run/model").resolve()), run_id, tags["version"])
+    client.set_registered_model_tag("trial", *tags["model"].popitem())
+    for day in (1, 2, 3):
+        worlds.write(Path(f"days/{day}.parquet"), day_of_the_trial(day))
+    found = advance(config, spark)
+    assert (found.action, found.rows, found.alpha) == ("gathered", before["rows"] + 1500, before["alpha"])
+
+
+def test_a_graph_of_0_2_0_gives_its_models_probabilities(unpacked):
+    graph = onnxruntime.InferenceSession(unpacked / "0.2.0/policy.onnx")
+    inputs = {"taste": np.stack(CONTEXTS["taste"]), "country": CONTEXTS["country"].to_numpy(object)}
+    expected = json.loads((unpacked / "0.2.0/answers.json").read_text())["probabilities"]
+    assert graph.run(["probabilities"], inputs)[0] == approx(np.array(expected), rel=1e-6)
+
+
+@pytest.mark.parametrize("release", ["0.1.0-5a9bd4f", "0.2.0"])
+def test_its_results_open_with_every_key(release, unpacked):
     def is_kept(stored, now):
         if isinstance(stored, dict):
             return all(is_kept(value, now[key]) for key, value in stored.items())
@@ -116,7 +190,7 @@ def test_its_results_open_with_every_key(unpacked):
 
     types = {"run": RunResult, "readout": ReadoutResult, "promote": MoveResult, "evaluate": EvaluateResult}
     for step, result in types.items():
-        text = (unpacked / ARCHIVES[1] / "results" / f"{step}.json").read_text(encoding="utf-8")
+        text = (unpacked / release / "results" / f"{step}.json").read_text(encoding="utf-8")
         assert is_kept(json.loads(text), result.model_validate_json(text).model_dump(mode="json")), step
 
 
