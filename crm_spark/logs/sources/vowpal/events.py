@@ -9,6 +9,7 @@ from crm_spark.policy.spec import PolicyError
 
 from .pages import parse_ccb, parse_dsjson_ccb, parse_dsjson_slates, parse_slates
 from .syntax import (
+    EVALUATED,
     SAVE_COMMAND,
     UNLABELLED,
     Event,
@@ -55,6 +56,8 @@ def parse_cb(lines: Sequence[str]) -> Event:
     action, cost, probability = labels[taken]
     eligible = [int(label[0]) for label in labels] if len(labels) > 1 else None
     event = {"action": int(action), "cost": cost, "probability": probability}
+    # Either the first allowed action or, under --eval, the judged policy's. Only the whole log can tell which.
+    event[EVALUATED] = int(labels[0][0]) if labels[0][1] is None else None
     return event | {"eligible": eligible, "features": from_text(features)}
 
 

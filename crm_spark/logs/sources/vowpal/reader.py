@@ -12,12 +12,12 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from crm_spark import limits
 from crm_spark.cluster.session import cached
 from crm_spark.errors import InvalidDataError
-from crm_spark.findings import Finding, invalid, warning
+from crm_spark.findings import Finding, info, invalid, warning
 from crm_spark.logs.table import FILE, LINE, MALFORMED, POSITION
 
 from .blocks import Line, join_edges, read_blocks
 from .events import OF_SEVERAL_LINES
-from .syntax import Event
+from .syntax import EVALUATED, Event
 
 BATCH_EVENTS = 512
 LINES = pa.list_(pa.string())
@@ -31,7 +31,7 @@ _SLATES = _PAGE | {"candidates": pa.list_(pa.struct({"id": pa.int64(), "slot": p
 _CATS = _LABELLED | {"action": pa.float64()}
 _RECORD = {"weight": pa.float64(), "event_id": pa.string(), "timestamp": pa.string()}
 COLUMNS = {
-    "vw": _LABELLED | {"eligible": pa.list_(pa.int64())},
+    "vw": _LABELLED | {"eligible": pa.list_(pa.int64()), EVALUATED: pa.int64()},
     "vw_adf": _CANDIDATES,
     "vw_ccb": _CCB,
     "vw_slates": _SLATES,
@@ -84,14 +84,16 @@ def read_events(
     notes = _skipped(events, kind)
     events = events.where(F.col("skipped").isNull())
     if kind == "vw":
-        events, more = _with_eligible(events)
-        notes += more
+        events, layout = _with_layout_settled(events)
+        events, limited = _with_eligible(events)
+        notes += [*layout, *limited]
     if "is_limited" in events.columns and (count := events.where("is_limited").count()):
         message = f"{count:,} of the events allow only some of their actions in a slot."
         remedy = "A policy does not know those limits, and the bounds assume the worst wherever it breaks them."
         notes.append(warning("slot_limits_unused", message, remedy, count))
     place = {FILE: F.col("file"), LINE: F.col("line"), POSITION: F.col("line") - 1, MALFORMED: F.col("problem")}
-    return events.select(*COLUMNS[kind], *(column.alias(name) for name, column in place.items())), notes
+    columns = [name for name in COLUMNS[kind] if name in events.columns]
+    return events.select(*columns, *(column.alias(name) for name, column in place.items())), notes
 
 
 def _lines(batches: Iterable[pa.RecordBatch]) -> Iterator[Line]:
@@ -122,9 +124,39 @@ def _skipped(events: DataFrame, kind: str) -> list[Finding]:
     return notes
 
 
+def _with_layout_settled(events: DataFrame) -> tuple[DataFrame, list[Finding]]:
+    """Tell `--eval`, where each label follows the action of a policy to judge, from lists of allowed actions.
+
+    A list never names an action twice, but that policy's action is the logged one wherever the two agree.
+    """
+    others = F.slice("eligible", 2, limits.FIXED_ACTIONS)
+    figures = F.count("action"), F.count(EVALUATED), F.count_if(F.array_contains(others, F.col(EVALUATED)))
+    labelled, prefixed, repeated = events.agg(*figures).collect()[0]
+    judging = f"To judge that policy, set evaluate.policies: {{given: {{rule: {EVALUATED}}}}}."
+    if repeated and prefixed < labelled:
+        message = (
+            f"{repeated:,} of the events start with an action that they name again, as in Vowpal Wabbit's --eval "
+            f"layout, but {labelled - prefixed:,} others do not start with the action of a policy."
+        )
+        remedy = "Start every event with that action, or none. A list of allowed actions names each once."
+        raise InvalidDataError([invalid("format", message, remedy, repeated)])
+    if repeated:
+        message = f"The log has Vowpal Wabbit's --eval layout. Each event's first action is in the column {EVALUATED}."
+        allowed = F.when(F.size(others) > 1, others)
+        return events.withColumn("eligible", allowed), [info("eval_layout", message, judging, prefixed)]
+    if not prefixed or prefixed < labelled:
+        return events.drop(EVALUATED), []
+    message = (
+        "Every event starts with an action that has no cost, which was read as an allowed one. In Vowpal Wabbit's "
+        "--eval layout it is a policy's action instead, and that policy never agrees with this log."
+    )
+    return events, [info("maybe_eval_layout", message, f"If so, leave logs.action.eligible unset. {judging}")]
+
+
 def _with_eligible(events: DataFrame) -> tuple[DataFrame, list[Finding]]:
     """An event that lists no actions allows all of them."""
-    actions = F.max(F.greatest("action", F.array_max("eligible")))
+    evaluated = [EVALUATED] if EVALUATED in events.columns else []
+    actions = F.max(F.greatest("action", F.array_max("eligible"), *evaluated))
     most, shortest = events.agg(actions, F.min(F.when(F.col("eligible").isNotNull(), F.size("eligible")))).collect()[0]
     limits.refuse_above(limits.FIXED_ACTIONS, most or 0, "actions", "Number them from 1, or use vw_adf.")
     filled = events.withColumn("eligible", F.coalesce("eligible", F.sequence(F.lit(1), F.lit(most or 1).cast("long"))))

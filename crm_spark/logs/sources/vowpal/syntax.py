@@ -10,6 +10,8 @@ from crm_spark.policy.named import number_in
 Event = dict[str, Any]
 
 UNLABELLED = "have no label"
+# The column for the action of the policy that `--eval` judges.
+EVALUATED = "evaluated_action"
 # The word that starts a label: what it marks, and the format that reads it.
 MODES = {"ccb": ("slots", "vw_ccb"), "slates": ("a slate", "vw_slates"), "ca": ("a continuous action", "vw_cats")}
 # A tag that starts with "save", and no features, tells Vowpal Wabbit to write its model.
