@@ -82,6 +82,7 @@ class EvaluateResult(Record):
     findings: tuple[Finding, ...] = ()
     statistics: str
     row_counts: RowCounts | None = None
+    source: str | None = None  # the log's place, and its version if it has one
 
 
 class SplitRule(Record):
@@ -219,6 +220,7 @@ class ReadoutResult(Readout):
     rows: int
     findings: tuple[Finding, ...] = ()
     row_counts: RowCounts | None = None
+    source: str | None = None  # the log's place, and its version if it has one
 
 
 class AdvanceResult(Record):

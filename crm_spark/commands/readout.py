@@ -61,10 +61,12 @@ def read_test(job: Job, config: Config) -> ReadoutResult:
     online, evidence = online_plan(settings, log.settings), decision.evidence if decision else None
     design = design_for(log.outcomes, margins, online, config.gate.confidence, evidence)
     totals = online_totals(log, settings, design)
+    job.require_unchanged()
     key = f"{profile.fingerprint}-{profile.gate_fingerprint}"
     found = read_out(design, totals, look_number(challenger, champion_uri, key, design.looks), round(totals["mixed"]))
     result = ReadoutResult(
         **dict(found),
+        source=job.source,
         model_uri=uri,
         champion_uri=champion_uri,
         rows=profile.rows,

@@ -1,6 +1,6 @@
 """From the `logs` section to a `Log`: read the tables, and give their columns their roles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from crm_spark.config.logs import Roles
 from crm_spark.config.stages import Reading
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.plan import Outcome
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, info
 
 from .canonical import key_columns, measured_columns
 from .roles import Log, logged_actions
@@ -60,14 +60,18 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     )
     if action.eligible:
         table = replace(table, notes=tuple(note for note in table.notes if note.check != "eligible_unused"))
+    sources = {"": table}
     if logs.feedback_table:
         feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
+        sources["feedback_table: "] = feedback
         table = with_feedback(table, feedback, logs, [outcome.name for outcome in outcomes])
     table.require(_named_columns(settings))
     items = None
     if action.items:
         items = read_table(spark, action.items, cleanup, ids=[action.items.id, *logs.categorical])
         items.require(dict.fromkeys((action.items.id, *action.items.features), "logs.action.items"))
+        sources["items: "] = items
+    table = _standing_for(table, sources)
     entry = table.entry_type(action.offered) if action.offered else None
     elsewhere = {*map(normalised, getattr(entry, "names", ())), *map(normalised, items.aliases if items else ())}
     table.require({name: "logs.categorical" for name in logs.categorical if normalised(name) not in elsewhere})
@@ -83,6 +87,18 @@ def read_log(spark: SparkSession, settings: Reading, cleanup: ExitStack, data: D
     log = replace(log, table=table)
     frame = table.frame.withColumns(log.actions.columns())
     return replace(log, frame=frame.withColumns(measured_columns(log) | key_columns(log)))
+
+
+def _standing_for(table: Table, sources: Mapping[str, Table]) -> Table:
+    """Return the log's table with the versions and the checks of all that it was read from, given by their labels."""
+
+    def require_unchanged() -> None:
+        for source in sources.values():
+            source.require_unchanged()
+
+    version = "; ".join(label + source.version for label, source in sources.items() if source.version)
+    notes = [info("table_version", f"The log was read at {version}.")] if version else []
+    return replace(table.noting(*notes), version=version or None, require_unchanged=require_unchanged)
 
 
 def glance_at_log(spark: SparkSession, settings: Reading) -> bool:

@@ -28,6 +28,7 @@ CLOCK = re.compile(
 )
 
 Value = TypeVar("Value")
+Stamps = dict[str, str]  # a data file's URI, to a text that changes whenever the file's rows do
 
 
 def quoted(name: str) -> Column:
@@ -64,6 +65,8 @@ class Table:
     filters: tuple[tuple[str, DataFrame], ...] = ()  # why rows were left out, with the frame before each time
     version: str | None = None  # of a table format's snapshot, in words
     require_unchanged: Callable[[], None] = lambda: None  # raises if the source no longer holds the rows that were read
+    is_stable: bool = False  # every query gives the same rows, or else `require_unchanged` raises
+    stamps: Callable[[], Stamps] | None = None  # of its files, where those can be listed
 
     def filtered(self, reason: str, kept: DataFrame) -> "Table":
         return replace(self, frame=kept, filters=(*self.filters, (reason, self.frame)))

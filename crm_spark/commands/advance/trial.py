@@ -145,6 +145,7 @@ class Trials:
         return None
 
     def _looked(self, before: Decision, new: Evidence, until: float, contest: Contest) -> AdvanceResult:
+        contest.job.require_unchanged()
         evidence = with_look(before.evidence, new, until)
         judgement = judge(evidence)
         lineage = contest.lineage(before.lineage.folds, 0)

@@ -44,6 +44,7 @@ def evaluate(
         # Only a comparison with the incumbent itself stands in for the one with the logger.
         rival = settings.evaluate.policies.get(settings.evaluate.champion or "")
         rules = config.gate if rival == config.gate.incumbent else config.gate.model_copy(update={"incumbent": None})
+        job.require_unchanged()
         result = _result(
             scanner,
             replace(scanned, findings=(*scanned.findings, *notes)),
@@ -101,6 +102,7 @@ def _result(scanner: Scanner, scanned: Scanned, gate: Gate, online: OnlinePlan) 
         cells += [replace(cell, policy=f"{cell.policy} (balanced)") for cell in scanned.balanced.cells]
         plans |= {f"{name} (balanced)": plan for name, plan in scanned.balanced.plans.items()}
     return EvaluateResult(
+        source=job.source,
         rows=total.rows,
         rows_scanned=scanned.rows,
         outcome=job.log.outcomes[0],

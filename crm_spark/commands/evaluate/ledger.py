@@ -1,7 +1,8 @@
 """Stored statistics for a partitioned table, so that a nightly `evaluate` scans only what is new or changed.
 
 Each policy has one file, named by a hash of everything that its statistics depend on. The file holds a partition's
-statistics once, with the size and modification time of the data files that they came from.
+statistics once, with the stamps of the data files that they came from. For a table format, a stamp also covers what
+the table's version says of the file, such as its deleted rows.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,14 +17,11 @@ from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell
 from crm_spark.findings import Finding
 from crm_spark.logs.roles import Log
-from crm_spark.logs.sources.files import literal_path
-from crm_spark.logs.table import FILE
+from crm_spark.logs.table import FILE, Stamps
 from crm_spark.stages.output import Output, statistics_from_parquet, statistics_to_parquet
 
 # The table partition of rows in which the partition column is null, as Hive spells it.
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-Stamps = dict[str, str]  # a data file's path, to its size and modification time
 
 
 @dataclass
@@ -79,22 +77,14 @@ class Ledger:
         output.write(self.name, statistics_to_parquet(self.cells, {"policy": self.plan}, header))
 
 
-def file_stamps(log: Log) -> Stamps:
-    """From the file system's listing alone: no data file is opened."""
-    files = log.frame.sparkSession.read.format("binaryFile").option("recursiveFileLookup", "true")
-    listed = files.load([literal_path(file) for file in log.frame.inputFiles()])
-    found = listed.select("_metadata.file_path", "length", F.unix_micros("modificationTime")).collect()
-    return {path: f"{length}:{modified}" for path, length, modified in found}
-
-
 def with_partition(log: Log, column: str) -> Log:
     label = F.coalesce(log.table.column(column).cast("string"), F.lit(NULL_PARTITION))
     return replace(log, frame=log.frame.withColumn("table_partition", label))
 
 
-def survey(log: Log, ledgers: Iterable[Ledger]) -> dict[str, Stamps]:
+def survey(log: Log, stamps: Stamps, ledgers: Iterable[Ledger]) -> dict[str, Stamps]:
     """The files behind each partition today. Only files that no ledger knows are opened."""
-    ledgers, stamps = list(ledgers), file_stamps(log)
+    ledgers = list(ledgers)
     contents = {
         file: (stamp, partitions)
         for ledger in ledgers

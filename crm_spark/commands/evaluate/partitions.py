@@ -44,7 +44,8 @@ def scan_changes(scanner: Scanner, log: Log) -> Scanned:
     job.stage("Looking for new partitions")
     log = with_partition(log, settings.column)
     ledgers = {name: Ledger.open(job.output, _key(scanner, name)) for name in scanner.sources}
-    sources = survey(log, ledgers.values())
+    assert log.table.stamps is not None
+    sources = survey(log, log.table.stamps(), ledgers.values())
     wanted = {label: sources[label] for label in _labels_in_window(job, list(sources), kind, settings)}
     if not wanted:
         raise InvalidDataError.of(
@@ -70,6 +71,7 @@ def scan_changes(scanner: Scanner, log: Log) -> Scanned:
         warnings = [
             one for one in profile.findings if not (audits and one.check in audit.CHECKS) and one not in log.table.notes
         ]
+        job.require_unchanged()  # or these statistics would be stored under the stamps of other rows
         for name, ledger in behind.items():
             cells = [replace(cell, policy="policy") for cell in scanned.cells if cell.policy == name]
             ledger.put(scanned.plans[name], cells, changed, scanner.concerning(warnings, name))
@@ -114,8 +116,10 @@ def _obstacle(scanner: Scanner, log: Log) -> str | None:
         return "the groups are found from all of the window's rows"
     if settings.fitting:
         return "a fitted reward model changes with the rows; give its predictions as columns instead"
-    if FILE not in log.frame.columns or log.table.is_text:
-        return "only Parquet and ORC files show which partitions have changed"
+    if log.table.is_text:
+        return "a text file's types are inferred from all of its rows"
+    if log.table.stamps is None or FILE not in log.frame.columns:
+        return "this source's files cannot be listed, so nothing shows which partitions have changed"
     if log.items is not None:
         return "the item table may change under the stored statistics"
     if logs.feedback_table or logs.maturity or logs.quarantine:

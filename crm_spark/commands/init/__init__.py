@@ -16,8 +16,8 @@ from crm_spark.cluster.session import cached, spark_session, sql_settings
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError
-from crm_spark.logs.sources.readers import format_of, located, read_table
-from crm_spark.logs.sources.vowpal.syntax import format_in
+from crm_spark.logs.sources.readers import format_of, glance_at_table, located
+from crm_spark.logs.sources.vowpal.syntax import EVALUATED, format_in
 from crm_spark.logs.survey import survey_columns, survey_sample
 from crm_spark.logs.table import Table, normalised
 from crm_spark.results import InitResult
@@ -75,7 +75,7 @@ def init(
         kind = None if is_table or not path else format_of(session, source)
         if kind in (*VW_DEFAULTS, "json") and not format and (shown := _vw_format_of(session, source)):
             kind, source = shown, source.model_copy(update={"format": shown})
-        table = read_table(session, source, cleanup, data)
+        table = glance_at_table(session, source, cleanup, data)
         table.require(
             {name: f"--{key}" for key, name in (("reward", reward), ("loss", loss), ("action", action)) if name}
         )
@@ -93,12 +93,15 @@ def init(
         else:
             beside = {key: value for key, value in given.items() if key in ("options", "decimal")}
             catalogue = Source.model_validate({"path": str(items)} | beside) if items else None
-            found = catalogue and {"path": str(items)} | beside | _item_roles(read_table(session, catalogue, cleanup))
+            roles = _item_roles(glance_at_table(session, catalogue, cleanup)) if catalogue else {}
+            found = catalogue and {"path": str(items)} | beside | roles
             lines = drafter.lines(reward, loss, action, found or None)
 
     name = re.sub(r"\W+", "_", PurePosixPath(without_credentials(path)).name.partition(".")[0]).strip("_") or "policy"
     logs = "\n".join(map(str, [*(Line(key, value) for key, value in given.items()), *lines]))
     text = f"{HEADER}{Line('name', name)}\n{Line('output', f'out/{name}')}\nlogs:\n{textwrap.indent(logs, '  ')}\n"
+    if kind == "vw" and any(note.check == "eval_layout" for note in table.notes):
+        text += f"{Line('evaluate', {'policies': {'given': {'rule': EVALUATED}}})}\n"
     text += "".join(f"gate:\n{textwrap.indent(str(line), '  ')}\n" for line in drafter.gate)
     return InitResult(
         config=text,

@@ -1,5 +1,7 @@
 """`train`: sweep, check, select, log and register."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from crm_spark.learning.outcome import SweepOutcome
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import remember
 from crm_spark.logs.roles import Log
+from crm_spark.logs.sources.changes import change_in
 from crm_spark.logs.split import BY_FILE_NAME, BY_PLACE, FoldSize, fold_sizes, in_fold, split_rule, with_folds
 from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
@@ -77,7 +80,8 @@ class Trainer:
 
         earlier = earlier_training(job.store, key)
         job.store.close_abandoned_runs()
-        run_id, uri, training = earlier or self._afresh(job, log, profile, rule, sizes, start, key)
+        with _forgetting_work_on_other_rows(job):
+            run_id, uri, training = earlier or self._afresh(job, log, profile, rule, sizes, start, key)
         job.output.remove(CHECKPOINTS)
         sweep = tuple(at_confidence(run, self.confidence, sizes) for run in training.sweep)
         notes = (*profile.findings, *job.notes, *(note for note in training.notes if note.check in OWN_NOTES))
@@ -144,6 +148,7 @@ class Trainer:
         for learner, outcome in zip(learners.values(), outcomes, strict=True):
             parameters |= learner.parameters(outcome)
         job.stage("Logging to MLflow")
+        job.require_unchanged()
         try:
             return self._record(job, choice, again, training, parameters, seen, key)
         except CrmSparkError:
@@ -181,6 +186,20 @@ class Trainer:
             if winner and uri is None:
                 raise CrmSparkError("Another job has just registered this same training. Run again to reuse it.")
             return run_id, uri, training
+
+
+@contextmanager
+def _forgetting_work_on_other_rows(job: Job) -> Iterator[None]:
+    """Remove the checkpoints of a training that failed on a changed log.
+
+    A compaction keeps the rows and so the key, and the next attempt would resume from what this one misread.
+    """
+    try:
+        yield
+    except Exception:
+        if change_in(job.require_unchanged):
+            job.output.remove(CHECKPOINTS)
+        raise
 
 
 def _resumption(outcome: SweepOutcome) -> list[Finding]:

@@ -1,15 +1,21 @@
-"""What a log's files say beyond their rows: which file a row came from, where in it, and the stored types."""
+"""A log's files: how their paths are spelled, which one a row came from, where in it, and the stored types."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 from pyspark.errors import AnalysisException
-from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import LongType
 
+from crm_spark.cluster.session import is_local
+from crm_spark.locations import ARROW_SCHEMES, Uri, local_path
 from crm_spark.logs.table import FILE, POSITION, quoted
+
+ON_DISK = re.compile(r"^file:(//(localhost)?)?(?=/)")
 
 
 def literal_path(uri: str) -> str:
@@ -19,6 +25,37 @@ def literal_path(uri: str) -> str:
 
 def without_globs(path: str) -> str:
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", path)
+
+
+def literal_location(path: str) -> str | None:
+    """Return the one location that Spark reads for this path, or None if it is a glob."""
+    if re.search(r"[*?\[{]", re.sub(r"\\.", "", path)):
+        return None
+    return re.sub(r"\\(.)", r"\1", path)
+
+
+def on_this_disk(spark: SparkSession, locations: Iterable[str]) -> dict[str, Path]:
+    """Return the paths of those locations that Spark and this process look for on the same disk."""
+    if not is_local(spark):
+        return {}
+    is_default = spark.sparkContext._jsc.hadoopConfiguration().get("fs.defaultFS").startswith("file:")
+    local = (one for one in locations if ON_DISK.match(one) or (is_default and one.startswith("/")))
+    return {one: Path(ON_DISK.sub("", one)) for one in local}
+
+
+def for_libraries(location: str) -> str:
+    """Return a location as `deltalake` and `pyiceberg` take it."""
+    uri = Uri.parse(location)
+    if uri is None or uri.scheme == "file":
+        return ON_DISK.sub("", location)
+    if uri.scheme == "dbfs":
+        return str(local_path(location))
+    return f"{ARROW_SCHEMES.get(uri.scheme, uri.scheme)}://{uri.authority}{uri.path}"
+
+
+def file_listing(spark: SparkSession) -> DataFrameReader:
+    """Return a reader of the files at any depth under its paths, which opens none unless asked for its content."""
+    return spark.read.format("binaryFile").option("recursiveFileLookup", True)
 
 
 def with_position(frame: DataFrame, positions: bool, has_row_index: bool) -> DataFrame:
@@ -36,13 +73,6 @@ def with_position(frame: DataFrame, positions: bool, has_row_index: bool) -> Dat
     order = F.struct(F.col("_metadata.file_block_start"), F.monotonically_increasing_id())
     number = F.row_number().over(Window.partitionBy(FILE).orderBy(POSITION))
     return located.withColumn(POSITION, order).withColumn(POSITION, number.cast("long") - 1)
-
-
-def as_listed_now(table: DataFrame) -> DataFrame:
-    """A catalog lists a table's partitions again for every query, so later files are filtered out."""
-    if FILE not in table.columns:
-        return table
-    return table.where(F.col(FILE).isin([row[0] for row in table.select(FILE).distinct().collect()]))
 
 
 def with_nanosecond_timestamps(frame: DataFrame, stored: pa.Schema) -> DataFrame:

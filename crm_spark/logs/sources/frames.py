@@ -15,6 +15,7 @@ from crm_spark.cluster.session import is_local
 from crm_spark.errors import InvalidDataError
 
 from ..table import FILE, POSITION
+from .files import without_globs
 
 ROW_GROUP = 100_000
 
@@ -34,7 +35,7 @@ def from_pandas(spark: SparkSession, data: pd.DataFrame, positions: bool, cleanu
     if is_local(spark):  # through a file, since otherwise every query's plan would carry the rows
         path = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/frame.parquet"
         pq.write_table(table, path, ROW_GROUP, coerce_timestamps="us", allow_truncated_timestamps=True)
-        frame = spark.read.parquet(path)
+        frame = spark.read.parquet(f"file:{without_globs(path)}")
     else:
         frame = spark.createDataFrame(data if spark.version.startswith("3.") else table)
     return frame.withColumn(FILE, F.lit("the DataFrame"))

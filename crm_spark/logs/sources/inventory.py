@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import combinations
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -19,7 +18,10 @@ from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.findings import Finding, invalid, warning
 from crm_spark.locations import opened
 
-from ..table import normalised
+from ..table import Stamps, normalised
+from .changes import stamps_in
+from .files import file_listing, literal_location, on_this_disk
+from .table_folders import METADATA_FOLDERS, refuse_table_files
 
 EXTENSIONS = {
     "parquet": "parquet", "pq": "parquet", "orc": "orc", "csv": "csv", "tsv": "tsv", "json": "json", "jsonl": "json",
@@ -48,7 +50,7 @@ def _one_spelling(uri: str) -> str:
 
 def _lister(spark: SparkSession, options: Mapping[str, str], recursive: bool = True) -> DataFrameReader:
     filters = {key: value for key, value in options.items() if key.lower() in LISTING_OPTIONS}
-    return spark.read.format("binaryFile").options(**filters, recursiveFileLookup=recursive)
+    return file_listing(spark).options(**filters, recursiveFileLookup=recursive)
 
 
 def files_under(spark: SparkSession, paths: Sequence[str], options: Mapping[str, str]) -> list[str]:
@@ -63,11 +65,17 @@ def _may_overlap(paths: Sequence[str]) -> bool:
     return len(names) < len(paths)
 
 
+def refuse_files_of_tables(spark: SparkSession, files: Iterable[str]) -> None:
+    """Raise if a file may be a table format's. None of those keeps its rows as text."""
+    refuse_table_files(spark, [file for file in files if format_by_extension(file) in (None, *FOOTERS)])
+
+
 def check_files(
     spark: SparkSession, paths: Sequence[str], options: Mapping[str, str], kind: str
-) -> tuple[list[str], list[Finding]]:
-    """The files that will be read, and a finding that names each one which gives no rows."""
+) -> tuple[Stamps, list[Finding]]:
+    """Return the stamps of the files that will be read, and a finding that names each one which gives no rows."""
     listed = Counter(files_under(spark, paths, options))
+    refuse_files_of_tables(spark, listed)
     is_recursive = {key.lower(): value for key, value in options.items()}.get(
         "recursivefilelookup", ""
     ).lower() == "true"
@@ -91,27 +99,26 @@ def check_files(
             "day=1. To leave these out, move them, or narrow the path, as in logs/*.parquet."
         )
         raise InvalidDataError([invalid("file_unread", message, remedy, len(unread), shown(unread))])
-    problems, filled = [], {_one_spelling(row[0]) for row in read.select("_metadata.file_path").collect()}
+    stamps, problems = stamps_in(read), []
+    filled = set(map(_one_spelling, stamps))
     if empty := [file for file in set(listed) - filled if format_by_extension(file)]:
         # Spark itself writes empty text files, but a Parquet file without its footer was cut short.
         message, remedy = f"{len(empty):,} of the files have no bytes.", "Write them again, or remove them."
         problems.append(
             (invalid if kind in FOOTERS else warning)("file_empty", message, remedy, len(empty), shown(empty))
         )
-    problems += _hidden(paths)
+    problems += _hidden(spark, paths)
     if any(finding.severity == "error" for finding in problems):
         raise InvalidDataError(problems)
-    return sorted(set(listed) & filled), problems
+    return {file: stamps[file] for file in sorted(stamps) if _one_spelling(file) in listed}, problems
 
 
-def _hidden(paths: Sequence[str]) -> Iterator[Finding]:
+def _hidden(spark: SparkSession, paths: Sequence[str]) -> Iterator[Finding]:
     """Spark's listing never shows names that start with _ or a dot, so only a local folder's can be found."""
-    roots = (Path(re.sub(r"\\(.)", r"\1", path)) for path in paths)
+    roots = on_this_disk(spark, filter(None, map(literal_location, paths))).values()
     inside = [file for root in roots if root.is_dir() for file in root.rglob("[_.]*")]
-    if tables := [str(file) for file in inside if file.name == "_delta_log"]:
-        message = "The folder is a Delta table, whose files include rows that were deleted or replaced."
-        yield invalid("file_unread", message, "Set format: delta.", len(tables), shown(tables))
     found = (one for file in inside if "=" not in file.name for one in (file, *file.rglob("*")))
+    found = (file for file in found if METADATA_FOLDERS.isdisjoint(file.parts))
     if hidden := {str(file) for file in found if format_by_extension(file.name) and file.is_file()}:
         message = f"{len(hidden):,} files were not read, because their names, or their folders', start with _ or a dot."
         yield warning("file_hidden", message, "Rename them if they belong to the log.", len(hidden), shown(hidden))

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 from pyspark.errors import AnalysisException, ParseException
@@ -14,22 +14,38 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, MapType, StructField, UserDefinedType
 
 from crm_spark.cluster.paths import for_spark
-from crm_spark.cluster.session import cached
+from crm_spark.cluster.session import cached, is_classic
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
 from crm_spark.findings import info, invalid
 from crm_spark.locations import Uri
-from crm_spark.logs.table import MALFORMED, READER_COLUMNS, VERBATIM, Table, normalised
+from crm_spark.logs.table import FILE, MALFORMED, READER_COLUMNS, VERBATIM, Table, normalised
 from crm_spark.logs.values import is_number
 
 from . import delimited
+from .changes import blaming_a_change, held, watch_files
 from .collations import collation_notes, without_collations
-from .files import as_listed_now, with_nanosecond_timestamps, with_position, without_globs
+from .connectors import LIBRARIES, SETTINGS, has_connector, is_missing_source
+from .files import on_this_disk, with_nanosecond_timestamps, with_position, without_globs
 from .frames import from_pandas
-from .inventory import EXTENSIONS, FOOTERS, check_files, disagreements, files_under, format_by_extension, stored_schemas
+from .inventory import (
+    EXTENSIONS,
+    FOOTERS,
+    check_files,
+    disagreements,
+    files_under,
+    format_by_extension,
+    refuse_files_of_tables,
+    stored_schemas,
+)
+from .table_folders import MARKERS
+from .tables import lists_files, read_catalog_table, read_table_folder, table_at
 
-FILE_FORMATS = (*EXTENSIONS.values(), "avro")
+FILE_FORMATS = (*EXTENSIONS.values(), *VW_DEFAULTS, "avro")
+
+# What each command has read, by its `cleanup`.
+_read: "WeakKeyDictionary[ExitStack, dict[object, Table]]" = WeakKeyDictionary()
 
 
 def describe(source: Source) -> str:
@@ -47,28 +63,62 @@ def read_table(
     keys: Collection[str] = (),
     verbatim: bool = False,
 ) -> Table:
-    """Read a source's rows, under generated column names.
+    """Read a source's rows, under generated column names. Until `cleanup` closes, every call gives the same rows.
 
     In a text file, `ids` keep their spelling, and so do `keys` where two spellings would become one number. With
     `verbatim`, the table also carries each column as the source holds it.
     """
-    options = _as_text(source.options)
-    try:
-        if isinstance(data, pd.DataFrame):
-            table = Table(from_pandas(spark, data, positions, cleanup), {}, decimal=source.decimal)
-        elif data is not None:
-            table = Table(data, {}, decimal=source.decimal)
-        elif source.table:
-            frame = with_position(spark.read.options(**options).table(source.table), positions, has_row_index=False)
-            table = Table(as_listed_now(frame), {}, decimal=source.decimal, files=len(frame.inputFiles()) or None)
-        else:
-            table = _read_paths(spark, source, options, cleanup, positions, ids, keys, verbatim)
-        fields = table.frame.schema.fields
-    except AnalysisException as error:
-        raise _unreadable(source, error) from None
-    if where:
-        table = _filtered(table, where, ids)
+    if cleanup not in _read:
+        _read[cleanup] = {}
+        cleanup.callback(_read.pop, cleanup)
+    place = source.model_dump_json(include=set(Source.model_fields))
+    key = (place, id(data), where, tuple(ids), positions, tuple(keys), verbatim)
+    if key not in _read[cleanup]:
+        table = _opened(spark, source, cleanup, data, ids, positions, keys, verbatim)
+        cleanup.enter_context(blaming_a_change(table.require_unchanged))
+        table = _filtered(table, where, ids) if where else table
+        if not table.is_stable:  # after the filter, which a database can then apply itself
+            table = held(table, describe(source) if data is None else "The DataFrame", cleanup)
+        _read[cleanup][key] = _with_generated_names(table, source, [*ids, *keys], verbatim)
+    return _read[cleanup][key]
 
+
+def glance_at_table(
+    spark: SparkSession, source: Source, cleanup: ExitStack, data: DataFrame | pd.DataFrame | None = None
+) -> Table:
+    """Read a source as `read_table` does, for a first look: nothing is copied to keep its rows the same."""
+    return _with_generated_names(_opened(spark, source, cleanup, data), source)
+
+
+def _opened(
+    spark: SparkSession,
+    source: Source,
+    cleanup: ExitStack,
+    data: DataFrame | pd.DataFrame | None = None,
+    ids: Collection[str] = (),
+    positions: bool = False,
+    keys: Collection[str] = (),
+    verbatim: bool = False,
+) -> Table:
+    """Return the source under its own column names."""
+    options = _as_text(source.options)
+    with _naming_the_source(source):
+        if isinstance(data, pd.DataFrame):
+            table = Table(from_pandas(spark, data, positions, cleanup), {}, is_stable=True)
+        elif data is not None:
+            table = Table(data, {})
+        elif source.table:
+            table = read_catalog_table(spark, source.table, options, positions)
+        elif folder := table_at(spark, paths := located(spark, source)):
+            table = read_table_folder(spark, folder, paths[0], options, positions, cleanup)
+        else:
+            return _read_paths(spark, source, options, cleanup, positions, ids, keys, verbatim)
+        table.frame.schema  # noqa: B018 - Spark Connect resolves columns only now
+    return replace(table, decimal=source.decimal)
+
+
+def _with_generated_names(table: Table, source: Source, ids: Collection[str] = (), verbatim: bool = False) -> Table:
+    fields = table.whole.schema.fields
     names = [field.name if field.name in READER_COLUMNS else f"c{index}" for index, field in enumerate(fields)]
     aliases = {field.name: name for field, name in zip(fields, names, strict=True) if name not in READER_COLUMNS}
     if not aliases:
@@ -90,7 +140,7 @@ def read_table(
         return frame.toDF(*names).select(*columns)
 
     return replace(
-        table.noting(*collation_notes(fields, [*ids, *keys])),
+        table.noting(*collation_notes(fields, ids)),
         frame=renamed(table.frame),
         filters=tuple((reason, renamed(frame)) for reason, frame in table.filters),
         aliases=aliases,
@@ -107,18 +157,23 @@ def _as_text(options: Mapping[str, str | bool]) -> dict[str, str]:
 def columns_of(spark: SparkSession, source: Source) -> list[str] | None:
     """In seconds, however large the source is. None for a format whose columns only a scan can tell."""
     options = _as_text(source.options)
-    try:
+    with _naming_the_source(source), ExitStack() as cleanup:
         if source.table:
-            return spark.read.options(**options).table(source.table).columns
-        paths, kind = located(spark, source), format_of(spark, source)
+            frame = spark.read.options(**options).table(source.table)
+            if lists_files(spark, source.table):
+                refuse_files_of_tables(spark, frame.inputFiles())
+            return frame.columns
+        if table_at(spark, paths := located(spark, source)):
+            return list(glance_at_table(spark, source, cleanup).aliases)
+        kind = _format_of_files(spark, source)
         if kind in ("csv", "tsv"):
             return delimited.header_of(spark, paths, options, kind)
         if kind == "json" or kind in VW_DEFAULTS:
             spark.read.options(**options).text(paths).take(1)
             return None
+        if paths and kind in FILE_FORMATS:
+            refuse_files_of_tables(spark, files_under(spark, paths, options))
         return spark.read.format(kind).options(**options).load(paths[0] if len(paths) == 1 else paths or None).columns
-    except AnalysisException as error:
-        raise _unreadable(source, error) from None
 
 
 def _read_paths(
@@ -131,10 +186,10 @@ def _read_paths(
     keys: Collection[str],
     verbatim: bool,
 ) -> Table:
-    """Under the source's own column names."""
-    paths, kind = located(spark, source), format_of(spark, source)
+    paths, kind = located(spark, source), _format_of_files(spark, source)
     is_files = bool(paths) and kind in FILE_FORMATS
-    files, notes = check_files(spark, paths, options, kind) if is_files else ([], [])
+    files, notes = check_files(spark, paths, options, kind) if is_files else ({}, [])
+    require_unchanged = watch_files(spark, describe(source), files, paths)
     if kind in VW_DEFAULTS:
         from .vowpal.reader import read_events
 
@@ -164,7 +219,13 @@ def _read_paths(
             name: one for name, one in disagreements(schemas).items() if not (is_merged and one.check == "file_columns")
         }
         table = Table(frame, {}, kind == "json", source.decimal, disputed=disputed)
-    return replace(table, files=len(files) if is_files else None).noting(*notes)
+    table.frame.schema  # noqa: B018 - Spark Connect resolves columns only now
+    if is_files:
+        table = replace(table, files=len(files), is_stable=True, stamps=files.copy, require_unchanged=require_unchanged)
+    # A classic frame keeps its first listing, unless it is cached and the session writes to its folder.
+    if is_files and FILE in table.frame.columns and (table.is_text or not is_classic(spark)):
+        table = replace(table, frame=table.frame.where(F.col(FILE).isin(list(files))))
+    return table.noting(*notes)
 
 
 def _json_layout(spark: SparkSession, paths: list[str], options: dict[str, str]) -> dict[str, str]:
@@ -194,9 +255,10 @@ def _filtered(table: Table, where: str, ids: Collection[str]) -> Table:
 
 def located(spark: SparkSession, source: Source) -> list[str]:
     """A path that names a local file or folder as it stands is no glob, even if it holds [ or ?."""
-    is_stored = (source.format or "parquet").lower() in (*FILE_FORMATS, *VW_DEFAULTS, "delta")
+    is_stored = (source.format or "parquet").lower() in (*FILE_FORMATS, *MARKERS)
     paths = [for_spark(spark, path) if is_stored or not Uri.parse(path) else path for path in source.path or ()]
-    return [without_globs(path) if Path(path).is_absolute() and Path(path).exists() else path for path in paths]
+    existing = {path for path, local in on_this_disk(spark, paths).items() if local.exists()}
+    return [without_globs(path) if path in existing else path for path in paths]
 
 
 def _is_map_of_numbers(kind: DataType) -> bool:
@@ -214,8 +276,21 @@ def _unwrapped(name: str, field: StructField) -> Column:
 
 
 def format_of(spark: SparkSession, source: Source) -> str:
-    if source.format:
-        return source.format.lower()
+    """Return the format in which a source's paths are read. A table's folder has its own, whatever `format` says."""
+    with _naming_the_source(source):
+        folder = table_at(spark, located(spark, source))
+        return folder.format if folder else _format_of_files(spark, source)
+
+
+def _format_of_files(spark: SparkSession, source: Source) -> str:
+    """For paths that are not a table's root."""
+    kind = (source.format or "").lower()
+    if kind in MARKERS and source.path:
+        refuse_files_of_tables(spark, files_under(spark, located(spark, source), {}))
+        if kind in LIBRARIES and not has_connector(spark, kind):
+            raise ConfigError(f"There is no {kind.title()} table at {describe(source)}. Correct the path or `format`.")
+    if kind:
+        return kind
     if not source.path:
         raise ConfigError("Set logs.path or logs.table, or pass a DataFrame.")
 
@@ -225,6 +300,8 @@ def format_of(spark: SparkSession, source: Source) -> str:
         if not files:
             raise InvalidDataError.of("empty", f"There are no files in {describe(source)}.", "Check the path.")
         formats = set(map(format_by_extension, files))
+        if len(formats) > 1 or None in formats:
+            refuse_files_of_tables(spark, files)
     if len(formats) > 1 or None in formats:
         raise ConfigError(
             f"The files in {describe(source)} do not share one known extension. Set `format` beside the path, and "
@@ -233,13 +310,25 @@ def format_of(spark: SparkSession, source: Source) -> str:
     return str(formats.pop())
 
 
-def _unreadable(source: Source, error: AnalysisException) -> Exception:
-    if "UNABLE_TO_INFER_SCHEMA" in str(error):
-        return InvalidDataError.of(
-            "empty", f"There is no data in {describe(source)}.", "Check the path and the format."
-        )
-    kind = MissingPathError if "PATH_NOT_FOUND" in str(error) else ConfigError
-    return kind(f"Cannot read {describe(source)}: {_first_line(error)}")
+@contextmanager
+def _naming_the_source(source: Source) -> Iterator[None]:
+    """Turn Spark's failure to open a source into an error that names it."""
+    try:
+        yield
+    except Exception as error:  # a missing connector's class differs between Spark's releases
+        if is_missing_source(error):
+            kind = next(iter(re.findall(r"data source: ([\w.]*\w)", str(error))), source.format or "").lower()
+            remedy = (
+                f"Add {SETTINGS[kind]}" if kind in SETTINGS else "Correct `format`, or add it to spark.jars.packages"
+            )
+            raise ConfigError(f"This Spark has no connector for the format {kind!r}. {remedy}.") from None
+        if not isinstance(error, AnalysisException):
+            raise
+        if "UNABLE_TO_INFER_SCHEMA" in str(error):
+            message = f"There is no data in {describe(source)}."
+            raise InvalidDataError.of("empty", message, "Check the path and the format.") from None
+        failure = MissingPathError if "PATH_NOT_FOUND" in str(error) else ConfigError
+        raise failure(f"Cannot read {describe(source)}: {_first_line(error)}") from None
 
 
 def _first_line(error: Exception) -> str:

@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from deltalake import DeltaTable, write_deltalake
 from pytest import approx
 
 from crm_spark import evaluate, load_config
 from tests import worlds
+from tests.logs.sources.lakes import clicks, delete_by_vector
 
 pytestmark = pytest.mark.slow
 
@@ -114,3 +116,33 @@ def test_a_guardrails_fill_and_a_store_that_was_cut_short_each_cause_a_rescan(sp
     for path in Path(config.output).glob("statistics/partitions/*"):
         path.write_bytes(path.read_bytes()[:-100])
     assert judged(0) == (4000, "promote")
+
+
+FLAT = {"evaluate": {"policies": {"flat": {"uniform": 2}}, "partitions": "day"}}
+
+
+def test_stored_statistics_follow_a_delta_tables_log(spark, configure, tmp_path):
+    days = pa.concat_tables([clicks(0.5, first=100 * day, day=day) for day in (1, 2, 3)])
+    write_deltalake(tmp_path, days, partition_by=["day"], configuration={"delta.enableDeletionVectors": "true"})
+    config = configure(tmp_path, FLAT)
+
+    def counted():
+        result = evaluate(config, spark)
+        return result.rows, result.rows_scanned, result.rows * result.policies["flat"].ips.value
+
+    assert counted() == (300, 300, approx(150))
+    delete_by_vector(tmp_path, {"day": "1"}, list(range(20)))  # which leaves the file as it was
+    assert counted() == (280, 80, approx(130))
+    DeltaTable(tmp_path).delete("id >= 290")
+    assert counted() == (170, 90, approx(80))
+
+
+def test_a_catalog_table_is_scanned_in_part_unless_its_files_cannot_be_listed(spark, configure, tmp_path):
+    rows = spark.read.parquet(str(worlds.write(tmp_path / "day.parquet", clicks(0.25, day=1).to_pydict())))
+    rows.write.partitionBy("day").saveAsTable("nightly")
+    spark.sql("CREATE VIEW nightly_view AS SELECT * FROM nightly")
+    config = configure(None, FLAT, table="nightly")
+    assert [evaluate(config, spark).rows_scanned for _ in range(2)] == [100, 0]
+    result = evaluate(load_config(config, {"logs": {"table": "nightly_view"}}), spark)
+    assert (result.rows_scanned, result.policies["flat"].ips.value) == (100, approx(0.25))
+    assert "cannot be listed" in next(one.message for one in result.findings if one.check == "full_scan")

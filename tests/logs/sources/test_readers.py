@@ -99,7 +99,7 @@ def test_empty_rows_are_counted(spark, configure, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "where", "message"), [("absent.csv", None, "does not exist"), ("log.csv", "agee > 1", "logs.where")]
+    ("name", "where", "message"), [("absent.csv", None, "does not exist"), ("log.csv", "agee > 1", "`where`")]
 )
 def test_a_wrong_path_or_filter_is_a_config_error(spark, configure, tmp_path, name, where, message):
     with pytest.raises(ConfigError, match=message):

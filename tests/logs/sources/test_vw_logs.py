@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crm_spark import init, load_config, run, validate
+from crm_spark import evaluate, init, load_config, run, validate
 from crm_spark.cluster.session import sql_settings
 from crm_spark.logs.table import LINE
 from crm_spark.stages.job import open_job
@@ -100,3 +100,19 @@ def test_skipped_events_are_counted_and_init_finds_the_rest(spark, tmp_path):
     with open_job(config, spark, None, None) as job:
         assert sorted(row.offered for row in job.log.frame.collect()) == [["1", "2", "3"], ["1", "3"]]
         assert [(note.check, note.count) for note in job.log.table.notes] == [("skipped_events", 1)]
+
+
+@pytest.mark.slow
+def test_the_eval_layout_is_named_and_gives_its_policys_estimate(spark, tmp_path):
+    # The judged policy always takes 3, which alone costs nothing.
+    (path := tmp_path / "log.vw").write_text("".join(f"3 {n}:{int(n != 3)}:0.25 | shop\n" for n in (1, 2, 3, 4)) * 25)
+    (tmp_path / "config.yaml").write_text(init(path, spark).config)
+    flat = {"evaluate": {"policies": {"flat": {"uniform": True}}}, "logs": {"action": {"eligible": "eligible"}}}
+    result = evaluate(load_config(tmp_path / "config.yaml", flat, {"output": str(tmp_path / "out")}), spark)
+    assert {name: one.ips.value for name, one in result.policies.items()} == {"given": 0, "flat": 0.75}
+    assert [one.check for one in result.findings if "--eval" in one.message] == ["eval_layout"]
+
+
+def test_a_log_that_is_only_partly_in_the_eval_layout_is_refused(spark, vw_config):
+    [error] = validate(vw_config("vw", "2 2:0:0.5 | a\n1:0:0.5 | b\n"), spark).findings
+    assert (error.severity, "--eval layout" in error.message) == ("error", True)

@@ -1,0 +1,176 @@
+"""Reading one version of a table with Spark's own Parquet reader, from the list of its live files."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from urllib.parse import unquote
+
+import pandas as pd
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
+
+from crm_spark.cluster.paths import for_spark
+from crm_spark.cluster.session import sql_settings
+from crm_spark.config.stages import digest
+from crm_spark.errors import ConfigError
+from crm_spark.findings import invalid, warning
+from crm_spark.locations import Uri
+from crm_spark.logs.table import FILE, POSITION, Table, normalised, quoted
+
+from .changes import stamps_in, watch_files
+from .connectors import connector_needed
+from .files import file_listing, without_globs
+from .table_folders import TableFolder
+
+FIELD_ID = "parquet.field.id"
+BY_FIELD_ID = "spark.sql.parquet.fieldId.read.enabled"
+# The vectorised reader of Spark 3.5 fails on a struct whose field has been renamed.
+FIELD_ID_SETTINGS = {BY_FIELD_ID: "true", "spark.sql.parquet.enableNestedColumnVectorizedReader": "false"}
+# Options for plain files that choose no rows, and so mean nothing for a table.
+IDLE_OPTIONS = ("mergeschema", "recursivefilelookup", "basepath")
+STORAGE_OPTION = re.compile(r"(?i)(aws|azure|google)_\w+|(s3|adls|gcs|hdfs|client)\.[\w.-]+|allow_http")
+
+
+@dataclass(frozen=True)
+class LiveFile:
+    location: str  # a URI in which every character stands for itself
+    partition: Mapping[str, str | None] = field(default_factory=dict)  # the columns that the file does not store
+    deleted: Sequence[int] = ()  # the positions of its deleted rows
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One version of a table, as its own log describes it."""
+
+    version: str
+    schema: StructType
+    stored: StructType  # the same columns in the same order, under the names or field ids that the files use
+    files: Sequence[LiveFile]
+    partition_columns: Sequence[str] = ()
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # the columns left out of the schemas, to their types
+
+
+def storage_options(folder: TableFolder, options: Mapping[str, str], known: Sequence[str]) -> dict[str, str]:
+    """Return the options that open the table's storage. One that would be ignored might have chosen other rows."""
+    for key in options:
+        if not (key.lower() in (*known, *IDLE_OPTIONS) or key.startswith("fs.") or STORAGE_OPTION.fullmatch(key)):
+            raise ConfigError(f"The option {key} does not apply to {folder}. Remove it, and choose rows by logs.where.")
+    return {key: value for key, value in options.items() if STORAGE_OPTION.fullmatch(key)}
+
+
+def utc_time(text: str) -> datetime:
+    """Return the moment that a `timestampAsOf` option names. One without a zone is in UTC, as in the log."""
+    moment: datetime = pd.to_datetime(text, utc=True, format="ISO8601").to_pydatetime()
+    return moment
+
+
+def read_snapshot(
+    spark: SparkSession,
+    folder: TableFolder,
+    snapshot: Snapshot,
+    options: Mapping[str, str],
+    positions: bool,
+    cleanup: ExitStack,
+) -> Table:
+    """Return the snapshot's rows, under the table's own column names."""
+    table = _live_rows(spark, folder, snapshot, options, positions, cleanup)
+    notes, disputed = [], {}
+    for name, kind in snapshot.unreadable.items():
+        message = f"Column {name!r} has the type {kind}, which Spark's Parquet reader cannot read."
+        notes.append(warning("column_unread", f"{message} It was left out."))
+        disputed[normalised(name)] = invalid("column_type", message, "Name another, such as a copy of it as text.", 1)
+    return replace(table.noting(*notes), version=snapshot.version, is_stable=True, disputed=disputed)
+
+
+def _live_rows(
+    spark: SparkSession,
+    folder: TableFolder,
+    snapshot: Snapshot,
+    options: Mapping[str, str],
+    positions: bool,
+    cleanup: ExitStack,
+) -> Table:
+    schema = snapshot.schema
+    located = [FILE, POSITION] if positions else [FILE]
+    if not snapshot.files:
+        nothing = spark.createDataFrame([], schema).withColumns({FILE: F.lit(""), POSITION: F.lit(0).cast("long")})
+        nothing = nothing.select(*map(quoted, schema.names), *located)
+        return Table(nothing, {}, files=0)
+
+    hadoop = {key: value for key, value in options.items() if key.startswith("fs.")}
+    paths = [without_globs(for_spark(spark, file.location)) for file in snapshot.files]
+    files, stamps = _as_spark_lists_them(spark, folder, snapshot, paths, hadoop)
+    if FIELD_ID in snapshot.stored.json():
+        cleanup.enter_context(sql_settings(spark, FIELD_ID_SETTINGS, [BY_FIELD_ID]))
+    stored = dict(zip(schema.names, snapshot.stored.fields, strict=True))
+    in_files = StructType([one for name, one in stored.items() if name not in snapshot.partition_columns])
+    rows = spark.read.options(**hadoop, recursiveFileLookup=True).schema(in_files).parquet(*paths)
+    rows = rows.withColumns({FILE: F.col("_metadata.file_path"), POSITION: F.col("_metadata.row_index")})
+    values = {name: quoted(one.name) for name, one in stored.items()}
+    if snapshot.partition_columns:
+        rows = rows.join(F.broadcast(_partition_values(spark, files, snapshot.partition_columns)), FILE, "left")
+        values |= {name: F.col("crm_partition")[index] for index, name in enumerate(snapshot.partition_columns)}
+    if any(file.deleted for file in snapshot.files):
+        rows = rows.join(_deleted_rows(spark, files), [FILE, POSITION], "left_anti")
+    # A struct is cast by position, which gives its fields their names.
+    columns = [values[one.name].cast(one.dataType).alias(one.name, metadata={}) for one in schema]
+
+    layout = digest(schema.json(), snapshot.stored.json())
+    contents = {uri: digest(stamps[uri], layout, file.partition, file.deleted) for uri, file in files.items()}
+    return Table(
+        rows.select(*columns, *located),
+        {},
+        files=len(files),
+        stamps=lambda: contents,
+        require_unchanged=watch_files(spark, folder.path, stamps),
+    )
+
+
+def _as_spark_lists_them(
+    spark: SparkSession, folder: TableFolder, snapshot: Snapshot, paths: list[str], hadoop: Mapping[str, str]
+) -> tuple[dict[str, LiveFile], dict[str, str]]:
+    """Return the files and their stamps, by the URIs that their rows will carry."""
+    try:
+        stamps = stamps_in(file_listing(spark).options(**hadoop).load(paths))
+    except AnalysisException as error:
+        if "PATH_NOT_FOUND" not in str(error):
+            raise
+        raise ConfigError(
+            f"Some files of {folder} at {snapshot.version} are gone, as after a vacuum or a move. "
+            "Read a later version, or restore them."
+        ) from None
+    by_path = {_path_of(file.location): file for file in snapshot.files}
+    files = {uri: by_path[path] for uri in stamps if (path := _path_of(unquote(uri))) in by_path}
+    if len(files) != len(snapshot.files):
+        raise connector_needed(folder, "some of its files are empty, or have names that Spark's Parquet reader skips")
+    return files, stamps
+
+
+def _path_of(location: str) -> str:
+    """Without the store, which Spark may spell in another way."""
+    uri = Uri.parse(location)
+    return re.sub("/+", "/", uri.path + uri.options if uri else location)
+
+
+def _partition_values(spark: SparkSession, files: Mapping[str, LiveFile], names: Sequence[str]) -> DataFrame:
+    values = [(uri, [file.partition[name] for name in names]) for uri, file in files.items()]
+    return _small_frame(spark, values, "crm_partition", "array<string>")
+
+
+def _deleted_rows(spark: SparkSession, files: Mapping[str, LiveFile]) -> DataFrame:
+    values = [(uri, file.deleted) for uri, file in files.items() if file.deleted]
+    return _small_frame(spark, values, POSITION, "array<bigint>").withColumn(POSITION, F.explode(POSITION))
+
+
+def _small_frame(
+    spark: SparkSession, values: Sequence[tuple[str, Sequence[object]]], name: str, kind: str
+) -> DataFrame:
+    """As a literal, since a frame made from Python's rows would start Python workers for every query."""
+    text = json.dumps([{FILE: uri, name: value} for uri, value in values])
+    listed = F.from_json(F.lit(text), f"array<struct<{FILE}:string,{name}:{kind}>>")
+    return spark.range(1).select(F.inline(listed))
