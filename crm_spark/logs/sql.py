@@ -1,0 +1,179 @@
+"""What a user's Spark SQL expression reads, and whether its value depends on anything but its own row."""
+
+from collections.abc import Collection, Iterator
+from itertools import groupby
+
+import sqlglot
+from pyspark.errors import AnalysisException, ParseException
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from sqlglot import exp
+from sqlglot.errors import SqlglotError
+from sqlglot.tokenizer_core import Token, TokenType
+
+from crm_spark.errors import ConfigError
+
+from .values import shape_of
+
+# Spark's grammar. sqlglot's "spark" would read CAST as TRY_CAST.
+DIALECT = "databricks"
+STRINGS = (TokenType.STRING, TokenType.RAW_STRING)
+# Spark calls these deterministic, since it fixes them for the length of a query.
+SESSION_FUNCTIONS = frozenset(
+    {"now", "curdate", "curtime", "getdate", "localtime", "localtimestamp", "user", "session_user"}
+)
+RELATIVE_DAYS = ("now", "today", "yesterday", "tomorrow")
+TEXT_FUNCTIONS = (
+    exp.Like, exp.ILike, exp.RegexpLike, exp.Lower, exp.Upper, exp.Length, exp.Substring, exp.Trim, exp.Left,
+    exp.Right, exp.Replace, exp.StrPosition, exp.StartsWith, exp.EndsWith, exp.Contains,
+)  # fmt: skip
+MATCHES = (exp.EQ, exp.NEQ, exp.NullSafeEQ, exp.NullSafeNEQ, exp.In, exp.Coalesce, exp.Nullif)
+
+Path = tuple[str, ...]  # a column's name, then the names of struct fields within it
+
+
+class SqlError(ConfigError):
+    """The SQL cannot be used. The message completes a sentence that begins with its name."""
+
+
+def parse(sql: str) -> exp.Expr:
+    """Return the expression's tree.
+
+    A string or a suffixed number becomes a `Var` that holds it as it was written, so that only Spark ever decides what
+    it means. A string's `Var` also has its text, under `meta["text"]`.
+    """
+    try:
+        literals = list(_literals(sql))
+        masked = sql
+        for index, (start, end, _) in reversed(list(enumerate(literals))):
+            masked = f"{masked[:start]} '{index}' {masked[end:]}"
+        tree = exp.Paren(this=sqlglot.parse_one(masked, read=DIALECT).unalias())
+    except (SqlglotError, RecursionError) as error:
+        raise SqlError(f"is not valid SQL: {str(error).splitlines()[0]}") from None
+    written = {str(index): literal for index, literal in enumerate(literals)}
+    for node in list(tree.find_all(exp.Literal)):
+        if node.is_string and node.name in written:
+            start, end, text = written[node.name]
+            node.replace(exp.Var(this=sql[start:end])).meta["text"] = text
+    return tree
+
+
+def _literals(sql: str) -> Iterator[tuple[int, int, str | None]]:
+    """Yield the start, the end and the text of each string or suffixed number. Adjacent strings are one."""
+
+    def literal_of(token: Token) -> int:
+        return -1 if token.token_type in STRINGS else token.start  # 1L is three tokens in one place
+
+    for key, group in groupby(sqlglot.tokenize(sql, read=DIALECT), literal_of):
+        tokens = list(group)
+        if key < 0:
+            yield tokens[0].start, tokens[-1].end + 1, "".join(token.text for token in tokens)
+        elif len(tokens) > 1 and tokens[0].token_type == TokenType.NUMBER:
+            yield tokens[0].start, tokens[-1].end + 1, None
+
+
+def as_sql(node: exp.Expr) -> str:
+    """Return the text of a part of a parsed expression."""
+    return node.sql(DIALECT, comments=False)
+
+
+def path_of(node: exp.Expr, names: Collection[str]) -> Path | None:
+    """Return the column or struct field that a node refers to, with the column spelled as in `names`."""
+    if isinstance(node, exp.Dot):
+        outer = path_of(node.this, names)
+        return outer and (*outer, node.name)
+    if not isinstance(node, exp.Column):
+        return None
+    first, *fields = (part.name for part in node.parts)
+    alike = [name for name in names if name.lower() == first.lower()]
+    return (first if first in alike else alike[0], *fields) if alike else None
+
+
+def fields_read(sql: str, names: Collection[str]) -> list[Path]:
+    """Return the columns among `names`, or the struct fields within them, that the expression reads."""
+    outermost = (node for node in parse(sql).find_all(exp.Column, exp.Dot) if not _has_field_taken(node))
+    return sorted({path for node in outermost if (path := path_of(node, names))})
+
+
+def _has_field_taken(node: exp.Expr) -> bool:
+    return isinstance(node.parent, exp.Dot) and node.arg_key == "this"
+
+
+def columns_read(sql: str, names: Collection[str]) -> list[str]:
+    """Return those of `names` that the expression reads, in their own order."""
+    read = {path[0] for path in fields_read(sql, names)}
+    return [name for name in names if name in read]
+
+
+def columns_read_as_text(sql: str, names: Collection[str]) -> set[str]:
+    """Return those of `names` that the expression matches with a string, or passes to a function of text."""
+    paths = (path_of(node, names) for node in parse(sql).find_all(exp.Column) if _is_used_as_text(node))
+    return {path[0] for path in paths if path and len(path) == 1}
+
+
+def _is_used_as_text(node: exp.Expr) -> bool:
+    parent = node.parent
+    if isinstance(parent, exp.Paren):
+        return _is_used_as_text(parent)
+    if isinstance(parent, TEXT_FUNCTIONS):
+        return node.arg_key == "this"
+    if isinstance(parent, exp.Case) and node.arg_key == "this":
+        return any(_text_of(branch.this) is not None for branch in parent.args["ifs"])
+    texts = [text for one in (parent.iter_expressions() if parent else ()) if (text := _text_of(one)) is not None]
+    if isinstance(parent, exp.Predicate) and not isinstance(parent, MATCHES):
+        return any(text[:1].isalpha() for text in texts)  # `age > '40'` orders numbers
+    return isinstance(parent, MATCHES) and bool(texts)
+
+
+def _text_of(node: exp.Expr) -> str | None:
+    text: str | None = node.unnest().meta.get("text")
+    return text
+
+
+def why_unstable(sql: str, frame: DataFrame) -> str | None:
+    """Return why a row's value may differ between two runs, or None if the row's own cells decide it.
+
+    `frame` has the columns under the names that the expression uses. Raise `SqlError` if it is not valid there.
+    """
+    tree = parse(sql)
+    if tree.find(exp.Query, exp.Window):
+        return "depends on other rows"
+    try:
+        _ = frame.select(value := F.expr(sql)).schema
+    except (AnalysisException, ParseException) as error:
+        raise SqlError(f"is not valid SQL: {str(error).strip().splitlines()[0]}") from None
+    if any(_reads_session(node, frame) for node in tree.walk()):
+        return "reads the clock or the session"
+    # Spark allows no aggregate or generator in a filter, and nothing non-deterministic in an aggregate.
+    if not _is_allowed(frame, value.isNull(), in_filter=True):
+        return "depends on other rows"
+    if not _is_allowed(frame, F.count(value)):
+        return "draws at random, or depends on where a row is stored"
+    return None
+
+
+def _is_allowed(frame: DataFrame, column: Column, in_filter: bool = False) -> bool:
+    try:
+        _ = (frame.where(column) if in_filter else frame.select(column)).schema
+    except AnalysisException:
+        return False
+    return True
+
+
+def _reads_session(node: exp.Expr, frame: DataFrame) -> bool:
+    if isinstance(node, exp.Func):
+        name = (node.name if isinstance(node, exp.Anonymous) else node.sql_name()).lower()
+        return name in SESSION_FUNCTIONS or name.startswith("current_")
+    if isinstance(node, exp.Column):  # a name that is no column, and yet has a value, is a variable
+        return path_of(node, frame.columns) is None and _is_allowed(frame.select(), F.expr(as_sql(node)))
+    words = (node.meta.get("text") or "").lower().split() if isinstance(node, exp.Var) else []
+    if not (words and words[0] in RELATIVE_DAYS and node.parent):
+        return False
+    return any(_is_time(one, frame) for one in (node.parent, *node.parent.iter_expressions()))
+
+
+def _is_time(node: exp.Expr, frame: DataFrame) -> bool:
+    try:
+        return shape_of(frame.select(F.expr(as_sql(node))).schema[0].dataType) == "time"
+    except (AnalysisException, ParseException):
+        return False
