@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 from urllib.request import url2pathname
 
-from crm_spark.credentials import without_credentials
+from crm_spark.credentials import public_uri, without_credentials
 from crm_spark.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def local_path(location: str) -> Path | None:
         return Path(location).expanduser().resolve()
     if uri.scheme == "file":
         if uri.authority not in ("", "localhost"):
-            raise ConfigError(f"{location} names the host {uri.authority!r}. For a path, write file:///.")
+            raise ConfigError(f"{public_uri(location)} names a host. For a path, write file:///.")
         return Path(url2pathname(uri.path + uri.options))
     if uri.scheme != "dbfs":
         return None
@@ -68,7 +68,7 @@ def for_arrow(location: str) -> str:
     uri = Uri.parse(location)
     if uri is None or uri.scheme not in ARROW_SCHEMES:
         raise ConfigError(
-            f"Nothing can open {without_credentials(location)}. Use a path, or a URI that starts with one of "
+            f"Nothing can open {public_uri(location)}. Use a path, or a URI that starts with one of "
             f"{', '.join(sorted([*ARROW_SCHEMES, 'dbfs', 'file']))}."
         )
     authority, path = uri.authority or ("default" if uri.scheme in ("hdfs", "viewfs") else ""), uri.path
@@ -103,7 +103,7 @@ def for_mlflow(location: str) -> str:
     if "endpoint_override" in uri.options and not {"AWS_ENDPOINT_URL", "MLFLOW_S3_ENDPOINT_URL"} & set(os.environ):
         raise ConfigError("MLflow would not follow endpoint_override, and write elsewhere. Set AWS_ENDPOINT_URL.")
     scheme = uri.scheme if uri.scheme.startswith("wasb") else ARROW_SCHEMES.get(uri.scheme, uri.scheme)
-    return without_credentials(f"{scheme}://{uri.authority}{uri.path}")
+    return public_uri(f"{scheme}://{uri.authority}") + uri.path
 
 
 def read_bytes(location: str) -> bytes:

@@ -152,10 +152,12 @@ class Table:
             wanted, known = normalised(name), normalised(known)
             return difflib.SequenceMatcher(None, wanted, known).ratio() + known.startswith(wanted)
 
-        closest = ", ".join(repr(known[:60]) for known in sorted(self.aliases, key=likeness, reverse=True)[:3])
+        # Examples too, since a file without a header has a row's values for names.
+        closest = [known[:60] for known in sorted(self.aliases, key=likeness, reverse=True)[:3]]
         return invalid(
             "missing_column",
-            f"The table has no column {name!r}, which {key} names. The closest are {closest}.",
+            f"The table has no column {name!r}, which {key} names. The closest are {', '.join(map(repr, closest))}.",
             "Correct the name.",
             1,
+            closest,
         )

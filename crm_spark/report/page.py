@@ -6,6 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.statistics import DAY
+from crm_spark.findings import without_examples
 from crm_spark.results import Training
 
 from . import plots, text
@@ -13,6 +14,7 @@ from .summary import plain_summary
 
 
 def review_page(decision: Decision, training: Training) -> str:
+    decision, training = without_examples((decision, training))
     environment = Environment(loader=PackageLoader("crm_spark", "report"), autoescape=True, undefined=StrictUndefined)
     for function in (text.number, text.with_error, text.estimates_of, text.segment_name, text.run_status):
         environment.filters[function.__name__] = function

@@ -52,7 +52,7 @@ def record_decision(
     store.tag(version, KEY_TAG, "unfinished")
     client.set_tag(run_id, ATTEMPT_TAG + keys[0], " ".join(sketch))
     stored = f"decisions/{keys[0]}.json"
-    client.log_text(run_id, decision.model_dump_json(indent=2), stored)
+    store.log_record(run_id, decision, stored)
     client.log_text(run_id, page, REPORT)
     client.set_tag(run_id, "verdict", judgement.verdict)
     if (policy := judgement.policy) is not None:

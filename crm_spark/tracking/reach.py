@@ -8,7 +8,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
-from crm_spark.credentials import without_credentials
+from crm_spark.credentials import public_uri, without_secrets
 from crm_spark.deadline import within
 from crm_spark.errors import ConfigError, CrmSparkError
 
@@ -48,12 +48,11 @@ def require_answer(uri: str, key: str) -> None:
         within(ANSWER_SECONDS, lambda: ask(uri))
     except ImportError as error:
         raise ConfigError(f"{key} needs a database driver: {error}. Install it beside crm-spark.") from None
-    except (MlflowException, OSError, sqlalchemy.exc.SQLAlchemyError) as error:
+    except (MlflowException, OSError, ValueError, sqlalchemy.exc.SQLAlchemyError) as error:
         cause: BaseException = error
         while deeper := cause.__cause__ or cause.__context__:
             cause = deeper
-        reason = str(cause).strip().partition("\n")[0][:300].rstrip(".")
+        reason = without_secrets(str(cause), uri).strip().partition("\n")[0][:300].rstrip(".")
         raise CrmSparkError(
-            without_credentials(f"MLflow does not answer at {uri} ({reason}).")
-            + f" Check {key}, or run again once it is back."
+            f"MLflow does not answer at {public_uri(uri)} ({reason}). Check {key}, or run again once it is back."
         ) from None

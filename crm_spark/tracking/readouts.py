@@ -48,7 +48,7 @@ def look_number(version: ModelVersion, champion_uri: str | None, rows_key: str, 
 def record_readout(
     store: Store, version: ModelVersion, result: ReadoutResult, rows_key: str, planned: int | None
 ) -> None:
-    store.client.log_text(str(version.run_id), result.model_dump_json(indent=2), f"readouts/{result.look}.json")
+    store.log_record(str(version.run_id), result, f"readouts/{result.look}.json")
     # The verdict is withdrawn first, so that an interrupted readout cannot leave an old "go" beside a new champion.
     tags = [
         (VERDICT_TAG, "wait"),

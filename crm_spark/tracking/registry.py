@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
@@ -16,7 +16,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import PyFuncModel
 from mlflow.pyfunc import load_model as load_pyfunc
 
+from crm_spark.credentials import public_uri
 from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.findings import without_examples
 from crm_spark.locations import ARROW_SCHEMES, Uri, for_mlflow
 from crm_spark.policy.storage import to_files
 
@@ -51,7 +53,7 @@ def version_uri(version: ModelVersion) -> str:
 
 def log_model(store: Store, run_id: str, model: Model) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        save_model(model, Path(scratch) / "model")
+        save_model(replace(model, training=without_examples(model.training)), Path(scratch) / "model")
         store.client.log_artifacts(run_id, str(Path(scratch) / "model"), "model")
 
 
@@ -130,7 +132,7 @@ def pin(store: Store, uri: str) -> Pinned:
         if not uri.startswith("models:"):
             source = for_mlflow(uri) if (parsed := Uri.parse(uri)) and parsed.scheme in ARROW_SCHEMES else uri
             folder = download_artifacts(source, dst_path=scratch, tracking_uri=store.tracking_uri)
-            return Pinned(uri, load_model(Path(folder)))
+            return Pinned(public_uri(uri), load_model(Path(folder)))
         if (version := find_version(store, uri)) is None:
             raise ConfigError(f"The registry has no {uri}. Check the name, and mlflow.tracking_uri.")
         return Pinned(version_uri(version), load_model(Path(_fetch(store, version, scratch))), version)

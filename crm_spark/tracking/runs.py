@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from crm_spark.estimation.estimators import Estimate
+from crm_spark.findings import without_examples
 from crm_spark.results import SweepRun, Training, ValidateResult
 
 from .registry import TRAINING_KEY_TAG, version_uri, versions_with
@@ -26,7 +27,7 @@ def log_validation(store: Store, source: str, result: ValidateResult) -> None:
         counts[f"finding_{finding.check}"] = (counts.get(f"finding_{finding.check}") or 0) + (finding.count or 1)
     with store.run("validate", {STEP_TAG: "validate"}, "FINISHED" if result.is_valid else "FAILED") as run_id:
         store.log(run_id, {"source": source}, counts)
-        store.client.log_text(run_id, result.model_dump_json(indent=2), "findings.json")
+        store.log_record(run_id, result, "findings.json")
 
 
 def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[tuple[int, float]]) -> str:
@@ -42,6 +43,7 @@ def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[t
 def log_training(
     store: Store, run_id: str, config: str, training: Training, settings: Mapping[str, object], plot: bytes
 ) -> None:
+    training = without_examples(training)
     folds = {f"rows_{fold}": rows for fold, rows in training.folds.items()}
     store.log(run_id, {**settings, "source": training.source, "data_fingerprint": training.data_fingerprint}, folds)
     with tempfile.TemporaryDirectory() as scratch:

@@ -19,8 +19,9 @@ from mlflow.tracking._model_registry.utils import _resolve_registry_uri
 from sqlalchemy import URL, make_url
 
 from crm_spark.config import Config
-from crm_spark.credentials import without_credentials
+from crm_spark.credentials import public_uri
 from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.findings import Record, without_examples
 from crm_spark.locations import for_mlflow, local_path
 
 from .platforms import MOST_TAGS, TAG_LENGTH, UNITY_CATALOG, WORKSPACE, experiment_name, registered_name
@@ -66,14 +67,14 @@ class Store:
         artifacts = f"{for_mlflow(config.output).rstrip('/')}/mlartifacts" if scheme_of(uri) in DATABASES else None
         for address, setting in {registry: "mlflow.registry_uri", uri: "mlflow.tracking_uri"}.items():
             require_answer(address, setting)
-        place = without_credentials(config.output).rstrip("/") if folder is None else str(folder)
+        place = public_uri(config.output).rstrip("/") if folder is None else str(folder)
         key = hashlib.sha256(place.encode()).hexdigest()[:16]
         most_tags = MOST_TAGS if scheme_of(registry) == UNITY_CATALOG else None
         return cls(MlflowClient(uri, registry), uri, name, experiment, artifacts, key, registry, most_tags)
 
     @property
     def public_uri(self) -> str:
-        return without_credentials(self.tracking_uri)
+        return public_uri(self.tracking_uri)
 
     def experiment_id(self) -> str:
         found = self.client.get_experiment_by_name(self.experiment)
@@ -118,6 +119,10 @@ class Store:
 
     def tag(self, version: ModelVersion, name: str, value: object) -> None:
         self.client.set_model_version_tag(version.name, version.version, name, str(value)[:TAG_LENGTH])
+
+    def log_record(self, run_id: str, record: Record, artifact: str) -> None:
+        """Store a result as JSON, without the log's values."""
+        self.client.log_text(run_id, without_examples(record).model_dump_json(indent=2), artifact)
 
     def read(self, run_id: str, artifact: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:

@@ -35,7 +35,7 @@ class TrialRecord:
     @classmethod
     def of_look(cls, store: Store, decision: Decision, attempt: str) -> "TrialRecord":
         record = cls(str(decision.lineage.run_id), attempt)
-        store.client.log_text(record.run_id, decision.model_dump_json(), record._artifact)
+        store.log_record(record.run_id, decision, record._artifact)
         return record.saved(store)
 
     @property

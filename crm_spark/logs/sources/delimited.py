@@ -46,11 +46,12 @@ def read_cells(
         lacking = [
             file for frame, own in zip(frames, names, strict=True) if uneven - own for file in frame.inputFiles()
         ]
-        message = f"The files do not all have the same columns: some lack {', '.join(map(repr, sorted(uneven)[:10]))}."
+        named = sorted(uneven)[:10]
+        message = f"The files do not all have the same columns: some lack {', '.join(map(repr, named))}."
         remedy = (
             "Give every file the same header, in any order, or list in logs.path only the files that belong together."
         )
-        raise InvalidDataError([invalid("file_columns", message, remedy, len(lacking), shown(lacking))])
+        raise InvalidDataError([invalid("file_columns", message, remedy, len(lacking), [*named, *shown(lacking)])])
     spelling = {normalised(name): name.strip() for name in frames[0].columns}
     frames = [frame.toDF(*(spelling[normalised(name)] for name in frame.columns)) for frame in frames]
     # Parsed once, and with every column: Spark notices a short or long row only when none is pruned.
@@ -134,7 +135,8 @@ def _check_header(names: list[str], separator: str) -> None:
             "If that is a title, remove the lines above the header, or set logs.options.comment to the character "
             "that starts them. If it is garbled, save the file as UTF-8."
         )
-    raise InvalidDataError.of("header", f"The first line, {named[0][:80]!r}, names only one column.", remedy)
+    message = f"The first line, {(line := named[0][:80])!r}, names only one column."
+    raise InvalidDataError([invalid("header", message, remedy, examples=[line])])
 
 
 def typed(
