@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
     from crm_spark.online_test import OnlineTest
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "advance", "doctor", "evaluate",
     "export", "gate", "init", "load_config", "promote", "readout", "recompute", "register", "rollback", "run", "score",

@@ -294,6 +294,8 @@ def _call(work: Callable[["Progress"], Any], as_json: bool) -> Any:
 def _fail(error: Exception, as_json: bool) -> NoReturn:
     from crm_spark.report.failure import explain, printable
 
+    if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "pyspark":
+        error = ConfigError("This command needs Spark. Install crm-spark[spark], or run it with spark-submit.")
     message, report = explain(error)
     print(printable(f"Error: {message}"), file=sys.stderr)
     if as_json:

@@ -5,6 +5,8 @@ set -euo pipefail
 config=$1
 shift
 today=${TODAY:-$(date -u +%F)}
-# The lock keeps a slow night from overlapping the next.
-exec flock --nonblock "$config" spark-submit "$@" "$(dirname "$0")/../jobs/advance.py" -c "$config" --json \
+# The lock keeps a slow night from overlapping the next. It is a file of its own, since the config may be a URI.
+name=$(printf %s "$(realpath --quiet --canonicalize-existing -- "$config" || echo "$config")" | sha256sum | cut -c1-16)
+lock=${TMPDIR:-/tmp}/crm-spark-$UID-$name.lock
+exec flock --nonblock "$lock" spark-submit "$@" "$(dirname "$0")/../jobs/advance.py" -c "$config" --json \
   --since "$(date -u -d "$today 28 days ago" +%F)" --until "$today"

@@ -11,6 +11,11 @@ from crm_spark.errors import ConfigError
 from .session import is_local, task_slots
 
 MOST_PROBES = 200
+# What tasks import.
+PACKAGES = (
+    "crm_spark", "filelock", "lightgbm", "mlflow", "pandas", "psutil", "pydantic", "safetensors", "scipy", "sklearn",
+    "sqlglot", "torch", "yaml",
+)  # fmt: skip
 REMEDY = (
     f"Install crm-spark {__version__} on every executor, or ship an environment with --archives, and name its Python "
     "in spark.pyspark.python (or PYSPARK_PYTHON)."
@@ -21,6 +26,8 @@ def check_executors(spark: SparkSession) -> None:
     if is_local(spark):
         return
 
+    needed = PACKAGES
+
     # It uses nothing from this module, which the executors may lack.
     def probe(batches: Iterable[Any]) -> Iterator[Any]:
         import importlib.util
@@ -28,11 +35,12 @@ def check_executors(spark: SparkSession) -> None:
 
         import pyarrow
 
-        absent = [
-            name
-            for name in ("crm_spark", "torch", "psutil", "pydantic", "safetensors", "scipy", "sklearn")
-            if not importlib.util.find_spec(name)
-        ]
+        absent = [name for name in needed if not importlib.util.find_spec(name)]
+        if not absent:
+            try:
+                importlib.import_module("lightgbm")
+            except OSError:  # its wheel does not bring this library
+                absent = ["OpenMP library for lightgbm"]
         found = f"no {', '.join(absent)}" if absent else f"crm-spark {importlib.import_module('crm_spark').__version__}"
         for _ in batches:
             yield pyarrow.RecordBatch.from_pydict({"python": [sys.executable], "found": [found]})

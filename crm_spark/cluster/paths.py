@@ -1,5 +1,6 @@
 """A location as this Spark session must be given it."""
 
+import glob
 import re
 import uuid
 from collections.abc import Iterable, Iterator
@@ -9,13 +10,14 @@ from weakref import WeakKeyDictionary
 
 from pyspark.sql import SparkSession
 
-from crm_spark.credentials import without_credentials
+from crm_spark.credentials import public_uri
 from crm_spark.errors import ConfigError
 from crm_spark.folder import Folder
 from crm_spark.locations import DBFS, VOLUMES, Uri, reason_of
 
 from .executors import ask_executors
-from .session import is_local
+from .hadoop import defaults_to_local_disk, qualified
+from .session import is_classic, is_local
 
 # EMR and Databricks serve s3://, and plain Spark only s3a://.
 SAME_STORE = {"s3": "s3a", "s3n": "s3a"}
@@ -25,10 +27,9 @@ _served: "WeakKeyDictionary[SparkSession, set[str]]" = WeakKeyDictionary()
 
 
 def for_spark(spark: SparkSession, path: str) -> str:
-    """Refuses a URI for which Spark has no connector."""
+    """Return a location as this session must be given it. Refuse a URI for which Spark has no connector."""
     if (uri := Uri.parse(path)) is None:
-        # A local JVM keeps the working directory that it started in, wherever Python has gone since.
-        return str(Path(path).expanduser().absolute()) if is_local(spark) else path
+        return _plain_path(spark, path) if is_classic(spark) else path
     if uri.scheme == "file":
         return path
     for scheme in dict.fromkeys([uri.scheme, SAME_STORE.get(uri.scheme, uri.scheme)]):
@@ -37,9 +38,24 @@ def for_spark(spark: SparkSession, path: str) -> str:
     package = next((name for start, name in CONNECTORS.items() if uri.scheme.startswith(start)), None)
     remedy = f"Add org.apache.hadoop:{package}, in the version of Spark's Hadoop, to spark.jars.packages."
     raise ConfigError(
-        f"This Spark has no connector for {without_credentials(path)}. "
+        f"This Spark has no connector for {public_uri(path)}. "
         + (remedy if package else "Correct the scheme, or add its connector to spark.jars.")
     )
+
+
+def _plain_path(spark: SparkSession, path: str) -> str:
+    """Where Spark defaults to another file system, such as HDFS, only a local master takes a local file that exists."""
+    # A local JVM keeps the working directory that it started in, wherever Python has gone since.
+    absolute = Path(path).expanduser().absolute()
+    if defaults_to_local_disk(spark):
+        return str(absolute) if is_local(spark) else path
+    is_here = absolute.exists() or next(glob.iglob(str(absolute)), None)  # noqa: PTH207
+    return f"file:{absolute}" if is_local(spark) and is_here else qualified(spark, path)
+
+
+def without_globs(path: str) -> str:
+    """Return a path that Spark reads as it stands, even if it holds * or [."""
+    return re.sub(r"([*?\[\]{}\\])", r"\\\1", path)
 
 
 def _has_connector(spark: SparkSession, root: str) -> bool:
@@ -55,9 +71,11 @@ def _has_connector(spark: SparkSession, root: str) -> bool:
 
 def under(spark: SparkSession, folder: Folder, name: str) -> str:
     """For Spark to write in the folder. On a cluster, it would take a plain path for one on its default file system."""
-    if folder.local is None or is_local(spark):
+    if folder.local is None:
         return for_spark(spark, folder.path(name))
     path = folder.local / name
+    if is_local(spark):
+        return f"file:{path}"
     if path.is_relative_to(VOLUMES):
         return str(path)
     if path.is_relative_to(DBFS):

@@ -40,7 +40,7 @@ def without_barriers(spark: SparkSession) -> str | None:
         return "this session hides its cluster, as serverless compute does"
     if _is_on(spark, "spark.dynamicAllocation.enabled"):
         return "spark.dynamicAllocation.enabled is on"
-    if _is_on(spark, "spark.databricks.clusterUsageTags.autoScalingEnabled"):
+    if setting(spark, "spark.databricks.clusterUsageTags.clusterScalingType") == "autoscaling":
         return "the cluster scales itself"
     return None
 

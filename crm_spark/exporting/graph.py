@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
@@ -100,8 +101,22 @@ class Value:
         return self.to("double").total(axis) > 0.0
 
     def look_up(self, positions: Mapping[str, int], otherwise: int) -> "Value":
-        keys = {"keys_strings": list(positions), "values_int64s": list(positions.values())}
+        encoded = {spelling: place for text, place in positions.items() for spelling in (text.encode(), _as_jni(text))}
+        keys = {"keys_strings": list(encoded), "values_int64s": list(encoded.values())}
         return self.then("LabelEncoder", domain="ai.onnx.ml", default_int64=otherwise, **keys)
+
+
+def _as_jni(text: str) -> bytes:
+    """Return Java's modified UTF-8, which ONNX Runtime's Java binding sends: an emoji is two characters in it."""
+    halves = np.frombuffer(text.encode("utf-16-le"), "<u2")
+    return "".join(map(chr, halves)).encode("utf-8", "surrogatepass").replace(b"\0", b"\xc0\x80")
+
+
+def is_graph(content: bytes) -> bool:
+    try:
+        return bool(onnx.load_from_string(content).HasField("graph"))
+    except DecodeError:
+        return False
 
 
 class Graph:

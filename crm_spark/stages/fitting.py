@@ -37,8 +37,8 @@ from crm_spark.policy.spec import PolicyError, Spec, UserModule
 
 from .job import Job
 from .measure import logged_inputs
+from .output import CHECKPOINTS
 
-CHECKPOINTS = "checkpoints"
 GPU_SHARE = "spark.task.resource.gpu.amount"
 ROWS_PER_DEFAULT_WORKER = 10_000
 MAX_DEFAULT_WORKERS = 8

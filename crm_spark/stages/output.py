@@ -1,6 +1,8 @@
 """The results and statistics in the `output` folder."""
 
+import errno
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -23,12 +25,24 @@ STATISTICS_SCHEMA = pa.schema(
     | dict.fromkeys(FIGURES, pa.map_(pa.string(), pa.float64()))
     | {"tables": pa.string()}
 )
+CHECKPOINTS = "checkpoints"
+STAGE_KEY = re.compile("[0-9a-f]{24}")
+# How a mounted object store, or a network disk, says that it has no locks.
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Output(Folder):
     def write_result(self, step: str, result: Record) -> None:
         """Cluster deploy modes hide a job's stdout and its exit code, so each result is also a file."""
         self.write(f"{step}.json", result.model_dump_json(indent=2).encode())
+
+    def remove_checkpoints(self) -> None:
+        """Remove those of every training, and nothing that the user keeps in a folder of the same name."""
+        ours = [name for name in self.names_in(CHECKPOINTS) if STAGE_KEY.match(name)]
+        for name in ours:
+            self.remove(f"{CHECKPOINTS}/{name}")
+        if not self.names_in(CHECKPOINTS):
+            self.remove(CHECKPOINTS)
 
     def remember_model(self, uri: str | None) -> None:
         self.write("model.json", json.dumps({"model_uri": uri}).encode())
@@ -42,13 +56,16 @@ class Output(Folder):
     def alone(self) -> Iterator[None]:
         """Refuse a second job on a local folder. The system frees the lock if its holder dies."""
         try:
-            lock = FileLock(self.local / ".lock", timeout=0).acquire() if self.local else nullcontext()
-        except NotImplementedError:  # a mounted object store has no locks
-            lock = nullcontext()
+            # A marker file in place of a lock would outlive a killed job, and refuse every later one.
+            lock = FileLock(self.local / ".lock", 0, fallback_to_soft=False).acquire() if self.local else nullcontext()
         except Timeout:
             raise CrmSparkError(
                 f"Another job is training or gating in {self.path('')}. Run again once it ends."
             ) from None
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            lock = nullcontext()
         with lock:
             yield
 

@@ -29,7 +29,7 @@ spec:
               configMap: {name: crm-spark}
           containers:
             - name: driver
-              image: &image registry.example.com/crm-spark:0.2.0
+              image: &image registry.example.com/crm-spark:0.3.0
               volumeMounts:
                 - {name: config, mountPath: /etc/crm-spark}
               resources:

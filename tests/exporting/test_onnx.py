@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from crm_spark import ConfigError, CrmSparkError
@@ -99,3 +100,10 @@ def test_a_graph_that_disagrees_is_refused():
     policy = policy_of()
     with pytest.raises(CrmSparkError, match="differ from the model's"):
         checked(replace(policy, sharpness=1.001), to_onnx(policy, ""), eligible=False)
+
+
+def test_an_emoji_matches_as_javas_binding_sends_it():
+    exported = to_onnx(policy_of((Feature(name="mood", kind="category", vocabulary=("ok", "😀")),)), "")
+    sent = np.array(["😀".encode(), b"\xed\xa0\xbd\xed\xb8\x80", b"ok", b"new"], "S8")
+    chances, _, unknown = onnxruntime.InferenceSession(exported.content).run(None, {"mood": sent})
+    assert unknown.tolist() == [0, 0, 0, 1] and chances[1].tolist() == chances[0].tolist() != chances[2].tolist()

@@ -28,7 +28,7 @@ def verdict(demo):
 
 @pytest.fixture(scope="module")
 def from_git(tmp_path_factory):
-    return demo_from(tmp_path_factory.mktemp("git"), f"git+{ROOT.as_uri()}")
+    return demo_from(tmp_path_factory.mktemp("git"), f"crm-spark[spark] @ git+{ROOT.as_uri()}")
 
 
 def test_the_demo_runs_from_a_git_url(from_git):
@@ -38,7 +38,7 @@ def test_the_demo_runs_from_a_git_url(from_git):
 def test_the_demo_runs_from_the_wheel(tmp_path):
     build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path]
     subprocess.run([*build, f"git+{ROOT.as_uri()}"], check=True)
-    assert verdict(demo_from(tmp_path, next(tmp_path.glob("*.whl")))) == "promote"
+    assert verdict(demo_from(tmp_path, f"{next(tmp_path.glob('*.whl'))}[spark]")) == "promote"
 
 
 def test_the_model_answers_over_http_with_only_its_own_requirements(from_git, tmp_path):

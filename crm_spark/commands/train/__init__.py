@@ -23,7 +23,7 @@ from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.report.plots import sweep_plot
 from crm_spark.results import SplitRule, Training, TrainResult
 from crm_spark.stages.balancing import as_declared
-from crm_spark.stages.fitting import CHECKPOINTS, describe_fold, fit, lone_worker_notes, untrained_policy, worker_count
+from crm_spark.stages.fitting import describe_fold, fit, lone_worker_notes, untrained_policy, worker_count
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.measure import require_inputs
 from crm_spark.stages.studying import require_room
@@ -82,7 +82,7 @@ class Trainer:
         job.store.close_abandoned_runs()
         with _forgetting_work_on_other_rows(job):
             run_id, uri, training = earlier or self._afresh(job, log, profile, rule, sizes, start, key)
-        job.output.remove(CHECKPOINTS)
+        job.output.remove_checkpoints()
         sweep = tuple(at_confidence(run, self.confidence, sizes) for run in training.sweep)
         notes = (*profile.findings, *job.notes, *(note for note in training.notes if note.check in OWN_NOTES))
         stated: dict[str, Any] = dict(
@@ -198,7 +198,7 @@ def _forgetting_work_on_other_rows(job: Job) -> Iterator[None]:
         yield
     except Exception:
         if change_in(job.require_unchanged):
-            job.output.remove(CHECKPOINTS)
+            job.output.remove_checkpoints()
         raise
 
 

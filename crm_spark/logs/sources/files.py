@@ -11,6 +11,8 @@ from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import LongType
 
+from crm_spark.cluster.hadoop import defaults_to_local_disk
+from crm_spark.cluster.paths import without_globs
 from crm_spark.cluster.session import is_local
 from crm_spark.locations import ARROW_SCHEMES, Uri, local_path
 from crm_spark.logs.table import FILE, POSITION, quoted
@@ -21,10 +23,6 @@ ON_DISK = re.compile(r"^file:(//(localhost)?)?(?=/)")
 def literal_path(uri: str) -> str:
     """A path that Spark reads as exactly the file at this URI, and not as a glob."""
     return without_globs(unquote(uri))
-
-
-def without_globs(path: str) -> str:
-    return re.sub(r"([*?\[\]{}\\])", r"\\\1", path)
 
 
 def literal_location(path: str) -> str | None:
@@ -38,7 +36,7 @@ def on_this_disk(spark: SparkSession, locations: Iterable[str]) -> dict[str, Pat
     """Return the paths of those locations that Spark and this process look for on the same disk."""
     if not is_local(spark):
         return {}
-    is_default = spark.sparkContext._jsc.hadoopConfiguration().get("fs.defaultFS").startswith("file:")
+    is_default = defaults_to_local_disk(spark)
     local = (one for one in locations if ON_DISK.match(one) or (is_default and one.startswith("/")))
     return {one: Path(ON_DISK.sub("", one)) for one in local}
 

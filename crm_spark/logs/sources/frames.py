@@ -11,11 +11,12 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from crm_spark.cluster.paths import without_globs
 from crm_spark.cluster.session import is_local
 from crm_spark.errors import InvalidDataError
+from crm_spark.findings import invalid
 
 from ..table import FILE, POSITION
-from .files import without_globs
 
 ROW_GROUP = 100_000
 
@@ -29,9 +30,10 @@ def from_pandas(spark: SparkSession, data: pd.DataFrame, positions: bool, cleanu
     try:
         table = pa.Table.from_pandas(data, preserve_index=False)
     except pa.ArrowException as error:
-        raise InvalidDataError.of(
-            "column_type", f"The frame cannot be read: {error}", "Give each column one type."
-        ) from None
+        finding = invalid(
+            "column_type", "The frame cannot be read.", "Give each column one type.", examples=[str(error)]
+        )
+        raise InvalidDataError([finding]) from None
     if is_local(spark):  # through a file, since otherwise every query's plan would carry the rows
         path = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/frame.parquet"
         pq.write_table(table, path, ROW_GROUP, coerce_timestamps="us", allow_truncated_timestamps=True)

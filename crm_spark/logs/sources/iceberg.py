@@ -8,10 +8,11 @@ from urllib.parse import quote, unquote
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
+from crm_spark.cluster.paths import without_globs
 from crm_spark.errors import ConfigError
 
 from .connectors import connector_needed, library_failed, library_needed
-from .files import file_listing, for_libraries, without_globs
+from .files import file_listing, for_libraries
 from .inventory import stored_schemas
 from .live_files import FIELD_ID, LiveFile, Snapshot, storage_options, utc_time
 from .table_folders import MARKERS, TableFolder

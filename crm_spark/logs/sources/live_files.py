@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
-from crm_spark.cluster.paths import for_spark
+from crm_spark.cluster.paths import for_spark, without_globs
 from crm_spark.cluster.session import sql_settings
 from crm_spark.config.stages import digest
 from crm_spark.errors import ConfigError
@@ -24,7 +24,7 @@ from crm_spark.logs.table import FILE, POSITION, Table, normalised, quoted
 
 from .changes import stamps_in, watch_files
 from .connectors import connector_needed
-from .files import file_listing, without_globs
+from .files import file_listing
 from .table_folders import TableFolder
 
 FIELD_ID = "parquet.field.id"

@@ -13,13 +13,14 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, MapType, StructField, UserDefinedType
 
-from crm_spark.cluster.paths import for_spark
+from crm_spark.cluster.paths import for_spark, without_globs
 from crm_spark.cluster.session import cached, is_classic
 from crm_spark.config.logs import VW_DEFAULTS, Source
-from crm_spark.credentials import without_credentials
+from crm_spark.credentials import public_uri, without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
 from crm_spark.findings import info, invalid
 from crm_spark.locations import Uri
+from crm_spark.logs.sql import SqlError, columns_read
 from crm_spark.logs.table import FILE, MALFORMED, READER_COLUMNS, VERBATIM, Table, normalised
 from crm_spark.logs.values import is_number
 
@@ -27,7 +28,7 @@ from . import delimited
 from .changes import blaming_a_change, held, watch_files
 from .collations import collation_notes, without_collations
 from .connectors import LIBRARIES, SETTINGS, has_connector, is_missing_source
-from .files import on_this_disk, with_nanosecond_timestamps, with_position, without_globs
+from .files import on_this_disk, with_nanosecond_timestamps, with_position
 from .frames import from_pandas
 from .inventory import (
     EXTENSIONS,
@@ -49,7 +50,7 @@ _read: "WeakKeyDictionary[ExitStack, dict[object, Table]]" = WeakKeyDictionary()
 
 
 def describe(source: Source) -> str:
-    return without_credentials(source.table or ", ".join(source.path or ()) or source.format or "a DataFrame")
+    return source.table or ", ".join(map(public_uri, source.path or ())) or source.format or "a DataFrame"
 
 
 def read_table(
@@ -241,14 +242,14 @@ def _json_layout(spark: SparkSession, paths: list[str], options: dict[str, str])
 
 
 def _filtered(table: Table, where: str, ids: Collection[str]) -> Table:
-    if disputed := [one for name, one in table.disputed.items() if re.search(rf"(?i)\b{re.escape(name)}\b", where)]:
-        raise InvalidDataError(disputed)
     try:
+        if table.disputed and (disputed := columns_read(where, table.disputed)):
+            raise InvalidDataError([table.disputed[name] for name in disputed])
         # A row that could not be parsed stays, to be reported: the filter cannot know whether it belongs.
         wanted = F.expr(where)
         frame = table.frame.where(wanted | F.col(MALFORMED).isNotNull() if MALFORMED in table.frame.columns else wanted)
         frame.schema  # noqa: B018 - Spark Connect resolves columns only now
-    except (AnalysisException, ParseException) as error:
+    except (AnalysisException, ParseException, SqlError) as error:
         raise ConfigError(f"`where` is not a valid filter: {_first_line(error)}") from None
     return table.filtered("filtered", delimited.retyped(frame, table.mostly_numbers, table.decimal, ids))
 

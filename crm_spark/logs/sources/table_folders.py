@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
-from crm_spark.cluster.paths import for_spark
+from crm_spark.cluster.paths import for_spark, without_globs
 from crm_spark.credentials import without_credentials
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import invalid
 
-from .files import file_listing, literal_location, on_this_disk, without_globs
+from .files import file_listing, literal_location, on_this_disk
 
 # The files that mark a table's root. Delta is first, since its tables may also publish the others' metadata.
 MARKERS = {
