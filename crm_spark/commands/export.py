@@ -38,6 +38,7 @@ def export(
 
     config = load_config(config)
     store, (folder, name) = Store.open(config), _destination(os.fspath(path))
+    _require_replaceable(folder, name)
     pinned = pin(store, model or _in_use(store))
     exported = to_onnx(pinned.model.policy, pinned.uri, eligible)
     difference = checked(pinned.model.policy, exported, eligible)
@@ -59,6 +60,13 @@ def _destination(path: str) -> tuple[Folder, str]:
     if not name or Path(path).is_dir():
         raise ConfigError(f"-o must name a file, such as policy.onnx, but {path!r} is a folder.")
     return Folder(f"{uri.root}{parent}{uri.options}" if uri else parent or ".", "-o's place"), name
+
+
+def _require_replaceable(folder: Folder, name: str) -> None:
+    from crm_spark.exporting.graph import is_graph
+
+    if (content := folder.read(name)) and not is_graph(content):
+        raise ConfigError(f"-o names {folder.path(name)}, which exists and is no ONNX graph. Name another file.")
 
 
 def _in_use(store: Store) -> str:

@@ -13,6 +13,8 @@ def validate(
     """Check the log. Bad data is reported in the result; the other steps raise `InvalidDataError` on it."""
     try:
         with open_job(load_config(config), spark, data, on_progress) as job:
-            return job.report_validation(job.checked(fingerprint=False).result())
+            result = job.checked(fingerprint=False).result()
+            job.require_unchanged()
+            return job.report_validation(result)
     except InvalidDataError as error:
         return refusal(error)

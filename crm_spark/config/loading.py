@@ -10,10 +10,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from crm_spark.credentials import HIDDEN, redacted, without_credentials
+from crm_spark.credentials import HIDDEN, OPEN_SECTIONS, redacted, without_credentials
 from crm_spark.errors import ConfigError
 from crm_spark.given_files import read_given
 
+from .places import require_apart
 from .schema import Config
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -25,10 +26,12 @@ def load_config(*sources: ConfigSource, overrides: Sequence[str] = ()) -> Config
     for layer in [*map(_as_mapping, sources), *map(_override, overrides)]:
         merged = _merged(merged, layer)
     try:
-        return Config.model_validate(merged)
+        config = Config.model_validate(merged)
     except ValidationError as error:
         problems = "\n".join(f"  {_explain(problem)}" for problem in error.errors())
         raise ConfigError(f"The config is not valid:\n{problems}") from None
+    require_apart(config, [os.fspath(source) for source in sources if isinstance(source, str | os.PathLike)])
+    return config
 
 
 def as_logged(config: Config) -> str:
@@ -71,8 +74,8 @@ def _override(assignment: str) -> dict[str, Any]:
         raise ConfigError(f"--set takes key=value, such as train.epochs=5, not {assignment!r}.")
     try:
         value = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"The value of --set {path} is not valid YAML; put it in quotes. {error}") from None
+    except (yaml.YAMLError, ValueError):  # its message would repeat the value, which may be a password
+        raise ConfigError(f"The value of --set {path} is not valid YAML; put it in quotes.") from None
     first, *rest = path.strip().split(".")
     if first == "spark" and rest:  # its settings have dots in their names, and all begin with "spark."
         rest = ["spark." + ".".join(rest).removeprefix("spark.")]
@@ -108,7 +111,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
     if problem["type"] == "string_type" and isinstance(problem["input"], bool):
         return f"{key}: YAML reads yes, no, on and off as true or false. Put the name in quotes."
-    return f"{key}: {problem['msg'].replace('tuple', 'list')}, not {problem['input']!r}."
+    given = HIDDEN if set(location) & set(OPEN_SECTIONS) else repr(redacted(problem["input"]))
+    return f"{key}: {problem['msg'].replace('tuple', 'list')}, not {given}."
 
 
 def _keys_beside(location: Sequence[int | str]) -> list[str]:

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -147,9 +148,17 @@ class Diagnostics(Section):
     smoothing: PositiveFloat | None = None
 
 
+def _each_once(segments: tuple[tuple[str, ...], ...]) -> tuple[tuple[str, ...], ...]:
+    """The same columns, repeated or in another order, make the same segments, whose rows would then count twice."""
+    distinct: dict[frozenset[str], tuple[str, ...]] = {}
+    for names in segments:
+        distinct.setdefault(frozenset(names), tuple(dict.fromkeys(names)))
+    return tuple(distinct.values())
+
+
 class Evaluate(Diagnostics):
     policies: Annotated[dict[Text, Target], Field(max_length=64)] = {}
-    segments: Annotated[tuple[Names, ...], OneOrMore] = ()
+    segments: Annotated[tuple[Names, ...], OneOrMore, AfterValidator(_each_once)] = ()
     champion: Text | None = None
     reward_model: RewardModel | None = None
     fold: Literal["all", "train", "select", "gate"] = "all"

@@ -42,6 +42,7 @@ def test_onnx_runtime_gives_the_pyfuncs_probabilities(spark, configure, load_pyf
 
 
 def test_nothing_to_export_and_nowhere_to_write_are_named(configure, tmp_path):
-    for path, cause in ((tmp_path / "policy.onnx", "no version to export"), (tmp_path, "must name a file")):
+    worlds.write(tmp_path / "log.parquet", worlds.bits(10))
+    for name, cause in {"policy.onnx": "no version", "": "must name a file", "log.parquet": "is no ONNX graph"}.items():
         with pytest.raises(ConfigError, match=cause):
-            export(configure("log.parquet"), path=path)
+            export(configure("log.parquet"), path=tmp_path / name)

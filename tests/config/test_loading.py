@@ -86,3 +86,9 @@ def test_credentials_are_removed():
     assert "abc" not in without_credentials("https://store/logs?sig=abc&x=1")
     assert without_credentials("abfss://container@account/day=1") == "abfss://container@account/day=1"
     assert redacted({"logs": {"options": {"key": "abc"}}}) == {"logs": {"options": {"key": "(hidden)"}}}
+
+
+def test_columns_that_make_the_same_segments_are_listed_once():
+    roles = {"name": "n", "output": "o", "logs": {"action": "a", "propensity": "p", "reward": "r"}}
+    config = load_config(roles, {"evaluate": {"segments": ["bit", ["bit", "bit"], ["a", "b"], ["b", "a", "b"]]}})
+    assert config.segments == config.evaluate.segments == (("bit",), ("a", "b"))

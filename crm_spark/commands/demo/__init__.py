@@ -5,6 +5,7 @@ from pathlib import Path
 import yaml
 
 from crm_spark.config import load_config
+from crm_spark.errors import ConfigError
 from crm_spark.results import RunResult
 from crm_spark.stages.job import Progress
 from crm_spark.tracking.registry import pin
@@ -15,6 +16,7 @@ from . import campaign, digits
 
 # Each writes its log, and gives its settings, the logger's true reward, and a function from a policy to its own.
 EXAMPLES = {"campaign": campaign.prepare, "digits": digits.prepare}
+MARKER = ".demo"
 
 
 class DemoResult(RunResult):
@@ -23,8 +25,17 @@ class DemoResult(RunResult):
     true_policy_reward: float | None
 
 
-def demo(output: Path, seed: int = 0, on_progress: Progress | None = None, example: str = "digits") -> DemoResult:
+def _claim(output: Path) -> None:
+    """Mark a folder as the demo's, unless the demo would replace a user's config or log there."""
+    taken = [name for name in ("config.yaml", campaign.LOG, digits.LOG) if (output / name).exists()]
+    if taken and not (output / MARKER).exists():
+        raise ConfigError(f"{output / taken[0]} exists, and the demo would replace it. Give another --output.")
     output.mkdir(parents=True, exist_ok=True)
+    (output / MARKER).touch()
+
+
+def demo(output: Path, seed: int = 0, on_progress: Progress | None = None, example: str = "digits") -> DemoResult:
+    _claim(output)
     settings, true_logger_reward, true_reward = EXAMPLES[example](output, seed)
     places = {"name": example, "output": str(output), "seed": seed}
     settings = places | settings | {"mlflow": {"tracking_uri": sqlite_in(output.resolve())}}

@@ -12,6 +12,7 @@ from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving import predict
 
 OFFERS = ("Discount", "Newsletter", "No email")
+LOG = "campaign.csv"
 CUSTOMERS, TEST_CUSTOMERS = 120_000, 50_000
 FEATURES = ["months_since_order", "past_spend", "channel", "region", "age", "is_member"]
 
@@ -50,12 +51,12 @@ def experiment(rows: int, rng: np.random.Generator) -> pd.DataFrame:
 
 def prepare(output: Path, seed: int) -> tuple[dict[str, Any], float, Callable[[Policy], float]]:
     rng = np.random.default_rng(seed)
-    experiment(CUSTOMERS, rng).to_csv(output / "campaign.csv", index=False)
+    experiment(CUSTOMERS, rng).to_csv(output / LOG, index=False)
     rates = buying_rates(others := customers(TEST_CUSTOMERS, rng))
 
     def true_reward(policy: Policy) -> float:
         return float((np.stack(predict(policy, others)["probabilities"]) * rates).sum(1).mean())
 
-    logs = {"path": str(output / "campaign.csv"), "id": "customer_id", "features": FEATURES, "action": "offer"}
+    logs = {"path": str(output / LOG), "id": "customer_id", "features": FEATURES, "action": "offer"}
     roles = {"propensity": {"by_action": dict.fromkeys(OFFERS, "1/3")}, "reward": "bought"}
     return {"logs": logs | roles, "gate": {"incumbent": {"constant": "No email"}}}, float(rates.mean()), true_reward

@@ -17,6 +17,7 @@ from crm_spark.policy.policy import Policy
 TEST_IMAGES = 400
 LOGGER_IMAGES = 60
 LOGGER_EXPLORATION = 0.2
+LOG = "logs.parquet"
 REPLAYS = 8
 # Images of 64 pixels need neither the default width nor the default epochs, and someone is waiting.
 QUICK = {"policy": {"hidden": [96, 96]}, "train": {"epochs": 20}}
@@ -48,7 +49,7 @@ def write_log(path: Path, seed: int) -> Truth:
 
 
 def prepare(output: Path, seed: int) -> tuple[dict[str, Any], float, Callable[[Policy], float]]:
-    truth = write_log(output / "logs.parquet", seed)
+    truth = write_log(output / LOG, seed)
 
     def true_reward(policy: Policy) -> float:
         served = policy.decide({"pixels": pa.array(list(truth.pixels))}, len(truth.digits))
@@ -56,7 +57,7 @@ def prepare(output: Path, seed: int) -> tuple[dict[str, Any], float, Callable[[P
         return float((np.array(served["probabilities"].to_pylist()) * is_right).sum(1).mean())
 
     logs = {
-        "path": str(output / "logs.parquet"),
+        "path": str(output / LOG),
         "id": "event",
         "unit": "image",
         "features": ["pixels"],

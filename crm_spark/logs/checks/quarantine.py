@@ -7,9 +7,11 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from crm_spark import limits
-from crm_spark.cluster.paths import for_spark, under
+from crm_spark.cluster.paths import under
+from crm_spark.cluster.publishing import Destination
 from crm_spark.config.logs import Quarantine
-from crm_spark.credentials import without_credentials
+from crm_spark.config.places import QUARANTINE
+from crm_spark.credentials import public_uri
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.outliers import stands_out
 from crm_spark.findings import Finding, invalid, warning
@@ -27,8 +29,11 @@ REASONS = "crm_reasons"
 
 def quarantined(log: Log, settings: Quarantine, output: Folder) -> Log:
     """The log without its bad rows. They replace the table at the quarantine's path, so it never holds stale ones."""
-    spark, path = log.frame.sparkSession, settings.path or output.path("quarantine")
-    destination = for_spark(spark, path) if settings.path else under(spark, output, "quarantine")
+    spark, path = log.frame.sparkSession, settings.path or output.path(QUARANTINE)
+    folder = settings.path or under(spark, output, QUARANTINE)
+    # A folder of its own, since overwriting deletes whatever else is there.
+    destination = Destination(spark, f"{folder.rstrip('/')}/rows", "overwrite", "the quarantine")
+    destination.require_apart_from(log.table.whole)
     features, widths = input_checks(log, list(log.settings.features))
     checks, frame = [*log_checks(log), *features], log.frame
     if log.settings.id:
@@ -47,7 +52,7 @@ def quarantined(log: Log, settings: Quarantine, output: Folder) -> Log:
     _write(log, frame.where(is_bad), found.errors, destination)
     if not found.errors:
         return log
-    message = f"{found.invalid_rows:,} of {found.rows:,} rows were set aside in {without_credentials(path)}."
+    message = f"{found.invalid_rows:,} of {found.rows:,} rows were set aside in {public_uri(path)}."
     notes = [
         warning("quarantined", message, count=found.invalid_rows),
         *(one.model_copy(update={"severity": "warning"}) for one in found.findings if one.severity == "error"),
@@ -64,7 +69,7 @@ def quarantined(log: Log, settings: Quarantine, output: Folder) -> Log:
     return replace(log, frame=kept, table=table, quarantined=found.invalid_rows, facts={"kept": kept})
 
 
-def _write(log: Log, bad: DataFrame, errors: Sequence[RowCheck], path: str) -> None:
+def _write(log: Log, bad: DataFrame, errors: Sequence[RowCheck], destination: Destination) -> None:
     reasons = F.array_compact(F.array(F.lit(None).cast("string"), *(F.when(one.bad, one.name) for one in errors)))
     own = [
         F.col(alias).cast("string").alias(name)
@@ -74,8 +79,7 @@ def _write(log: Log, bad: DataFrame, errors: Sequence[RowCheck], path: str) -> N
         if name != REASONS
     ]
     located = [name for name in READER_COLUMNS if name in bad.columns]
-    # A folder of its own, since overwriting deletes whatever else is there.
-    bad.select(*own, *located, F.array_distinct(reasons).alias(REASONS)).write.parquet(f"{path}/rows", "overwrite")
+    destination.publish(bad.select(*own, *located, F.array_distinct(reasons).alias(REASONS)))
 
 
 def _bias(log: Log, frame: DataFrame, is_bad: Column) -> list[Finding]:
