@@ -1,5 +1,7 @@
 """Reading a column of times as seconds since 1970, in UTC unless a value names its zone."""
 
+from datetime import datetime
+
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -53,6 +55,16 @@ def seconds_in(table: Table, settings: Roles) -> Column:
     iso = F.when(text.rlike(r"^\d{4}-\d"), F.try_to_timestamp(text))
     moment = F.coalesce(iso, _parsed(text, *DAYS), *_in_the_one_order(table, name, F.translate(text, "-", "/")))
     return F.coalesce(moment.cast("double"), parse_number(text, table.decimal) / PER_SECOND[settings.time_unit])
+
+
+def as_time(moment: datetime, kind: T.DataType, settings: Roles) -> Column:
+    """Return a moment as a cell of this type, which `seconds_in` reads back."""
+    stamp = F.timestamp_seconds(F.lit(int(moment.timestamp())))
+    if settings.time_format and shape_of(kind) != "time":
+        return F.date_format(stamp, settings.time_format).cast(kind)
+    if isinstance(kind, T.NumericType):
+        return F.lit(int(moment.timestamp()) * int(PER_SECOND[settings.time_unit])).cast(kind)
+    return stamp.cast("string" if isinstance(kind, T.NullType) else kind)
 
 
 def _in_the_one_order(table: Table, name: str, text: Column) -> list[Column]:

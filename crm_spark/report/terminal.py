@@ -73,6 +73,7 @@ def show(console: Console, result: Record) -> None:
         say(console, f"{result.model_uri} is {result.policy}. Judge it with `crm-spark gate`.")
     if isinstance(result, ScoreResult):
         say(console, f"{' and '.join(result.model_uris)} decided on {result.rows:,} rows: {result.path}")
+        show_findings(console, result.findings)
     if isinstance(result, DoctorResult):
         show_checks(console, result)
     if isinstance(result, ExportResult):

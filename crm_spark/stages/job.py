@@ -11,6 +11,7 @@ from pyspark.errors import ArithmeticException, DateTimeException, NumberFormatE
 from pyspark.sql import DataFrame, SparkSession
 
 from crm_spark.cluster.executors import check_executors
+from crm_spark.cluster.failures import policy_failure
 from crm_spark.cluster.session import spark_session, sql_settings
 from crm_spark.config import Config
 from crm_spark.config.logs import VW_DEFAULTS
@@ -196,6 +197,8 @@ def open_job(
                 f"The SQL {rest.splitlines()[1].strip()!r} fails on some rows. Guard it with CASE or NULLIF. {reason}"
             ) from None
         except Exception as error:
+            if refusal_in_task := policy_failure(error):
+                raise ConfigError(without_secrets(refusal_in_task, config.model_dump())) from None
             if (message := without_secrets(str(error), config.model_dump())) == str(error):
                 raise
             raise (type(error) if isinstance(error, CrmSparkError) else RuntimeError)(message) from None

@@ -63,9 +63,24 @@ class LoggedActions(ABC):
         """On a train fold of so many rows: the action space, and the item table if the policy needs one."""
 
     @classmethod
-    def contexts_in(cls, table: Table, settings: Roles, actions: Actions) -> DataFrame:
-        """For `score`: a row for each decision to make."""
-        return table.frame
+    def contexts_in(
+        cls, table: Table, settings: Roles, actions: Actions, inputs: Sequence[str]
+    ) -> tuple[DataFrame, list[Finding]]:
+        """For `score`: a row for each decision to make, and findings on rows that belong to none.
+
+        `inputs` are the frame's columns that the policy reads.
+        """
+        return table.frame, []
+
+    @classmethod
+    def count_decisions(cls, written: DataFrame, rows: int, settings: Roles, actions: Actions) -> int:
+        """For `score`: how many decisions its output of so many rows holds."""
+        return rows
+
+    @classmethod
+    def context_id(cls, written_id: Column) -> Column:
+        """For `score`: the id of the context behind a row of its output."""
+        return written_id
 
     @classmethod
     def as_logged(cls, decided: DataFrame, settings: Roles, actions: Actions) -> tuple[DataFrame, dict[str, Column]]:
@@ -111,6 +126,10 @@ class LoggedActions(ABC):
 
     def misfit(self, actions: Actions) -> str | None:
         """Why a stored policy of this kind cannot be judged on this log."""
+        return None
+
+    def unservable(self, inputs: Sequence[str]) -> str | None:
+        """Why a policy that reads these columns of the frame would be served otherwise than this log judges it."""
         return None
 
     def unknown_to(self, actions: Actions) -> str | None:

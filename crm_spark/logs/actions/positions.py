@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from crm_spark.config.logs import Roles
@@ -13,8 +13,25 @@ from crm_spark.policy.spec import Actions
 from crm_spark.policy.vocabulary import NUMBER, meaning_of
 
 from ..checks.scan import EXAMPLES, RowCheck
-from ..table import Table
+from ..table import Table, quoted
+from ..values import hashed
 from .pages import LoggedPages
+
+
+def _slots_as_logged(actions: Actions) -> list[int] | list[str]:
+    assert actions.page is not None
+    slots = actions.page.slots
+    return [*map(int, slots)] if "".join(slots).isdecimal() else [*slots]
+
+
+def _context_hash(frame: DataFrame, columns: Sequence[str]) -> Column:
+    return F.xxhash64(F.lit(0), *(hashed(F.col(name), frame.schema[name].dataType) for name in columns))
+
+
+def _beyond_first_slot(counts: DataFrame, keys: list[str], first: str) -> DataFrame:
+    """Return each `slot` whose `count` exceeds that of the first slot with the same keys, and by what `excess`."""
+    in_first = F.sum(F.when(F.col("slot") == first, F.col("count")).otherwise(0)).over(Window.partitionBy(*keys))
+    return counts.withColumn("excess", F.col("count") - in_first).where(F.col("excess") > 0)
 
 
 class LoggedPositions(LoggedPages):
@@ -78,19 +95,51 @@ class LoggedPositions(LoggedPages):
             remedy = "A page shows distinct items. If they may repeat, remove `position` and list it as a feature."
             yield invalid("item_repeated", f"{pages:,} of the pages show an item twice.", remedy, pages, examples)
 
+    def unservable(self, inputs: Sequence[str]) -> str | None:
+        """A page is served from one request, so its slots must share their context. Only a unit can show that."""
+        if not self.log.settings.unit:
+            return None
+        frame = self.log.frame
+        rows = frame.select("unit", "slot", _context_hash(frame, inputs).alias("context"))
+        counts = rows.groupBy("unit", "context", "slot").count()
+        first = self.layout.slots[0]
+        by_slot = counts.groupBy("unit", "slot").agg(F.sum("count").alias("count"))
+        partial = _beyond_first_slot(by_slot, ["unit"], first).select("unit").distinct()
+        torn = _beyond_first_slot(counts, ["unit", "context"], first).select("unit").distinct()
+        torn_units = torn.join(partial, "unit", "left_anti").count()
+        # Where rows were sampled, a visitor's slots may come from several pages, and many visitors then look partial.
+        if not torn_units or (torn_units <= 2 * partial.count() and not by_slot.where(F.col("count") > 1).isEmpty()):
+            return None
+        return f"a feature or the list of items differs between the slots of a page, for {torn_units:,} units"
+
     @classmethod
-    def contexts_in(cls, table: Table, settings: Roles, actions: Actions) -> DataFrame:
-        """In a table of slots, the first slot's row stands for its page."""
+    def contexts_in(
+        cls, table: Table, settings: Roles, actions: Actions, inputs: Sequence[str]
+    ) -> tuple[DataFrame, list[Finding]]:
+        """A row without a position is a page. In a table of slots, the first slot's row stands for its page."""
         assert actions.page is not None
-        name = settings.action.position or ""
-        return table.frame.where(table.ids(name) == actions.page.slots[0]) if table.find(name) else table.frame
+        name, first = settings.action.position or "", actions.page.slots[0]
+        if not table.find(name):
+            return table.frame, []
+        slot = F.coalesce(table.ids(name), F.lit(first))
+        context = _context_hash(table.frame, [*inputs, *filter(None, [table.find(settings.unit or "")])])
+        counts = table.frame.groupBy(context.alias("context"), slot.alias("slot")).count()
+        strays = _beyond_first_slot(counts, ["context"], first).agg(F.sum("excess")).collect()[0][0]
+        message = f"{strays or 0:,} rows of later slots match no row of slot {first} in their features and unit."
+        remedy = f"A page is decided from one context. Give a row for each page, with no {name!r}."
+        return table.frame.where(slot == first), [invalid("page_context", message, remedy, strays)] if strays else []
+
+    @classmethod
+    def count_decisions(cls, written: DataFrame, rows: int, settings: Roles, actions: Actions) -> int:
+        return written.where(quoted(settings.action.position or "") == _slots_as_logged(actions)[0]).count()
+
+    @classmethod
+    def context_id(cls, written_id: Column) -> Column:
+        return F.regexp_replace(written_id, "/[^/]*$", "")
 
     @classmethod
     def as_logged(cls, decided: DataFrame, settings: Roles, actions: Actions) -> tuple[DataFrame, dict[str, Column]]:
-        assert actions.page is not None
-        slots = F.lit(
-            [*map(int, actions.page.slots)] if "".join(actions.page.slots).isdecimal() else [*actions.page.slots]
-        )
+        slots = F.lit(_slots_as_logged(actions))
         rows = decided.select("*", F.posexplode("action").alias("place", "item"))
         rows = rows.withColumns({"action": F.col("item"), "propensity": F.get("propensity", "place")})
         return rows, {settings.action.position or "": F.get(slots, "place")}
