@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 
 from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.roles import Log
-from crm_spark.logs.values import as_id, shape_of
+from crm_spark.logs.values import INFINITY, as_id, shape_of
 
 PERFECT_FIT = 0.9999
 # A match is chance until about this many rows could have broken it.
@@ -37,10 +37,12 @@ def leak_measures(log: Log, features: Sequence[str]) -> dict[str, Column]:
     for index, name in enumerate(features):
         column, kind = log.table.column(name), log.table.type_of(name)
         if shape_of(kind) == "number":
-            value, is_event = column.cast("double"), F.col("feedback") != 0
+            # One NaN or infinity would make the mean and the fit NaN, and so hide a leak.
+            value = F.when(F.abs(column.cast("double")) < INFINITY, column.cast("double"))
+            is_event = F.col("feedback") != 0
             counts = F.count_if(value != 0), F.count_if((value != 0) & is_event)
-            measures[f"nonzero{index}"], measures[f"mean{index}"] = F.array(*counts), F.avg(F.nanvl(value, F.lit(0.0)))
-            measures[f"fits{index}"] = F.when(F.count(column) > 2 * TELLING_ROWS, _fit(column.cast("double")))
+            measures[f"nonzero{index}"], measures[f"mean{index}"] = F.array(*counts), F.avg(value)
+            measures[f"fits{index}"] = F.when(F.count(value) > 2 * TELLING_ROWS, _fit(value))
         if shape_of(kind) in ("number", "text") and log.actions.is_one_id:
             measures[f"is_action{index}"] = F.bool_and(as_id(column, kind).eqNullSafe(F.col("action")))
     return measures

@@ -20,7 +20,7 @@ from crm_spark.logs.values import hashed
 from crm_spark.results import RowCounts, ValidateResult
 
 from ..design import floor_of
-from .balance import balance_findings
+from .balance import after_action, moved_features
 from .designs import design_findings, treatment_share_findings
 from .drift import drift_findings
 from .features import input_checks
@@ -50,6 +50,7 @@ class Profile:
     actions: int | None = None  # in a fixed set, or in an item table that is every row's candidates
     shown: tuple[str, ...] = ()  # the actions' ids, if they are few enough to list
     segments: int = 0  # about how many
+    audited_actions: int = 0
 
     @property
     def is_valid(self) -> bool:
@@ -185,7 +186,8 @@ def validate_log(
     if of_design := design_findings(log, totals):
         audited = of_design
     if not any(finding.check == "propensity_audit" or finding.severity == "error" for finding in audited):
-        audited += balance_findings(log, features, found.rows, len(totals.by_label), seen)
+        moved = moved_features(log, features, found.rows, len(totals.by_label), seen)
+        audited += after_action(moved, "Take an outcome, or a copy of the action, out of logs.features.")
     audited += spelling_findings(shown := log.actions.shown_ids(totals))
     return replace(
         profile,
@@ -194,6 +196,7 @@ def validate_log(
         actions=actions,
         shown=tuple(sorted(shown)),
         segments=segment_count,
+        audited_actions=len(totals.by_label),
     )
 
 
