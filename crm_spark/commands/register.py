@@ -8,12 +8,14 @@ from crm_spark.config.schema import PolicySettings
 from crm_spark.config.stages import digest
 from crm_spark.config.targets import Target
 from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.logs.checks.policy_inputs import with_inputs_checked
 from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.split import fold_sizes, split_rule, with_folds
 from crm_spark.policy.spec import PolicyError
 from crm_spark.results import RegisterResult, Training
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.targets import source_for
+from crm_spark.stages.targets.outside import with_least_digits
 from crm_spark.tracking import registry
 from crm_spark.tracking.model import Model
 from crm_spark.tracking.store import STEP_TAG
@@ -33,12 +35,15 @@ def register(
             raise InvalidDataError(found.findings, found.rows, found.invalid_rows)
         if source.pinned:
             raise ConfigError(f"{source.pinned.uri} is a version already. Name it in gate.model.")
+        profile = with_inputs_checked(log, profile, {policy: source.chooses_by(log.table)})
+        job.output.write_result("validate", profile.result())
         job.stage("Registering")
         try:
             source.weights(log.by_slot(), profile.actions)  # refuses an action that the log never shows
             served = source.served(log.table, log.actions.fit(profile.rows, PolicySettings())[0])
         except PolicyError as error:
             raise ConfigError(f"{policy}: {error}") from None
+        served = with_least_digits(served, log.table)
         job.require_package_on_executors()
         source.require_served_alike(replace(log.table, frame=log.frame.select(*log.table.aliases.values())), served)
         # It acts exactly as written, unless the config asks for exploration.

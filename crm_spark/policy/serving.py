@@ -11,7 +11,6 @@ import pyarrow as pa
 import safetensors.numpy
 
 from . import storage
-from .choosers import read_column
 from .formulas import arrays_of
 from .kinds import KINDS, resolve
 from .plain import PlainPolicy, needs_torch
@@ -58,7 +57,7 @@ def predict(
     }
     decisions: dict[str, list[Any]] = {name: [] for name in (*policy.output_types(), *(RANKED if top_k else ()))}
     for start in range(0, len(frame), CHUNK_ROWS):
-        chunk = {name: values.slice(start, CHUNK_ROWS) for name, values in columns.items()}
+        chunk = {name: values[start : start + CHUNK_ROWS] for name, values in columns.items()}
         rows, chunk_seed = min(CHUNK_ROWS, len(frame) - start), None if seed is None else int(seed) << 40 | start
         found = {name: values.to_pylist() for name, values in policy.decide(chunk, rows, chunk_seed).items()}
         for name, values in (found | ((ranker or Ranker()).rank(policy, chunk, rows, top_k) if top_k else {})).items():
@@ -115,14 +114,14 @@ def _text_cell(text: str) -> Any:
     return pd.Series([text]).values
 
 
-def _read(policy: Served, name: str, column: Raw) -> pa.Array:
+def _read(policy: Served, name: str, column: Raw) -> Raw:
     spec = policy.spec
     if feature := next((one for one in spec.inputs.features if one.name == name), None):
         return read_feature(feature, column)
     if name == spec.actions.offered_column:
         return policy.encoder.space.read(column)
     if spec.chooser and name in spec.chooser.columns:
-        return read_column(spec.chooser, name, column)
+        return column  # it reads its own columns, and no Arrow type need hold them first
     return read_offer(name, column, spec.actions.id_field, Inputs(), has_items=False)
 
 

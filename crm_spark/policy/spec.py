@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 FeatureKind = Literal["number", "list", "sparse", "category", "named"]
 IdType = Literal["string", "int64", "double", "bool"]
 ModelOutput = Literal["labels", "positions", "probabilities", "scores", "uplift"]
+ColumnKind = Literal["number", "integer", "boolean", "float32", "text", "date", "timestamp", "other"]
 
 ONE_HOT_LIMIT = 64
 # Named features often hold measurements, which one shared embedding would blur.
@@ -97,14 +98,38 @@ class UserModule(Frozen):
     arguments: dict[str, Any] = {}
 
 
+class Expression(Frozen):
+    """A part of a compiled SQL rule: a "column", a "literal", or an operation that `rules` knows."""
+
+    op: str
+    type: str  # as Spark names it
+    args: tuple["Expression", ...] = ()
+    path: tuple[str, ...] = ()  # of a column: its name, then the names of struct fields
+    value: str | None = None  # of a literal, as Spark prints it
+
+
 class Chooser(Frozen):
     """A policy that was not trained here: fixed `shares`, a SQL `rule`, or a model that gives this `output`."""
 
+    name: str = ""  # in the config
     shares: tuple[float, ...] = ()  # follow the actions' ids
     rule: str | None = None
+    compiled: Expression | None = None  # a rule of format version 3 has none
+    is_ansi: bool = True  # the mode of the Spark that the rule was compiled by
     output: ModelOutput | None = None
     output_ids: tuple[str, ...] = ()  # those that the model's columns or positions follow
-    columns: dict[str, Literal["number", "float32", "text", "date", "timestamp", "other"]] = {}
+    # The headers of its answer that are read; with none, all are. Format version 3 did not record them.
+    output_columns: tuple[str, ...] | None = None
+    columns: dict[str, ColumnKind] = {}
+    # For text that holds codes: a whole number with at least this many digits has lost no leading zero.
+    least_digits: dict[str, int] = {}
+
+    @property
+    def title(self) -> str:
+        """How a message names it."""
+        if self.rule:
+            return f"The rule {self.name or self.rule!r}"
+        return f"The model {self.name!r}" if self.name else "The foreign model"
 
 
 class Part(Frozen):

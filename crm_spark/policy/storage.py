@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from .policy import Policy
 from .spec import PolicyError, Spec
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 WEIGHTS = "weights.safetensors"
 
 PolicyFiles = Mapping[str, bytes]

@@ -20,7 +20,7 @@ VECTOR = pa.struct({"indices": pa.list_(pa.int64()), "values": NUMBERS})
 UNREADABLE = (pa.ArrowException, ValueError, TypeError, KeyError, SyntaxError, OverflowError, RecursionError)
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return math.isnan(value)
     return value is None or value is pd.NA or value is pd.NaT
@@ -42,12 +42,12 @@ def _fields(kind: pa.DataType) -> set[str]:
 def _each(column: Raw, convert: Callable[[Any], Any]) -> list[Any]:
     values = column if isinstance(column, list) else column.to_pylist()
     return [
-        None if _is_missing(value) or (isinstance(value, str) and not value.strip()) else convert(value)
+        None if is_missing(value) or (isinstance(value, str) and not value.strip()) else convert(value)
         for value in values
     ]
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """A list or a mapping that a CSV file holds as text, as JSON or as Python prints it."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
@@ -58,7 +58,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    value = _parsed(value)
+    value = parsed(value)
     if not isinstance(value, list | tuple | set | frozenset | np.ndarray | pd.Series):
         raise TypeError(f"{str(value)[:40]!r} is not a list")
     return value.tolist() if isinstance(value, np.ndarray) else list(value)
@@ -81,7 +81,7 @@ def _spelled(value: Any) -> str:
 def read_ids(column: Raw, feature: Feature | None = None) -> pa.Array:
     if isinstance(column, list):
         values = [
-            None if _is_missing(one) else one.item() if isinstance(one, np.number | np.bool_) else one for one in column
+            None if is_missing(one) else one.item() if isinstance(one, np.number | np.bool_) else one for one in column
         ]
         kinds = {type(value) for value in values if value is not None}
         is_mixed = len(kinds) > 1 or (kinds == {int} and any(abs(value or 0) >= 2**63 for value in values))
@@ -95,14 +95,14 @@ def read_ids(column: Raw, feature: Feature | None = None) -> pa.Array:
 
 
 def _vector(value: Any) -> dict[str, Any]:
-    value = _parsed(value)
+    value = parsed(value)
     if hasattr(value, "toArray"):  # one of Spark ML's, recognised without importing pyspark
         value = {"indices": getattr(value, "indices", None), "values": value.values}
     if not isinstance(value, Mapping):
         return {"values": _each(_as_list(value), _number)}
     indices = value.get("indices")
     return {
-        "indices": None if _is_missing(indices) else _as_list(indices),
+        "indices": None if is_missing(indices) else _as_list(indices),
         "values": _each(_as_list(value["values"]), _number),
     }
 
@@ -126,7 +126,7 @@ def _read_named(column: Raw, feature: Feature) -> pa.Array:
     if isinstance(column, pa.Array) and _fields(column.type) == {"names", "values"}:
         return column
     known = frozenset(feature.vocabulary)
-    rows = _each(column, lambda value: as_named(_parsed(value), known))
+    rows = _each(column, lambda value: as_named(parsed(value), known))
     lengths, given = [len(row["names"]) if row else 0 for row in rows], list(filter(None, rows))
     if lengths != [len(row["values"]) if row else 0 for row in rows]:
         raise ValueError("a row has more or fewer names than values")
@@ -144,7 +144,7 @@ READERS: dict[str, Callable[[Raw, Feature], pa.Array]] = {
 }  # fmt: skip
 
 
-def _plain(column: Raw) -> Raw:
+def plain(column: Raw) -> Raw:
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if isinstance(column, pa.Array) and pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -155,7 +155,7 @@ def _plain(column: Raw) -> Raw:
 
 def read_feature(feature: Feature, column: Raw) -> pa.Array:
     try:
-        return READERS[feature.kind](_plain(column), feature)
+        return READERS[feature.kind](plain(column), feature)
     except UNREADABLE as error:
         raise PolicyError(f"Feature {feature.name!r} must be a {feature.kind} column: {error}") from error
 
@@ -173,7 +173,7 @@ def read_offer(name: str, column: Raw, id_field: str, inputs: Inputs, has_items:
         return {id_field: position, named[0]: value} if is_bare else value
 
     try:
-        rows = _each(_plain(column), lambda listed: [entry(*pair) for pair in enumerate(_as_list(listed))])
+        rows = _each(plain(column), lambda listed: [entry(*pair) for pair in enumerate(_as_list(listed))])
         entries, lengths = [value for row in rows for value in row or ()], [len(row or ()) for row in rows]
         if not any(isinstance(value, Mapping) for value in entries):
             return _in_lists(lengths, read_ids(entries), pa.array([row is None for row in rows], pa.bool_()))

@@ -97,14 +97,14 @@ def test_a_policy_that_cannot_be_judged_is_refused_with_the_cause(spark, config,
         evaluate(with_policies(config, mine=models[policy] if isinstance(policy, str) else policy), spark)
 
 
-def test_a_rule_that_would_be_served_otherwise_is_neither_registered_nor_a_control(spark, config):
-    rule = {"rule": "CASE WHEN 7 / 2 > 3 AND age > 40 THEN 'hat' ELSE 'mug' END"}
+def test_a_rule_that_cannot_be_served_as_spark_runs_it_is_neither_registered_nor_a_control(spark, config):
+    rule = {"rule": "CASE WHEN hash(age) > 0 THEN 'hat' ELSE 'mug' END"}
     register(config, spark, policy="by_hand")
     assert gate(config, spark).verdict == "promote"
     testing = {"gate": {"incumbent": rule | {"constant": None}}, "score": {"online_test": True}}
-    with pytest.raises(ConfigError, match="would choose otherwise"):
+    with pytest.raises(ConfigError, match="cannot be served without Spark, because of `HASH"):
         score(load_config(config, testing), spark)
-    with pytest.raises(ConfigError, match="would choose otherwise"):
+    with pytest.raises(ConfigError, match="cannot be served without Spark, because of `HASH"):
         register(with_policies(config, mine=rule), spark, policy="mine")
 
 

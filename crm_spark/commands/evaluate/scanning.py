@@ -13,6 +13,7 @@ from crm_spark.errors import CrmSparkError
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell
 from crm_spark.findings import Finding
+from crm_spark.logs.checks.policy_inputs import with_inputs_checked
 from crm_spark.logs.checks.riding import RidingChecks, can_ride
 from crm_spark.logs.checks.rows import LARGEST
 from crm_spark.logs.checks.scan import RowCheck
@@ -64,16 +65,26 @@ class Scanner:
             )
 
     def concerning(self, findings: Iterable[Finding], name: str) -> tuple[Finding, ...]:
-        """Those about the log, or about this policy's own model."""
-        uris = (None, self.pinned[name].uri if name in self.pinned else None)
-        return tuple(finding for finding in findings if finding.model in uris)
+        """Those about the log, this policy's own model, or the columns that it or its rival decides from."""
+        concerned = (
+            None,
+            self.pinned[name].uri if name in self.pinned else None,
+            name,
+            self.settings.evaluate.champion,
+        )
+        return tuple(finding for finding in findings if finding.model in concerned)
+
+    def _with_inputs_checked(self, log: Log, profile: Profile) -> Profile:
+        read_by = {name: source.chooses_by(log.table) for name, source in self.sources.items()}
+        return with_inputs_checked(log, profile.or_raise(), read_by)
 
     def check(self, log: Log) -> Profile:
         """Features are checked only where a model will read them."""
         self.job.stage("Validating")
         features = [name for source in self.sources.values() for name in source.features]
         features += log.settings.features if self.settings.fitting else ()
-        return validate_log(log, list(dict.fromkeys(features)), self._checks, self.job.reading.segments).or_raise()
+        profile = validate_log(log, list(dict.fromkeys(features)), self._checks, self.job.reading.segments)
+        return self._with_inputs_checked(log, profile)
 
     def check_and_scan(self, log: Log) -> Scanned:
         """In one pass where no model is scored, on a guess of what validation will find."""
@@ -88,7 +99,7 @@ class Scanner:
                 scanned = self.scan(checks.sound, guess, riders=checks.riders)
         if not (guess and scanned):
             return self.scan(log, self.check(log))
-        profile = checks.validated().or_raise()
+        profile = self._with_inputs_checked(log, checks.validated())
         if (profile.actions, profile.shown) != (guess.actions, guess.shown):
             if follows_shown_actions(log):
                 return self.scan(log, profile)

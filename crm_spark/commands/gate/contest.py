@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import reduce
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
@@ -11,6 +12,7 @@ from crm_spark.config.stages import Gating
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.decision import Lineage
 from crm_spark.findings import Finding, warning
+from crm_spark.logs.checks.policy_inputs import with_inputs_checked
 from crm_spark.logs.checks.scan import scan
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.roles import Log
@@ -21,6 +23,8 @@ from crm_spark.stages.loggers import logger_of
 from crm_spark.stages.measure import require_inputs
 from crm_spark.stages.targets import source_for
 from crm_spark.stages.targets.base import WeightSource
+from crm_spark.stages.targets.model import prepared_for
+from crm_spark.stages.targets.outside import fields_chosen_by
 from crm_spark.stages.weights import Weighted, as_a_rival
 from crm_spark.tracking.registry import Pinned, pin, pin_champion
 
@@ -66,13 +70,17 @@ class Contest:
         pinned, log = [one for one in (candidate, champion) if one], job.placed_log
         features = [name for one in pinned for name in require_inputs(job.log, one.model.policy, one.uri)]
         others = [name for one in pinned if one.model.policy.spec.chooser for name in one.model.policy.spec.columns]
+        read_by = {one.uri: fields_chosen_by(one.model.policy.spec.chooser) for one in pinned}
         # A champion has replaced the incumbent.
         in_use = None if champion else settings.gate.incumbent
         if incumbent := source_for(job, "gate.incumbent", in_use) if in_use else None:
             log = incumbent.prepared(log)
             features, others = [*features, *incumbent.features], [*others, *incumbent.reads(log.table)]
+            read_by[incumbent.name] = incumbent.chooses_by(log.table)
         if profile is None or not {*features, *others} <= set(settings.roles.features):
             profile = job.checked(features, also_read=others)
+        log = reduce(prepared_for, pinned, log)
+        profile = with_inputs_checked(log, profile, read_by)
         job.stage("Judging")
         log = as_declared(job, with_folds(log, candidate.model.training.split), profile.actions)
         return cls(job, candidate, version, champion, is_champion, incumbent, log, profile)

@@ -6,8 +6,9 @@ from ..job import Job
 from .base import WeightSource
 from .columns import FromColumn, FromDistribution
 from .model import FromModel
+from .rule import Rule
 from .uniform import Uniform
-from .written import Constant, Rule
+from .written import Constant
 
 # By the key of a `Target` that is set.
 SOURCES: dict[str, type[WeightSource]] = {

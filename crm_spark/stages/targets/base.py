@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from pyspark.sql import DataFrame
+
 from crm_spark.config.targets import Target
 from crm_spark.errors import ConfigError
 from crm_spark.findings import Finding
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.roles import Log
+from crm_spark.logs.sql import Path
 from crm_spark.logs.table import Table
 
 from ..job import Job
@@ -31,6 +34,10 @@ class WeightSource(ABC):
 
     def reads(self, table: Table) -> list[str]:
         """Its columns, other than `features`."""
+        return []
+
+    def chooses_by(self, table: Table) -> list[Path]:
+        """Return the fields that it decides from, other than `features`. They get the same leak checks."""
         return []
 
     def prepared(self, log: Log) -> Log:
@@ -61,4 +68,12 @@ class WeightSource(ABC):
         raise ConfigError(f"{self.name!r} is known only through the log, so it cannot decide on new rows.")
 
     def require_served_alike(self, table: Table, served: "Policy") -> None:  # noqa: B027
-        """Where `served` works otherwise than `weights` does, refuse it unless they agree on all these rows."""
+        """Refuse `served` unless it decides all these rows, and as `weights` does."""
+
+    @staticmethod
+    def decided(frame: DataFrame, table: Table, served: "Policy", *kept: str) -> DataFrame:
+        """Return the `action` that `served` takes in each of the table's rows, beside the frame's `kept` columns."""
+        from crm_spark.cluster.sampling import decide  # only now, so that evaluating never loads torch
+
+        inputs = {name: table.alias(name) for name in served.spec.columns}
+        return decide(frame.select(*dict.fromkeys([*inputs.values(), *kept])), [served], inputs, None, listed=False)

@@ -3,13 +3,17 @@
 import hashlib
 from typing import TYPE_CHECKING
 
+from pyspark.sql import functions as F
+
 from crm_spark.config.schema import PolicySettings
 from crm_spark.config.targets import Target
 from crm_spark.credentials import without_credentials
+from crm_spark.errors import ConfigError
 from crm_spark.findings import Finding, info
 from crm_spark.logs.checks.scan import RowCheck
 from crm_spark.logs.identity import in_sample_checks, in_sample_findings
 from crm_spark.logs.roles import Log
+from crm_spark.logs.sql import Path
 from crm_spark.logs.table import Table
 from crm_spark.policy.spec import Actions
 
@@ -17,10 +21,11 @@ from ..job import Job
 from ..measure import require_inputs
 from ..weights import Weighted
 from .base import WeightSource
-from .outside import require_known_before
+from .outside import fields_chosen_by, require_known_before, with_codes_as_text
 
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
+    from crm_spark.tracking.registry import Pinned
 
 REMEDY = "Set evaluate.fold: gate, or choose later rows with logs.where."
 
@@ -37,14 +42,22 @@ class FromModel(WeightSource):
             self.pinned, self._archive = pin(job.store, settings.model or ""), b""
         except ForeignModelError as foreign:
             self._archive = foreign.archive
+        if self.pinned and (settings.output or settings.actions):
+            raise ConfigError(
+                f"{name!r} is {self.pinned.uri}, which records what it returns. Remove its `output` and `actions`."
+            )
 
     def prepared(self, log: Log) -> Log:
-        self._policy = (
-            self.pinned.model.policy if self.pinned else self.served(log.table, log.actions.fit(1, PolicySettings())[0])
-        )
+        if self.pinned:
+            self._policy = self.pinned.model.policy
+        else:
+            self._policy = self.served(log.table, log.actions.fit(1, PolicySettings())[0])
         require_known_before(log, self.name, self._policy.spec.columns)
         self.features = require_inputs(log, self._policy, self.described())
-        return log
+        return prepared_for(log, self.pinned) if self.pinned else log
+
+    def chooses_by(self, table: Table) -> list[Path]:
+        return fields_chosen_by(self._policy.spec.chooser)
 
     def reads(self, table: Table) -> list[str]:
         return self._policy.spec.columns
@@ -74,8 +87,22 @@ class FromModel(WeightSource):
     def served(self, table: Table, actions: Actions) -> "Policy":
         from .foreign import foreign_policy
 
-        return (
-            self.pinned.model.policy
-            if self.pinned
-            else foreign_policy(self.name, self.settings, self._archive, table, actions, self.job.reading.logs.features)
-        )
+        if self.pinned:
+            return self.pinned.model.policy
+        return foreign_policy(self.name, self.settings, self._archive, table, actions, self.job.reading.logs.features)
+
+    def require_served_alike(self, table: Table, served: "Policy") -> None:
+        if served.foreign:  # it may fail on any row, or depend on a batch that is larger than the sample
+            self.decided(table.frame, table, served).agg(F.count("action")).collect()
+
+
+def prepared_for(log: Log, pinned: "Pinned") -> Log:
+    """Return the log as a registered version reads it. Refuse a rule or a foreign model that cannot be judged on it."""
+    from .foreign import require_row_wise
+
+    if (chooser := pinned.model.policy.spec.chooser) is None:
+        return log
+    require_known_before(log, pinned.uri, chooser.columns)
+    log = with_codes_as_text(log, chooser)
+    require_row_wise(pinned.model.policy, pinned.uri, log.table)
+    return log
