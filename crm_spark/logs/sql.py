@@ -1,11 +1,11 @@
 """What a user's Spark SQL expression reads, and whether its value depends on anything but its own row."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import groupby
 
 import sqlglot
 from pyspark.errors import AnalysisException, ParseException
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from sqlglot import exp
 from sqlglot.errors import SqlglotError
@@ -145,16 +145,16 @@ def why_unstable(sql: str, frame: DataFrame) -> str | None:
     if any(_reads_session(node, frame) for node in tree.walk()):
         return "reads the clock or the session"
     # Spark allows no aggregate or generator in a filter, and nothing non-deterministic in an aggregate.
-    if not _is_allowed(frame, value.isNull(), in_filter=True):
+    if not _is_allowed(lambda: frame.where(value.isNull())):
         return "depends on other rows"
-    if not _is_allowed(frame, F.count(value)):
+    if not _is_allowed(lambda: frame.select(F.count(value))):
         return "draws at random, or depends on where a row is stored"
     return None
 
 
-def _is_allowed(frame: DataFrame, column: Column, in_filter: bool = False) -> bool:
+def _is_allowed(query: Callable[[], DataFrame]) -> bool:
     try:
-        _ = (frame.where(column) if in_filter else frame.select(column)).schema
+        _ = query().select(F.lit(0)).schema  # Spark Connect would give a filter's schema without analysing it
     except AnalysisException:
         return False
     return True
@@ -165,7 +165,7 @@ def _reads_session(node: exp.Expr, frame: DataFrame) -> bool:
         name = (node.name if isinstance(node, exp.Anonymous) else node.sql_name()).lower()
         return name in SESSION_FUNCTIONS or name.startswith("current_")
     if isinstance(node, exp.Column):  # a name that is no column, and yet has a value, is a variable
-        return path_of(node, frame.columns) is None and _is_allowed(frame.select(), F.expr(as_sql(node)))
+        return path_of(node, frame.columns) is None and _is_allowed(lambda: frame.select(F.expr(as_sql(node))))
     words = (node.meta.get("text") or "").lower().split() if isinstance(node, exp.Var) else []
     if not (words and words[0] in RELATIVE_DAYS and node.parent):
         return False

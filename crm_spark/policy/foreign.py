@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .isolation import LoadedModel, loaded
 from .spec import Chooser, PolicyError
 
+DISCRETE = ("labels", "positions")
 ONE_FOR_EACH_ACTION = ("probabilities", "scores")
 # A smaller batch is a request whose caller is waiting.
 LEAST_ROWS_TO_RECHECK = 64
@@ -41,7 +42,7 @@ def headers_to_read(headers: Sequence[str], output: str | None, ids: Sequence[st
     """Return the columns of a model's answer that hold its `output`, in the order of `ids`. Empty means all."""
     if list(headers) == list(map(str, range(len(headers)))):  # pandas numbers the columns that have no names
         return ()
-    if output in (None, "labels", "positions") and "action" in headers:
+    if (output is None or output in DISCRETE) and "action" in headers:
         return ("action",)
     if output and output in headers:
         return (output,)
@@ -138,7 +139,7 @@ def _is_same(
     chooser: Chooser, archive: bytes, table: pa.Table, values: Answers, batches: Iterable[NDArray[np.intp]]
 ) -> bool:
     """Return whether the rows get their `values` again in each of these batches, rounding aside."""
-    is_discrete = chooser.output in ("labels", "positions")
+    is_discrete = chooser.output in DISCRETE
     finite = np.zeros(0) if is_discrete else values[np.isfinite(values)]
     noise = NOISE_OF_SPREAD * np.ptp(finite) + NOISE_OF_SIZE * np.abs(finite).max() if finite.size else 0.0
     differs = np.zeros(len(table), bool)
