@@ -62,6 +62,7 @@ def register(
             logged=None,
             sweep=(),
         )
+        job.require_unchanged()
         key = digest(registry.Pinned("", Model(served, None, training)).digest, rule.model_dump())
         uri = earlier = next(map(registry.version_uri, registry.versions_with(job.store, key)), None)
         if uri is None:

@@ -12,6 +12,7 @@ from crm_spark.estimation.advice import Advice
 from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.statistics import Statistics
+from crm_spark.findings import without_examples
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.identity import gate_sketch
 from crm_spark.logs.reading import outcomes_of
@@ -112,6 +113,7 @@ def _decide(job: Job, settings: Gating, model_uri: str, profile: Profile | None)
         judgement=judge(evidence, profile.rows),
         explanation=explanation.result(),
     )
+    job.require_unchanged()
     job.output.write(f"statistics/gate-{_stem(decision, attempt)}.parquet", statistics)
     return recorded(job, candidate, version, decision, (attempt, key), sketch).model_copy(
         update={"row_counts": profile.counts}
@@ -133,13 +135,12 @@ def _stem(decision: Decision, attempt: str) -> str:
 
 
 def stored(job: Job, decision: Decision, attempt: str, page: str) -> GateResult:
+    shared = without_examples(decision).model_dump_json(indent=2)
     return GateResult(
         **dict(decision.judgement),
         summary=plain_summary(decision),
         explanation=decision.explanation,
         **decision.lineage.model_dump(include={"model_uri", "champion_uri", "earlier_attempts"}),
-        decision=job.output.write(
-            f"decisions/{_stem(decision, attempt)}.json", decision.model_dump_json(indent=2).encode()
-        ),
+        decision=job.output.write(f"decisions/{_stem(decision, attempt)}.json", shared.encode()),
         report=job.output.write("report.html", page.encode()),
     )

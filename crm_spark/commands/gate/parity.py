@@ -30,14 +30,16 @@ SAMPLE_ROWS = 200
 # These are sent one at a time, since a model answers a lone row by other code.
 LONE_ROWS = 10
 TOLERANCE = 1e-6
+# A foreign model may compute in single precision, where a row's result depends a little on its batch.
+FOREIGN_TOLERANCE = 1e-4
 ROUTES: dict[str, Callable[[pa.Table], pd.DataFrame]] = {
     "pandas": lambda rows: rows.to_pandas(integer_object_nulls=True),
     "JSON": lambda rows: pd.DataFrame(json.loads(json.dumps(rows.to_pylist(), default=_for_json)), dtype=object),
 }
 
 
-def _for_json(value: date | Decimal) -> str | float:
-    return value.isoformat() if isinstance(value, date) else float(value)
+def _for_json(value: date | Decimal) -> str:
+    return value.isoformat() if isinstance(value, date) else str(value)
 
 
 def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame], pd.DataFrame]) -> list[Finding]:
@@ -62,7 +64,7 @@ def serving_findings(log: Log, policy: Policy, predict: Callable[[pd.DataFrame],
             reason = str(error)[:300]
             findings.append(invalid(CHECK, f"{opening} it fails with {reason!r}.", remedy, examples=[reason]))
             continue
-        if not gap <= TOLERANCE:
+        if not gap <= (FOREIGN_TOLERANCE if policy.foreign else TOLERANCE):
             message = f"{opening} its probabilities differ from those judged by up to {gap:.3g}."
             findings.append(invalid(CHECK, message, remedy))
     return findings
