@@ -1,7 +1,6 @@
 """A source's rows under generated column names, so that the user's names never become SQL."""
 
 import difflib
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -22,10 +21,6 @@ FILE, POSITION, LINE, MALFORMED = "crm_file", "crm_position", "crm_line", "crm_m
 # On request, a struct of every column as the source holds it.
 VERBATIM = "crm_verbatim"
 READER_COLUMNS = (FILE, POSITION, LINE, MALFORMED, VERBATIM)
-# SQL whose value changes from one run to the next.
-CLOCK = re.compile(
-    r"(?i)\b(current_\w+|localtimestamp|(now|curdate|getdate|unix_timestamp)\s*\(\s*\)|(randn?|random)\s*\()"
-)
 
 Value = TypeVar("Value")
 Stamps = dict[str, str]  # a data file's URI, to a text that changes whenever the file's rows do

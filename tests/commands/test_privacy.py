@@ -15,7 +15,7 @@ from crm_spark.results import ValidateResult
 from tests import worlds
 
 SECRET, PERSON = "s3cr3tmark", "personmark"
-ROWS = 1500
+ROWS = 4000
 
 
 def test_a_value_that_a_message_quotes_leaves_with_the_examples():

@@ -15,7 +15,8 @@ from crm_spark.logs.checks.propensities import audit_totals
 from crm_spark.logs.checks.validation import Profile
 from crm_spark.logs.design import floor_of
 from crm_spark.logs.roles import Log
-from crm_spark.logs.table import CLOCK, FILE
+from crm_spark.logs.sql import why_unstable
+from crm_spark.logs.table import FILE
 from crm_spark.stages.job import Job
 from crm_spark.stages.plans import cap_assumption
 
@@ -124,8 +125,9 @@ def _obstacle(scanner: Scanner, log: Log) -> str | None:
         return "the item table may change under the stored statistics"
     if logs.feedback_table or logs.maturity or logs.quarantine:
         return "late feedback and the quarantine can change a partition's rows although its files stay the same"
-    if CLOCK.search(logs.where or ""):
-        return "logs.where depends on the clock; use evaluate.partitions.first and last instead"
+    named = log.table.whole.select(*(F.col(alias).alias(name) for name, alias in log.table.aliases.items()))
+    if logs.where and (why := why_unstable(logs.where, named)):
+        return f"logs.where {why}; choose days with evaluate.partitions.first and last"
     rules = [one.model.training.split.by for one in scanner.pinned.values()] if settings.split else []
     if settings.split and (settings.split.by == "time" or "time" in rules or "place" in log.frame.columns):
         return "folds by time, or without logs.id, may move as the table grows"

@@ -102,7 +102,8 @@ def test_leaks_drift_and_bad_rows_are_all_reported_at_once_and_logged(spark, con
         Path(client.download_artifacts(logged.info.run_id, "findings.json", str(tmp_path))).read_bytes()
     )
     assert (logged.info.status, logged.data.metrics["finding_propensity_range"]) == ("FAILED", 1)
-    assert stored == result.model_dump(mode="json")
+    whole = result.model_dump(mode="json")
+    assert stored == whole | {"findings": [finding | {"examples": []} for finding in whole["findings"]]} != whole
 
 
 def test_a_steady_log_has_no_drift_and_a_rare_action_is_thin(spark, configure):
