@@ -4,11 +4,8 @@ Each command is a function that takes a config (a YAML path, a mapping or a `Con
 a DataFrame.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from crm_spark.moved import MovedModules
 
 if TYPE_CHECKING:
     from crm_spark.commands.advance import advance
@@ -38,7 +35,6 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {"Config": "config", "load_config": "config", "OnlineTest": "online_test"}
-sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

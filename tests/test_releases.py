@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import mlflow
@@ -192,26 +190,3 @@ def test_its_results_open_with_every_key(release, unpacked):
     for step, result in types.items():
         text = (unpacked / release / "results" / f"{step}.json").read_text(encoding="utf-8")
         assert is_kept(json.loads(text), result.model_validate_json(text).model_dump(mode="json")), step
-
-
-def test_a_script_that_imports_from_its_modules_still_runs():
-    script = """
-import crm_spark
-from crm_spark.estimation.advice import Advice, OnlineTest as Size
-from crm_spark.estimation.estimators import Estimate, Estimators
-from crm_spark.estimation.rules import Evidence, Rule, normaliser_tolerance
-from crm_spark.estimation.terms import Rows
-from crm_spark.logs.roles import Log, read_log
-from crm_spark.logs.vowpal.events import parse
-from crm_spark.steps.demo import DemoResult
-from crm_spark.steps.online import OnlineTest
-from crm_spark.steps.output import statistics_from_parquet
-from crm_spark.steps.promotion import promote, rollback
-from crm_spark.steps.review import read_decision
-from crm_spark.steps.training import train
-from crm_spark.steps import fitting, run, train as same
-assert train is same is crm_spark.train and run is crm_spark.run and OnlineTest is crm_spark.OnlineTest
-assert fitting.describe_fold and "rows_per_arm" in Size.model_fields
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

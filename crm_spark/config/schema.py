@@ -24,7 +24,6 @@ from .section import OneOrMore, Section, Share, Text, one_of
 from .serving import Advance, Online, Score
 from .targets import Target
 
-Objective = Literal[tuple(OBJECTIVES)]  # type: ignore[valid-type]  # release 0.1.0's list of their names
 OF_A_FIXED_SET = ("costs", "logs.propensity.by_action", "logs.propensity.by_stratum", "logs.propensity.of_action")
 DEFAULT_OBJECTIVES = ("banditnet", "doubly_robust", "reward_model")
 Grid = Annotated[tuple[NonNegativeFloat, ...], OneOrMore, Field(min_length=1)]

@@ -49,9 +49,6 @@ class RowsNeeded(Record):
     power: float
 
 
-OnlineTest = OnlineTestSize  # its name in release 0.1.0
-
-
 class Advice(Record):
     """What to do after a verdict."""
 
