@@ -69,6 +69,7 @@ def test_no_secret_and_no_persons_value_leaves(spark, configure, tmp_path, monke
         "spark": {"spark.hadoop.fs.s3a.secret.key": SECRET},
         "train": {"objectives": "reward_model", "keep_runs": True},
         "gate": {"across_days": False},
+        "advance": {"days": 3},
         "evaluate": {"policies": {"rule": {"rule": "bit"}}},
         "online": {"logs": {"path": str(tmp_path / "test.parquet"), "feedback_table": None, "options": options}},
     }

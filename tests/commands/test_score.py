@@ -230,6 +230,8 @@ def test_other_contexts_pass_the_conditions_that_are_known_before_a_decision(spa
     rows = pd.read_parquet(result.path).sort_values("id", ignore_index=True)
     assert rows[list(FILTERED)].equals(FILTERED[FILTERED["consent"]].reset_index(drop=True))
     assert counts(result) == {"filter_not_applied": None, "filtered": 20}
+    with pytest.raises(ConfigError, match="cannot filter the contexts"):
+        score(job(FILTERED.assign(consent=[["no"]] * ROWS), {"score": {"output": None}}, where=where), spark)
 
 
 def test_a_csv_cell_that_is_only_passed_through_keeps_its_text(spark, job):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pyspark.errors import AnalysisException, ParseException
+from pyspark.errors import AnalysisException
 from pyspark.sql import functions as F
 from sqlglot import exp
 
@@ -17,6 +17,10 @@ from crm_spark.logs.timing import in_time
 from .next_log import decision_columns
 
 
+class MissingColumnError(ConfigError):
+    """A filter reads a column that the contexts lack."""
+
+
 def with_the_logs_filters(table: Table, config: Config) -> tuple[Table, list[Finding]]:
     """Return the rows that pass the log's filters, and findings on the others.
 
@@ -28,10 +32,7 @@ def with_the_logs_filters(table: Table, config: Config) -> tuple[Table, list[Fin
     if logs.where and (config.score.path or config.score.table):
         table, findings = _where_it_applies(table, config, logs.where)
     elif logs.where:
-        try:
-            table = _where(table, logs.where)
-        except (AnalysisException, ParseException) as error:
-            raise ConfigError(f"logs.where is not a valid filter: {str(error).strip().splitlines()[0]}") from None
+        table = _where(table, logs.where)
     has_window = (logs.since or logs.until) and table.find(logs.time or "")
     if has_window and not (config.score.path or config.score.table):
         timed = replace(table, frame=table.frame.withColumn("time", seconds_in(table, logs)))
@@ -49,8 +50,12 @@ def _where(table: Table, condition: str) -> Table:
     is_kept = F.expr(condition)
     if MALFORMED in table.frame.columns:
         is_kept |= F.col(f"crm_row.{MALFORMED}").isNotNull()
-    kept = table.frame.select(F.struct("*").alias("crm_row"), *read).where(is_kept).select("crm_row.*")
-    kept.schema  # noqa: B018 - Spark Connect resolves columns only now
+    try:
+        kept = table.frame.select(F.struct("*").alias("crm_row"), *read).where(is_kept).select("crm_row.*")
+        kept.schema  # noqa: B018 - Spark Connect resolves columns only now
+    except AnalysisException as error:
+        failure = MissingColumnError if "UNRESOLVED_COLUMN" in str(error) else ConfigError
+        raise failure(f"logs.where cannot filter the contexts: {str(error).strip().splitlines()[0]}") from None
     return table.filtered("filtered", kept)
 
 
@@ -65,7 +70,7 @@ def _where_it_applies(table: Table, config: Config, where: str) -> tuple[Table, 
             continue
         try:
             table = _where(table, condition)
-        except AnalysisException:
+        except MissingColumnError:
             message = f"The contexts lack a column for {condition!r} in logs.where, so it was not applied to them."
             findings.append(warning("filter_not_applied", message, "If it must hold, give them that column."))
     return table, findings
