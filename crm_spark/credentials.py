@@ -8,6 +8,8 @@ from urllib.parse import unquote, urlsplit
 HIDDEN = "(hidden)"
 # Finds a URI in a message. Only `_split` takes one apart.
 URI_IN_TEXT = re.compile(r"\b[a-zA-Z][\w+.:-]*://\S+")
+# As in ml:secret@host, with no scheme, and in Oracle's jdbc:oracle:thin:ml/secret@host.
+BARE_LOGIN = re.compile(r"^[\w.@-]+:[^/\\\s]\S*@")
 DATABASE_SERVERS = ("postgres", "postgresql", "mysql", "mariadb", "mssql")
 WEB_SERVERS = ("http", "https", "ftp", "sftp")
 # In these, what looks like a user is a container.
@@ -63,14 +65,21 @@ def _split(scheme: str, rest: str) -> _Parts:
     path = rest[len(parts.netloc) :]
     host = PARAMETERS.split(parts.netloc.rpartition("@")[2])[0]
     has_parameters_first = bool(PARAMETERS.search(parts.netloc.rpartition("@")[0]))  # as JDBC writes them
-    return _Parts(parts.username or "", host, path, has_parameters_first or (scheme in WEB_SERVERS and "@" in path))
+    # A slash in a password ends the authority early, so its start looks like a host and a port.
+    may_hold_password = scheme in WEB_SERVERS or (":" in parts.netloc and "@" not in parts.netloc)
+    is_ambiguous = has_parameters_first or (may_hold_password and "@" in path)
+    return _Parts(parts.username or "", host, parts.path if scheme in WEB_SERVERS else path, is_ambiguous)
+
+
+def _is_uri(text: str) -> bool:
+    return bool(URI_IN_TEXT.match(text) or BARE_LOGIN.match(text))
 
 
 def public_uri(uri: str) -> str:
     """Return a URI's scheme, host and path, without its user, password and parameters. Other text is unchanged."""
     scheme, separator, rest = uri.partition("://")
     if not separator:
-        return uri
+        return BARE_LOGIN.sub(f"{HIDDEN}@", uri)
     try:
         parts = _split(scheme.lower(), rest)
     except ValueError:
@@ -104,12 +113,12 @@ def redacted(settings: Any) -> Any:
         return [redacted(value) for value in settings]
     if not isinstance(settings, str):
         return settings
-    return public_uri(settings) if URI_IN_TEXT.match(settings) else without_credentials(settings)
+    return public_uri(settings) if _is_uri(settings) else without_credentials(settings)
 
 
 def _secrets_in_uri(uri: str) -> set[str]:
     """Return its password or token, whole and in the pieces that a parser might cut it into, and secret parameters."""
-    rest = uri.partition("://")[2]
+    rest = uri.partition("://")[2] or uri
     login = rest.rpartition("@")[0]
     user, has_password, password = login.partition(":")
     secret = password if has_password else user
@@ -130,7 +139,7 @@ def secrets_in(settings: Any, key: str = "", is_open: bool = False) -> set[str]:
         return {secret for value in settings for secret in secrets_in(value)}
     if not isinstance(settings, str):
         return set()
-    found = _secrets_in_uri(settings) if URI_IN_TEXT.match(settings) else set()
+    found = _secrets_in_uri(settings) if _is_uri(settings) else set()
     return found | {settings} if is_open and SECRET_KEY.search(key) else found
 
 

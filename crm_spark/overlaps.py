@@ -33,10 +33,15 @@ def _with_simple_wildcards(pattern: str) -> str:
     return re.sub(r"\{[^}/]*\}", "*", pattern)
 
 
+def names_below(location: str, folder: str) -> Names | None:
+    """Return the way from a folder down to a location, or None if that does not lie in it."""
+    outer, inner = _names(folder), _names(location)
+    return inner[len(outer) :] if inner[: len(outer)] == outer else None
+
+
 def is_within(location: str, folder: str) -> bool:
     """Return whether a location is the folder, or lies in it."""
-    outer = _names(folder)
-    return _names(location)[: len(outer)] == outer
+    return names_below(location, folder) is not None
 
 
 def overlaps(source: str, place: str) -> bool:

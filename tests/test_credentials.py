@@ -19,6 +19,8 @@ from crm_spark.credentials import public_uri, redacted, without_credentials, wit
         ("https://ml:12/34@host", "https://(hidden)"),
         ("s3a://KEY:ab/cd@bucket/out", "s3a://(hidden)"),
         ("jdbc:sqlserver://host:1433;user=ml;password=p@ss", "jdbc:sqlserver://(hidden)"),
+        ("s3://KEY:123/cd@bucket/out", "s3://(hidden)"),
+        ("https://host/mlflow?TOKEN", "https://host/mlflow"),
         ("sc://host/;token=secret", "sc://host/"),
         ("abfss://box:key@account/out?sv=1&sig=secret", "abfss://box@account/out"),
         ("s3://bucket/ml@example.com/out", "s3://bucket/ml@example.com/out"),
@@ -42,6 +44,11 @@ def test_no_piece_of_a_password_is_shown(scheme, user, marks):
     config = {"mlflow": {"tracking_uri": f"{scheme}://{user}:{password}@host:5432/runs"}}
     repeated = f"No host {password.rpartition('@')[2]}@host is known."
     assert "PIECE" not in f"{redacted(config)} {without_secrets(repeated, config)}"
+
+
+@pytest.mark.parametrize("address", ["ml:hunter2@host:5000", "jdbc:oracle:thin:ml/hunter2@host"])
+def test_a_login_without_a_scheme_is_hidden_too(address):
+    assert "hunter2" not in redacted(address) + without_secrets(f"No store at {address}", {"tracking_uri": address})
 
 
 @pytest.mark.parametrize("override", ["logs.options.password=[hunter2]", "logs.options.password={hunter2"])

@@ -1,7 +1,7 @@
 """Writing a Parquet table that appears whole or not at all: Spark writes beside it, and one move publishes that."""
 
 import hashlib
-import posixpath
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from crm_spark.overlaps import is_within
 
 from .hadoop import HadoopFolder
 from .paths import for_spark, without_globs
-from .session import is_classic, sql_settings
+from .session import input_files, is_classic, sql_settings
 
 Mode = Literal["error", "append", "overwrite"]
 
@@ -28,10 +28,13 @@ OBJECT_STORES = ("s3", "gs", "gcs", "wasb", "abfs", "oss", "cos")
 ABANDONED_SECONDS = 24 * 3600
 # Spark's default, INT96, forgets that a timestamp has a zone.
 WRITING = {"spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS"}
+HIDING = ("_", ".")
+# The rows, and what Spark's committers and a file browser leave beside them.
+TABLE_FILE = re.compile(r"[^/]*\.(parquet|crc)|_(SUCCESS|started_\w+|committed_\w+|temporary/.*)|\.DS_Store")
 
 
 def _is_data(file: str) -> bool:
-    return not posixpath.basename(file).startswith(("_", "."))
+    return not file.startswith(HIDING)
 
 
 class Destination:
@@ -66,23 +69,23 @@ class Destination:
             raise ConfigError(f"{self._shown} exists. Name another, or set score.mode to append or overwrite.")
         if files == [""]:
             raise ConfigError(f"{self._shown} is a file. Name a folder.")
-        others = [file for file in files if _is_data(file) and not file.endswith(".parquet")]
-        if others and self._mode == "overwrite":
+        # An append leaves hidden files alone, and so does Spark when it reads.
+        at_stake = files if self._mode == "overwrite" else [file for file in files if not file.startswith(HIDING)]
+        if others := [file for file in at_stake if not TABLE_FILE.fullmatch(file)]:
             raise ConfigError(
-                f"{self._shown} holds {min(others)}, which is no part of a Parquet table and would be deleted. Name a "
-                "folder of its own."
+                f"{self._shown} holds {min(others)}, so it is more than one folder of Parquet files. Name a folder of "
+                "its own."
             )
-        if self._mode == "append" and any("/" in file and _is_data(file.partition("/")[0]) for file in files):
-            raise ConfigError(f"{self._shown} has subfolders, beside which Spark reads no file. Name one of its own.")
 
     def require_apart_from(self, rows: DataFrame) -> None:
         """Refuse to write where these rows are read from, which for a table or a DataFrame only Spark knows."""
-        if file := next((file for file in rows.inputFiles() if is_within(file, self.uri)), None):
+        if file := next((file for file in input_files(rows) if is_within(file, self.uri)), None):
             raise ConfigError(
                 f"{self._shown} holds {public_uri(file)}, which is one of the job's inputs. Name another folder."
             )
 
     def has_part(self, part: str) -> bool:
+        """Return whether it holds rows that were published under this name."""
         return f"{part}.parquet" in self._files.names_in(self._name)
 
     def read(self) -> DataFrame | None:
@@ -92,7 +95,7 @@ class Destination:
         return self._spark.read.parquet(without_globs(self.uri))
 
     def publish(self, rows: DataFrame, verify: Callable[[DataFrame], None] | None = None, part: str = "") -> None:
-        """Write the rows. `verify` sees them as written, and may raise. Appended rows go in one file, named `part`."""
+        """Write the rows. `verify` sees them as written, and may raise. One file gets the name `part`."""
         self._remove_abandoned()
         stage, uri = f"{self._prefix}-{int(time.time())}-{uuid.uuid4().hex}", Uri.parse(self.uri)
         # Only one file can join others, or reach an object store, in a single step.
@@ -112,6 +115,8 @@ class Destination:
                 (file,) = written
                 self._add_file(f"{stage}/rows/{file}", f"{part or uuid.uuid4().hex}.parquet")
             else:
+                if part:
+                    self._files.move(f"{stage}/rows/{min(written)}", f"{stage}/rows/{part}.parquet")
                 self._replace_folder(f"{stage}/rows")
         finally:
             with suppress(Exception):  # it must not hide an earlier error, nor fail a job whose rows are published
@@ -119,6 +124,8 @@ class Destination:
 
     def _add_file(self, staged: str, name: str) -> None:
         outdated = self._files.files_in(self._name) if self._mode == "overwrite" else []
+        if name in outdated:  # Hadoop moves nothing onto a file
+            name = f"{uuid.uuid4().hex}.parquet"
         self._files.move(staged, f"{self._name}/{name}")
         for file in outdated:
             self._files.remove_file(f"{self._name}/{file}")

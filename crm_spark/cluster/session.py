@@ -141,6 +141,14 @@ def cached(frame: DataFrame, cleanup: ExitStack, whole_rows: bool = False) -> Da
     return frame
 
 
+def input_files(frame: DataFrame) -> list[str]:
+    """Return the files that a frame reads, or none where the session does not say."""
+    try:
+        return frame.inputFiles()
+    except PySparkException:
+        return []
+
+
 def is_local(spark: SparkSession) -> bool:
     master = setting(spark, "spark.master") or ""
     return is_classic(spark) and master.partition("[")[0] == "local"

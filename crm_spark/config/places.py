@@ -7,7 +7,7 @@ from typing import Any
 from crm_spark.credentials import public_uri
 from crm_spark.errors import ConfigError
 from crm_spark.locations import Uri
-from crm_spark.overlaps import is_within, overlaps
+from crm_spark.overlaps import is_within, names_below, overlaps
 
 from .schema import Config
 
@@ -93,6 +93,14 @@ def require_score_apart(config: Config) -> None:
     if place is None:
         return
     _require_own_place(config, place, "score.output", list(_paths_of(spared_by_score(config))))
+    for key, section in sources(config).items():
+        is_recursive = "recursivefilelookup" in map(str.lower, section.get("options") or ())
+        for _, path in () if is_recursive else _paths_of({key: section}):
+            if any("=" not in name and name[0] not in "_." for name in names_below(place, path) or ()):
+                raise ConfigError(
+                    f"score.output lies inside {key}.path, which Spark could then not read. Name a folder of its own, "
+                    "or a partition such as day=2026-03-01."
+                )
     tables = [quarantine_table(config), under(config.output, QUARANTINE), replaces and under(config.output, SCORES)]
     if held := next((table for table in tables if table and is_within(table, place)), None):
         raise ConfigError(f"score.output holds {public_uri(held)}, which other jobs write. Name a folder of its own.")

@@ -97,7 +97,7 @@ def _standing_for(table: Table, sources: Mapping[str, Table]) -> Table:
             source.require_unchanged()
 
     version = "; ".join(label + source.version for label, source in sources.items() if source.version)
-    notes = [info("table_version", f"The log was read at {version}.")] if version else []
+    notes = [info("table_version", f"The versions that were read: {version}.")] if version else []
     return replace(table.noting(*notes), version=version or None, require_unchanged=require_unchanged)
 
 

@@ -1,7 +1,7 @@
 """What a user's Spark SQL expression reads, and whether its value depends on anything but its own row."""
 
 from collections.abc import Callable, Collection, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import sqlglot
 from pyspark.errors import AnalysisException, ParseException
@@ -22,11 +22,15 @@ STRINGS = (TokenType.STRING, TokenType.RAW_STRING)
 SESSION_FUNCTIONS = frozenset(
     {"now", "curdate", "curtime", "getdate", "localtime", "localtimestamp", "user", "session_user"}
 )
+# sqlglot would rewrite these to their form with a unit, which counts 24 hours where they count dates.
+ON_DAYS = ("datediff", "date_diff", "date_add", "dateadd", "date_sub")
+AS_WRITTEN = "crm_as_written_"
 RELATIVE_DAYS = ("now", "today", "yesterday", "tomorrow")
 TEXT_FUNCTIONS = (
     exp.Like, exp.ILike, exp.RegexpLike, exp.Lower, exp.Upper, exp.Length, exp.Substring, exp.Trim, exp.Left,
     exp.Right, exp.Replace, exp.StrPosition, exp.StartsWith, exp.EndsWith, exp.Contains,
 )  # fmt: skip
+ORDERINGS = (exp.LT, exp.LTE, exp.GT, exp.GTE, exp.Between)
 MATCHES = (exp.EQ, exp.NEQ, exp.NullSafeEQ, exp.NullSafeNEQ, exp.In, exp.Coalesce, exp.Nullif)
 
 Path = tuple[str, ...]  # a column's name, then the names of struct fields within it
@@ -45,17 +49,38 @@ def parse(sql: str) -> exp.Expr:
     try:
         literals = list(_literals(sql))
         masked = sql
-        for index, (start, end, _) in reversed(list(enumerate(literals))):
-            masked = f"{masked[:start]} '{index}' {masked[end:]}"
+        edits = [(start, end, f" '{index}' ") for index, (start, end, _) in enumerate(literals)]
+        edits += [(start, start, AS_WRITTEN) for start in _calls_on_days(sql)]
+        for start, end, mask in sorted(edits, reverse=True):
+            masked = f"{masked[:start]}{mask}{masked[end:]}"
         tree = exp.Paren(this=sqlglot.parse_one(masked, read=DIALECT).unalias())
     except (SqlglotError, RecursionError) as error:
         raise SqlError(f"is not valid SQL: {str(error).splitlines()[0]}") from None
+    for call in tree.find_all(exp.Anonymous):
+        if call.name.startswith(AS_WRITTEN):
+            call.set("this", call.name.removeprefix(AS_WRITTEN))
     written = {str(index): literal for index, literal in enumerate(literals)}
     for node in list(tree.find_all(exp.Literal)):
         if node.is_string and node.name in written:
             start, end, text = written[node.name]
             node.replace(exp.Var(this=sql[start:end])).meta["text"] = text
     return tree
+
+
+def _calls_on_days(sql: str) -> Iterator[int]:
+    """Yield where each call of a function in `ON_DAYS` with two arguments starts."""
+    tokens = sqlglot.tokenize(sql, read=DIALECT)
+    for index, (name, opening) in enumerate(pairwise(tokens)):
+        if name.token_type == TokenType.VAR and name.text.lower() in ON_DAYS and opening.text == "(":
+            depth = commas = 0
+            for token in tokens[index + 1 :]:
+                depth += {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}.get(token.token_type, 0)
+                if depth == 1 and token.token_type == TokenType.COMMA:
+                    commas += 1
+                if not depth:
+                    break
+            if commas == 1:
+                yield name.start
 
 
 def _literals(sql: str) -> Iterator[tuple[int, int, str | None]]:
@@ -106,9 +131,18 @@ def columns_read(sql: str, names: Collection[str]) -> list[str]:
 
 
 def columns_read_as_text(sql: str, names: Collection[str]) -> set[str]:
-    """Return those of `names` that the expression matches with a string, or passes to a function of text."""
-    paths = (path_of(node, names) for node in parse(sql).find_all(exp.Column) if _is_used_as_text(node))
-    return {path[0] for path in paths if path and len(path) == 1}
+    """Return those of `names` that the expression matches with a string, or passes to a function of text.
+
+    One that it also orders as a number, as in `visits > '5'`, is not among them.
+    """
+    as_text, as_numbers = set(), set()
+    for node in parse(sql).find_all(exp.Column):
+        if (path := path_of(node, names)) and len(path) == 1:
+            if _is_used_as_text(node):
+                as_text.add(path[0])
+            elif isinstance(node.parent, ORDERINGS):
+                as_numbers.add(path[0])
+    return as_text - as_numbers
 
 
 def _is_used_as_text(node: exp.Expr) -> bool:

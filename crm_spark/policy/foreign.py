@@ -21,6 +21,7 @@ ONE_FOR_EACH_ACTION = ("probabilities", "scores")
 LEAST_ROWS_TO_RECHECK = 64
 REMEMBERED_ROWS = 32
 LONE_ROWS = 16
+ROWS_WITH_A_GAP, MOST_ROWS_WITH_GAPS = 4, 200
 # Single precision rounds otherwise in a batch of another size. These are shares of the answers' spread and size.
 NOISE_OF_SPREAD, NOISE_OF_SIZE = 1e-4, 1e-5
 # That rounding may also tip a row on the edge between two labels: one row, or this share of them.
@@ -71,8 +72,13 @@ def _answers(chooser: Chooser, archive: bytes, table: pa.Table) -> Answers:
     output, headers = raw_output(archive, table), chooser.output_columns
     values = arranged(output, _headers_in_format_3(output, chooser.output_ids) if headers is None else headers)
     shape = (len(table), len(chooser.output_ids)) if chooser.output in ONE_FOR_EACH_ACTION else (len(table),)
+    if chooser.output == "probabilities" and shape[1:] == (2,) and values.ndim == 1 and values.dtype.kind == "f":
+        values = np.column_stack([1 - values, values])  # as a binary classifier answers
     if values.shape != shape:
-        raise PolicyError(f"must give {chooser.output} of the shape {shape}, but gave {values.shape}.")
+        raise PolicyError(
+            f"must give {chooser.output} of the shape {shape}, but gave {values.shape}. Of several columns, name the "
+            "one to read `action`. One number is `probabilities`, of the second of two actions, or else an `uplift`."
+        )
     if pd.isna(values).any():
         raise PolicyError(f"gives null or NaN among its {chooser.output} on some rows.")
     try:
@@ -111,8 +117,14 @@ def require_row_wise(chooser: Chooser, archive: bytes, table: pa.Table) -> None:
         )
     shuffled = np.random.default_rng(0).permutation(rows)
     parts = np.array_split(_order(values), 3)
-    alone = _spread_over(values, LONE_ROWS)[:, None]
+    alone = np.union1d(_spread_over(values, LONE_ROWS), _with_gaps(table))[:, None]
     _require_same(chooser, archive, table, values, [shuffled, *parts, *alone, rows])
+
+
+def _with_gaps(table: pa.Table) -> NDArray[np.intp]:
+    """Return a few rows that lack each column, since a model may fill that in from the rest of its batch."""
+    gaps = [np.flatnonzero(column.is_null(nan_is_null=True))[:ROWS_WITH_A_GAP] for column in table.columns]
+    return np.concatenate(gaps)[:MOST_ROWS_WITH_GAPS]
 
 
 def _spread_over(values: Answers, count: int) -> NDArray[np.intp]:

@@ -39,6 +39,8 @@ class Pyfunc:
             kind, values = getattr(spec.type, "to_numpy", lambda: np.dtype(object))(), frame.get(spec.name)
             if values is not None and kind.kind in "fib" and (kind.kind == "f" or _fits(values, kind)):
                 frame[spec.name] = values.astype(kind)
+            elif values is not None and kind.kind == "M":  # a text file gives its times as text
+                frame[spec.name] = pd.to_datetime(values, utc=True, format="ISO8601").dt.tz_localize(None)
         return _as_frame(self._model.predict(frame))
 
 
@@ -64,7 +66,7 @@ def described(error: BaseException) -> str:
     """Return the cause of an error in a line. MLflow's own wrappers would quote the rows."""
     while type(error).__module__.startswith("mlflow") and error.__context__:
         error = error.__context__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def _serve(folder: str) -> None:

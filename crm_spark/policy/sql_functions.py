@@ -4,6 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -124,4 +125,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "dayofweek": lambda day: day.isoweekday() % 7 + 1,
     "hour": operator.attrgetter("hour"),
     "datediff": lambda end, start: (end - start).days,
+    "date_add": lambda day, days: day + timedelta(int(days)),
+    "date_sub": lambda day, days: day - timedelta(int(days)),
 }

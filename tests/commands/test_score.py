@@ -18,9 +18,12 @@ from pyspark.ml.linalg import Vectors
 from pytest import approx
 
 from crm_spark import ConfigError, InvalidDataError, load_config, score, validate
+from crm_spark.config.places import require_score_apart
 from crm_spark.policy.spec import SLOT, Actions, Feature, Page
 from crm_spark.tracking.model import Model, save_model
 from tests.policy.policies import AGE, probabilities, random_policy, untrained
+
+pytestmark = pytest.mark.slow
 
 ROWS = 60
 CONTEXTS = pd.DataFrame({"id": np.arange(ROWS), "age": np.arange(ROWS) + 20.0})
@@ -97,10 +100,14 @@ def test_an_overwrite_deletes_only_a_parquet_table_that_the_job_does_not_read(sp
     spark.read.parquet(str(folder)).createOrReplaceTempView("kept_log")
     with pytest.raises(ConfigError, match="one of the job's inputs"):
         score(load_config(config, {"logs": {"path": None, "table": "kept_log"}}), spark)
-    (folder / "notes.txt").write_text("mine")
-    with pytest.raises(ConfigError, match=r"notes\.txt"):
-        score(config, spark)
-    (folder / "notes.txt").unlink()
+    (folder / "orders").mkdir()
+    for name in ("notes.txt", ".env", "orders/part-0.parquet"):
+        (folder / name).write_text("mine")
+        with pytest.raises(ConfigError, match=f"holds {name}, so it is more"):
+            score(config, spark)
+        (folder / name).unlink()
+    with pytest.raises(InvalidDataError, match="no context"):
+        score(config, spark, CONTEXTS[:0])
     assert score(config, spark).rows == len(pd.read_parquet(folder)) == ROWS
     assert not list(tmp_path.glob(".*"))
 
@@ -124,7 +131,6 @@ def test_a_context_without_an_action_is_a_finding_and_the_destination_stays(spar
     assert files_in(tmp_path / "decided") == before and not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.slow
 def test_a_killed_job_leaves_the_destination_as_it_was(spark, job, tmp_path):
     score(job(), spark)
     before, many = files_in(tmp_path / "decided"), pd.DataFrame({"id": np.arange(400_000), "age": 30.0})
@@ -158,13 +164,28 @@ def test_an_append_gives_no_context_a_second_decision(spark, job, tmp_path):
 
 
 def test_without_ids_an_append_knows_its_batch(spark, job, tmp_path):
-    config = job(CONTEXTS, {"score": {"mode": "append"}}, id=None)
-    assert [score(config, spark).rows for _ in range(2)] == [ROWS, 0]
+    assert [score(job(CONTEXTS, {"score": {"mode": mode}}, id=None), spark).rows for mode in ("error", "append")] == [
+        ROWS,
+        0,
+    ]
     assert (
         score(job(CONTEXTS.assign(id=CONTEXTS["id"] + 1), {"score": {"mode": "append"}}, id=None), spark).rows == ROWS
     )
     with pytest.raises(ConfigError, match="holds 'id' as bigint"):
         score(job(CONTEXTS.assign(id="x"), {"score": {"mode": "append"}}, id=None), spark)
+
+
+def test_daily_csv_files_append_whichever_values_they_happen_to_hold(spark, job, tmp_path):
+    for row in ("1,70,12,2026-03-01T10:00:00+02:00", "2,70.5,12a,2026-03-02", "1,70,12,2026-03-01T08:00:00Z"):
+        score(job(f"id,age,house,at\n{row}\n", {"score": {"mode": "append"}}, name="c.csv", time="at"), spark)
+    rows = spark.read.parquet(str(tmp_path / "decided")).select("age", "house").collect()
+    assert sorted(map(tuple, rows)) == [(70, "12"), (70.5, "12a")]
+
+
+def test_decisions_may_join_a_log_only_as_a_partition(job, tmp_path):
+    with pytest.raises(ConfigError, match=r"lies inside logs\.path"):
+        score(job(CONTEXTS, {"score": {"output": str(tmp_path / "log/decisions")}}), spark="no session is needed")
+    require_score_apart(job(CONTEXTS, {"score": {"output": str(tmp_path / "log/day=2")}}))
 
 
 def test_a_retry_finds_the_folder_that_a_failed_attempt_published(spark, job, tmp_path):
@@ -221,15 +242,18 @@ def test_scoring_the_log_keeps_all_of_its_filters_and_stamps_the_new_time(spark,
     result = score(job(CONTEXTS, own, format="parquet", where="consent -- as given", **window), spark)
     rows = pd.read_parquet(result.path)
     assert sorted(rows["id"]) == [n for n in range(10, 40, 2) if n % 3]
-    assert counts(result) == {"filtered": 20} and abs((date.today() - rows["day"][0]).days) <= 1
+    assert counts(result) == {"not_selected": 30, "filtered": 20} and abs((date.today() - rows["day"][0]).days) <= 1
 
 
 def test_other_contexts_pass_the_conditions_that_are_known_before_a_decision(spark, job):
-    where = "consent AND day < '2026-03-02' AND click IS NOT NULL AND region = 'EU'"
+    where = "(datediff(day, '2026-02-28') > age - 100 AND (consent AND day < '2026-03-02'))"
+    where += " AND click IS NOT NULL AND region = 'EU'"
     result = score(job(FILTERED, where=where, time="day", until="2026-03-02"), spark)
     rows = pd.read_parquet(result.path).sort_values("id", ignore_index=True)
     assert rows[list(FILTERED)].equals(FILTERED[FILTERED["consent"]].reset_index(drop=True))
     assert counts(result) == {"filter_not_applied": None, "filtered": 20}
+    with pytest.raises(ConfigError, match="not clear who may get a decision"):
+        score(job(FILTERED, {"score": {"output": None}}, where="consent OR item = 'a'"), spark)
     with pytest.raises(ConfigError, match="cannot filter the contexts"):
         score(job(FILTERED.assign(consent=[["no"]] * ROWS), {"score": {"output": None}}, where=where), spark)
 
@@ -237,7 +261,7 @@ def test_other_contexts_pass_the_conditions_that_are_known_before_a_decision(spa
 def test_a_csv_cell_that_is_only_passed_through_keeps_its_text(spark, job):
     cells = {"phone": "+4915112345678", "price": "9.90", "code": "1E5", "flag": "TRUE", "list": "[1]", "zip": "01067"}
     text = f"id,age,whole,{','.join(cells)}\n1,30.5,7,{','.join(cells.values())}\n"
-    (row,) = pd.read_parquet(score(job(text, name="c.csv"), spark).path).to_dict("records")
+    (row,) = pd.read_parquet(score(job(text, name="c.csv", where="phone IS NOT NULL"), spark).path).to_dict("records")
     assert {name: row[name] for name in (*cells, "age", "whole")} == cells | {"age": 30.5, "whole": 7}
 
 

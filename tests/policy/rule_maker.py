@@ -83,6 +83,7 @@ FORMS = {
         "greatest({number}, {number})", "least({number}, {number}, {number})", "IF({test}, {number}, {number})",
         "CAST({number} AS int)", "CAST({number} AS bigint)", "CAST({number} AS smallint)", "CAST({number} AS float)",
         "CAST({number} AS decimal(12, 1))", "CAST(zip AS int)", "double(zip)", "CAST({test} AS int)", "{whole}",
+        "try_divide(n, {whole})", "try_divide(x, n)", "datediff(`at`, day)",
     ],
     "whole": [
         "length({text})", "instr({text}, {text})", "year({time})", "month({time})", "day({time})", "hour(`at`)",
@@ -99,6 +100,7 @@ FORMS = {
     ],
     "time": [
         "coalesce({time}, {time})", "CAST({time} AS date)", "to_date({time})", "date(zip)", "greatest({time}, {time})",
+        "date_add(day, {place})", "date_sub(`at`, {place})",
     ],
     "test": [
         "({number} {sign} {number})", "({number} {sign} {number})", "({text} {sign} {text})", "({time} {sign} {time})",

@@ -99,6 +99,19 @@ def test_a_model_that_depends_on_other_rows_or_on_chance_is_refused(tmp_path, an
         admitted(tmp_path, answer, actions=[0, 1], output=output)
 
 
+def test_a_model_that_fills_a_gap_from_its_batch_is_refused(tmp_path):
+    save(tmp_path / "model", lambda f, _: (f["x"].fillna(f["x"].mean()) > -0.5) * 1)
+    rows = pa.Table.from_pandas(ROWS.assign(x=ROWS["x"].mask(ROWS.index % 100 == 37)))
+    chooser = Chooser(columns=COLUMNS, output="labels", output_columns=())
+    with pytest.raises(PolicyError, match="depends on other rows"):
+        foreign.require_row_wise(chooser, archive_of(tmp_path / "model"), rows)
+
+
+def test_a_binary_classifiers_one_number_is_the_second_actions_probability(tmp_path):
+    server = admitted(tmp_path, lambda f, _: 0.2 + f["bit"] / 2, actions=[1, 0], output="probabilities")
+    assert server.decide({"x": 0.0, "bit": 1})["probabilities"] == pytest.approx([0.7, 0.3])
+
+
 def test_a_cap_that_binds_only_beyond_the_sample_is_caught_in_the_first_batch_that_reaches_it(tmp_path):
     server = admitted(tmp_path, lambda f, _: f["bit"] * (f["bit"].cumsum() <= 1200))
     with pytest.raises(PolicyError, match="The model 'theirs' gives a row another answer in another batch"):

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import re
 from datetime import date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
@@ -161,6 +163,31 @@ def test_a_rule_that_cannot_be_served_as_spark_runs_it_is_refused_with_the_cause
         serve(rule)
 
 
+def test_every_function_that_the_guide_lists_is_served(serve):
+    calls = {
+        "n": "abs sign sqrt round floor ceil",
+        "n, 2": "coalesce nvl nullif greatest least try_divide",
+        "flag, 1, 2": "if",
+        "zip": "lower upper length trim ltrim rtrim",
+        "zip, 2": "substr left right",
+        "zip, 'a'": "concat replace instr startswith endswith contains",
+        "`at`": "year month day dayofweek hour to_date",
+        "`at`, day": "datediff",
+        "day, 30": "date_add date_sub",
+    }
+    guide = (Path(__file__).parents[2] / "docs/guides/campaigns.md").read_text(encoding="utf-8")
+    table = guide.partition("| For | A served rule may use |")[2].partition("\n\n")[0]
+    assert set(re.findall("`([a-z_]+)`", table)) == set(" ".join(calls.values()).split())
+    serve(" OR ".join(f"{name}({arguments}) IS NULL" for arguments, names in calls.items() for name in names.split()))
+
+
+def test_datediff_counts_dates_and_its_form_with_a_unit_is_refused(serve):
+    server = Server(serve("IF(DateDiff(`at`, date_sub('2026-02-01 23:00:00', 0)) = 1, 'yes', 'no')"))
+    assert server.decide({"at": "2026-02-02T01:00:00"})["action"] == "yes"
+    with pytest.raises(ConfigError, match="cannot be served"):
+        serve("datediff(DAY, `at`, `at`) = 1")
+
+
 def test_words_that_only_look_like_the_clock_are_served(serve):
     server = Server(serve("IF(zip = 'today' /* now() */ OR zip = 'rand()', 'yes', 'no')"))
     assert server.decide({"Zip": "today"})["action"] == "yes"
@@ -173,6 +200,7 @@ def test_columns_come_from_the_parser():
     rule += "transform(zip, x -> x)[0])"
     assert sql.fields_read(rule, names) == [("AGE",), ("a`b",), ("last offer",), ("user", "home", "size"), ("zip",)]
     assert sql.columns_read_as_text("zip LIKE '0%' AND age > '40' AND x IN ('1') AND click = 1", names) == {"zip", "x"}
+    assert sql.columns_read_as_text("x IN ('0', '1') OR x BETWEEN '5' AND '12'", names) == set()
 
 
 def test_a_rule_of_format_version_3_is_judged_as_its_own_code_serves_it():

@@ -165,6 +165,8 @@ def _publish(
     needed = dict.fromkeys([*contexts.inputs.values(), *([arms.unit] if arms else [])])
     frame = with_columns(frame, log.carried).select(*dict.fromkeys([*needed, *log.reads]))
     rows = log.rows(decide(frame, policies, contexts.inputs, arms, bool(config.logs.propensity.distribution)))
+    if config.score.mode == "append":
+        rows = like(rows, kept, log.roomy_types)
     written: list[int] = []
 
     def verify(staged: DataFrame) -> None:
@@ -177,7 +179,7 @@ def _publish(
             )
 
     try:
-        destination.publish(rows if kept is None else like(rows, kept), verify, contexts.fingerprint)
+        destination.publish(rows, verify, contexts.fingerprint)
     except Exception as error:
         if (reason := policy_failure(error)) is None:
             raise

@@ -1,5 +1,7 @@
 """Adding decisions to a folder that has some: never a second one for a context, nor a second type for a column."""
 
+from collections.abc import Mapping
+
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -24,7 +26,7 @@ def undecided(
         ours = log.own_time
         is_same = F.col("id") == F.col("decided_id")
         if ours is not None and "decided_time" in keys.columns:
-            is_same &= ours.isNull() | (ours.cast("string") == F.col("decided_time"))
+            is_same &= ours.isNull() | (_instant(ours) == _instant(F.col("decided_time")))
         frame = frame.join(keys, is_same, "left_anti")
         count = frame.count()
     if not (known := contexts.count - count):
@@ -34,9 +36,18 @@ def undecided(
     return frame, count, [warning("already_decided", message, remedy, known)]
 
 
-def like(rows: DataFrame, kept: DataFrame) -> DataFrame:
-    """Return the rows with the types of those in `kept`, since Spark cannot read a column that has two."""
-    types = {field.name: field.dataType for field in kept.schema}
+def _instant(time: Column) -> Column:
+    """Return a time as text, with one spelling for each instant."""
+    text = time.cast("string")
+    return F.coalesce(F.try_to_timestamp(text).cast("string"), text)
+
+
+def like(rows: DataFrame, kept: DataFrame | None, roomy: Mapping[str, T.DataType]) -> DataFrame:
+    """Return the rows with the types of those in `kept`, since Spark cannot read a column that has two.
+
+    A column that is new there takes its `roomy` type, if it has one.
+    """
+    types = {**roomy, **{field.name: field.dataType for field in (kept.schema if kept is not None else ())}}
 
     def conformed(field: T.StructField) -> Column:
         ours, theirs = field.dataType, types.get(field.name, field.dataType)
@@ -47,7 +58,7 @@ def like(rows: DataFrame, kept: DataFrame) -> DataFrame:
             return quoted(field.name).cast(theirs).alias(field.name)
         raise ConfigError(
             f"score.output holds {field.name!r} as {theirs.simpleString()}, and these contexts give "
-            f"{ours.simpleString()}. Give the column that type, or name another score.output."
+            f"{ours.simpleString()}. Name another score.output, or give the column that type."
         )
 
     return rows.select(*map(conformed, rows.schema))

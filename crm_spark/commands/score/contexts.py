@@ -10,7 +10,7 @@ from pyspark.sql import types as T
 from crm_spark.config import Config
 from crm_spark.config.stages import digest
 from crm_spark.errors import InvalidDataError
-from crm_spark.findings import Finding, invalid, warning
+from crm_spark.findings import Finding, info, invalid, warning
 from crm_spark.logs.actions.base import ids_in
 from crm_spark.logs.checks.features import feature_checks
 from crm_spark.logs.checks.items import duplicate_ids
@@ -52,7 +52,13 @@ def read_contexts(job: Job, config: Config, specs: Sequence[Spec]) -> tuple[Tabl
         keys=[name for names in config.segments for name in names],
         verbatim=True,
     )
-    return with_the_logs_filters(table, config)
+    notes = [info("table_version", f"The contexts were read at {table.version}.")] if table.version else []
+    if settings.where and (left_out := table.whole.count() - table.frame.count()):
+        notes.append(info("not_selected", f"{left_out:,} rows do not pass score.where.", count=left_out))
+    # A DataFrame stands in for the log, unless it shows no action.
+    is_log = not (settings.path or settings.table) and (job.data is None or bool(table.find(logs.action.column)))
+    table, findings = with_the_logs_filters(table, config, is_log)
+    return table, [*notes, *findings]
 
 
 def _text_columns(spec: Spec) -> list[str]:
@@ -77,8 +83,12 @@ def checked(config: Config, table: Table, specs: dict[str, Spec], notes: list[Fi
         added[ELIGIBLE] = _intersection([_listed(table, name, logs.action.id_field) for name in limits])
         checks += [_list_check(table, name, logs.action.id_field) for name in limits]
     if ELIGIBLE in limits and not logs.action.offered:
-        message = f"The column {ELIGIBLE!r} limited the actions, which the next log's estimates must know."
-        notes.append(warning("eligible_undeclared", message, f"For that log, set logs.action.eligible: {ELIGIBLE}."))
+        problem = f"have their actions limited by {ELIGIBLE!r}, which the next log's estimates must know"
+        listed, remedy = F.col(ELIGIBLE), f"For that log, set logs.action.eligible: {ELIGIBLE}."
+        checks.append(RowCheck("eligible_undeclared", listed.isNotNull(), listed, problem, remedy, "warning"))
+    if absent := [name for name in (logs.unit, *logs.features) if name and not table.find(name)]:
+        message = f"The contexts lack {absent[0]!r}, which the config needs of a log."
+        notes.insert(0, warning("next_log_incomplete", message, "Give them that column, or join it with the feedback."))
     if logs.id and table.find(logs.id):
         added["id"] = table.ids(logs.id)
         checks.append(RowCheck("id_missing", F.col("id").isNull(), F.col("id"), f"have no {logs.id!r}", "Fill it in."))
@@ -87,18 +97,26 @@ def checked(config: Config, table: Table, specs: dict[str, Spec], notes: list[Fi
 
     table = replace(table, frame=table.frame.withColumns(added) if added else table.frame)
     frame, strays = kind.contexts_in(table, logs, next(iter(specs.values())).actions, list(inputs.values()))
-    # What tells two batches apart: for an append with no id, any column may.
-    telling = table.aliases.values() if config.score.mode == "append" and "id" not in added else inputs.values()
+    # What tells two batches apart: without an id, any column may.
+    telling = inputs.values() if "id" in added else table.aliases.values()
     row = _row_hash(frame, [*telling, *(table.find(name or "") for name in (logs.id, logs.unit, logs.time))])
     found = scan(frame, checks, [], {"xor": F.bit_xor(row), "sum": F.sum(F.pmod(row, F.lit(1 << 24)))})
     findings = [*disputes, *strays, *found.findings, *notes]
     if "id" in added:
         findings += duplicate_ids(frame, "duplicate_id", "Give each context an id of its own, or remove the copies.")
-    if not found.rows and table.filters and any(one.check == "filtered" for one in notes):
-        findings.append(invalid("empty", "The log's filters leave no context to decide for.", notes[-1].remedy, 0))
+    if not found.rows:
+        findings.append(_without_contexts(config, notes))
     if any(one.severity == "error" for one in findings):
         raise InvalidDataError(findings, found.rows, found.invalid_rows)
     return Contexts(table, frame, inputs, found.rows, digest(found.rows, found.measures), findings, is_log)
+
+
+def _without_contexts(config: Config, notes: Sequence[Finding]) -> Finding:
+    """A day may have none. That is an error where it would delete decisions, or where the log's filters cause it."""
+    if filtered := next((one for one in notes if one.check == "filtered"), None):
+        return invalid("empty", "The log's filters leave no context to decide for.", filtered.remedy, 0)
+    report = invalid if config.score.mode == "overwrite" else warning
+    return report("empty", "There is no context to decide for.", "Check their table, and score.where.", 0)
 
 
 def _as_warning(finding: Finding) -> Finding:

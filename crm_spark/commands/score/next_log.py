@@ -111,6 +111,17 @@ class NextLog:
         return {source: storable(name) for name, source in self._sources.items() if source.endswith("_given")}
 
     @property
+    def roomy_types(self) -> dict[str, T.DataType]:
+        """For a text file's columns of whole numbers, a type that also holds what another day's file may have."""
+        table, logs = self._table, self._config.logs
+        features = (feature for one in self._pinned for feature in one.model.policy.spec.features)
+        numbers = {normalised(feature.name) for feature in features if feature.kind == "number"}
+        whole = [name for name in self._sources if table.is_text and table.type_of(name) == T.LongType()]
+        types: dict[str, T.DataType] = {name: T.StringType() for name in whole if normalised(name) not in self._typed}
+        keys = {normalised(name) for name in (logs.id, logs.unit, logs.time) if name}
+        return types | {name: T.DoubleType() for name in whole if normalised(name) in numbers - keys}
+
+    @property
     def reads(self) -> list[str]:
         """The columns that `rows` needs beside the decisions."""
         logs, table = self._config.logs, self._table

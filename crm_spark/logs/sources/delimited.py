@@ -32,6 +32,8 @@ SEPARATORS = ",;\t|"
 MAX_HEADER_LAYOUTS = 50
 # Not 1,234, which may be a thousand and more.
 COMMA_FRACTION = r"^[+-]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][+-]?\d+)?$"
+# Digits that a number would change: a leading zero, more than a long holds, or a telephone number's plus.
+CODE = r"^(0\d+|\d{19,}|\+\d{9,})$"
 WHOLE_FRACTION = r"^(0|-?[1-9]\d{0,17})\.0$"
 
 
@@ -150,7 +152,7 @@ def typed(
     texts = [quoted(name).cast("string") for name in names]
     is_empty = F.coalesce(*texts).isNull()
     patterns = {"integer": INTEGER, "number": number_pattern(decimal), "boolean": BOOLEAN, "list": r"^\[[^\[]*\]$"}
-    patterns |= {"padded": r"^(0\d+|\d{19,})$", "worded_list": r"^\[.*[^-+.,\deE\s].*\]$"}
+    patterns |= {"padded": CODE, "worded_list": r"^\[.*[^-+.,\deE\s].*\]$"}
     patterns |= {"whole": WHOLE_FRACTION, "absent": r"(?i)^(n/?a|null|none|[-?])$"}
     patterns |= {"pointed": r"^[+-]?\d*\.\d+([eE][+-]?\d+)?$", "comma": COMMA_FRACTION} if may_use_commas else {}
     counts = [

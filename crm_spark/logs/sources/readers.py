@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import pandas as pd
@@ -14,7 +15,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, MapType, StructField, UserDefinedType
 
 from crm_spark.cluster.paths import for_spark, without_globs
-from crm_spark.cluster.session import cached, is_classic
+from crm_spark.cluster.session import cached, input_files, is_classic
 from crm_spark.config.logs import VW_DEFAULTS, Source
 from crm_spark.credentials import public_uri, without_credentials
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
@@ -40,7 +41,7 @@ from .inventory import (
     refuse_files_of_tables,
     stored_schemas,
 )
-from .table_folders import MARKERS
+from .table_folders import MARKERS, refuse_table_files
 from .tables import lists_files, read_catalog_table, read_table_folder, table_at
 
 FILE_FORMATS = (*EXTENSIONS.values(), *VW_DEFAULTS, "avro")
@@ -107,6 +108,8 @@ def _opened(
         if isinstance(data, pd.DataFrame):
             table = Table(from_pandas(spark, data, positions, cleanup), {}, is_stable=True)
         elif data is not None:
+            # Where Spark has a table's connector, that may be what chose the files.
+            refuse_table_files(spark, input_files(data), partial(has_connector, spark))
             table = Table(data, {})
         elif source.table:
             table = read_catalog_table(spark, source.table, options, positions)

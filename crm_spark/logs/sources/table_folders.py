@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,19 +61,22 @@ def table_rooted_at(spark: SparkSession, path: str) -> TableFolder | None:
     return _table_in(spark, location) if location else None
 
 
-def refuse_table_files(spark: SparkSession, files: Iterable[str]) -> None:
-    """Raise if one of these files, given by its URI, lies in a table's folder."""
+def refuse_table_files(
+    spark: SparkSession, files: Iterable[str], may_pass: Callable[[str], bool] = lambda kind: False
+) -> None:
+    """Raise if one of these files, given by its URI, lies in the folder of a table whose format may not pass."""
     locations = list(map(unquote, files))
     targets = [f"file:{path.resolve()}" for path in on_this_disk(spark, locations).values() if path.is_symlink()]
     tables = _tables_among(spark, _folders_above([*locations, *targets]))
+    tables = [one for one in tables if not may_pass(one.format)]
     if not tables:
         return
     first = tables[0]
     others = f", and of {len(tables) - 1:,} more" if len(tables) > 1 else ""
     message = f"The path picks files of {first}{others}. Those may hold rows that were deleted or replaced."
     remedy = (
-        f"Set the path to {first.path} alone, in place of any `table`, and choose its rows with logs.where. "
-        "If the files are no part of that table, move them out of its folder."
+        f"Set the path to {first.path} alone, in place of any `table`. Choose a log's rows with logs.where, and "
+        "contexts with score.where. Unite several tables in a view, and move other files out of a table's folder."
     )
     raise InvalidDataError([invalid("file_unread", message, remedy, len(tables))])
 

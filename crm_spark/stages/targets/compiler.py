@@ -63,12 +63,19 @@ SIGNATURES: dict[type[exp.Expr], tuple[str, dict[str, str]]] = {
     exp.DayOfMonth: ("day", {"this": "date"}),
     exp.DayOfWeek: ("dayofweek", {"this": "date"}),
     exp.Hour: ("hour", {"this": "timestamp"}),
-    exp.DateDiff: ("datediff", {"this": "date", "expression": "date"}),
+}
+# The same, for those that `logs.sql.parse` leaves as they were written: the name, and the types of both arguments.
+ON_DAYS = {
+    "datediff": ("datediff", "date", "date"),
+    "date_diff": ("datediff", "date", "date"),
+    "date_add": ("date_add", "date", "int"),
+    "date_sub": ("date_sub", "date", "int"),
 }
 CASE_CHANGES = ("lower", "upper")
 TRIMS = {"LEADING": "ltrim", "TRAILING": "rtrim"}
 TESTS = (*COMPARISONS, exp.NullSafeNEQ, exp.In, exp.Between, exp.Is, exp.Like, exp.ILike, exp.Escape)
 NULL = Expression(op="literal", type="void", value="NULL")
+ZERO = Expression(op="literal", type="int", value="0")
 
 
 def compile_rule(sql: str, frame: DataFrame, is_ansi: bool) -> Expression:
@@ -109,7 +116,9 @@ def _has_a_type(node: exp.Expr) -> bool:
     """Return whether a node is an expression on its own, and not only a part of one."""
     if isinstance(node, exp.If):
         return not isinstance(node.parent, exp.Case) or node.arg_key != "ifs"
-    kinds = (exp.Column, exp.Dot, exp.Case, exp.Cast, exp.Round, exp.Floor, exp.Ceil, exp.Nullif)
+    kinds = (exp.Column, exp.Dot, exp.Case, exp.Cast, exp.Round, exp.Floor, exp.Ceil, exp.Nullif, exp.SafeDivide)
+    if isinstance(node, exp.Anonymous):
+        return node.name.lower() in ON_DAYS
     return _is_literal(node) or isinstance(node, kinds) or type(node) in {*ARITHMETIC, *CHOICES, *SIGNATURES}
 
 
@@ -227,6 +236,12 @@ class _Compiler:
             return _call("concat", "string", *(self._as(one, "string") for one in arguments))
         if name in ("isnull", "isnotnull"):
             return _negated(_call("isnull", "boolean", self.compiled(arguments[0])), name == "isnotnull")
+        if name in ON_DAYS:
+            op, *kinds = ON_DAYS[name]
+            return _call(op, self._type(node), *map(self._as, arguments, kinds))
+        if isinstance(node, exp.SafeDivide):
+            quotient = self._arithmetic("/", node)
+            return _call("case", quotient.type, _call("=", "boolean", quotient.args[1], ZERO), NULL, quotient)
         if isinstance(node, exp.Nullif):
             kind = self._type(node)
             return _call("case", kind, self._compared("=", *arguments), NULL, self._as(node.this, kind))

@@ -94,7 +94,7 @@ class Rule(WeightSource):
             return
         if (cause := _failure(inputs, F.expr(self._rule))) and not _failure(inputs, F.struct(F.lit(0), "*")):
             raise ConfigError(
-                f"The rule {self.name!r} fails on some rows. Guard it with CASE, NULLIF or a try_ function. {cause}"
+                f"The rule {self.name!r} fails on some rows. Guard it with CASE, NULLIF or try_divide. {cause}"
             ) from None
 
     def checks(self, log: Log) -> list[RowCheck]:

@@ -47,6 +47,11 @@ def test_a_delta_tables_root_gives_its_live_rows(spark, lake, spelling, source):
     assert rows_at(spark, spelling.format(lake), **source) == (LIVE.to_pylist(), "delta version 1")
 
 
+def test_a_dataframe_over_a_tables_files_is_refused(spark, configure, lake):
+    found = validate(configure(None), spark.read.parquet(f"{lake.parent}/my*/day=1"))
+    assert [finding.check for finding in found.findings] == ["file_unread"]
+
+
 def test_any_other_way_into_a_table_is_refused_with_a_remedy_that_works(spark, lake, tmp_path):
     files, glob = sorted(lake.glob("day=1/*.parquet")), f"{lake.parent}/my*"
     (tmp_path / "link").symlink_to(lake / "day=1")
