@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY := true
+# Two processes, each with a Spark of its own. A file's tests stay together, since they share trained models.
+IN_PARALLEL ?= --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-slow test-cluster test-installs test-lowest check docs peers
 
@@ -23,10 +25,10 @@ docs: install
 	$(BIN)/python scripts/api_reference.py
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
 test-cluster: install
 	$(BIN)/pytest tests/deployment -m 'not programs'

@@ -128,7 +128,7 @@ def test_a_registered_policy_of_each_way(spark, configure, load_pyfunc, tmp_path
     assert_all_agree(spark, config, uri, load_pyfunc(uri))
 
 
-@pytest.mark.parametrize(("unit", "differs"), [("page", True), ("visitor", True), ("visitor", False)])
+@pytest.mark.parametrize(("unit", "differs"), [("page", True), ("visitor", True), ("visitor", False), (None, True)])
 def test_the_gate_refuses_pages_whose_slots_differ_in_a_feature(spark, configure, tmp_path, unit, differs):
     log = worlds.by_slot(worlds.pages(100))
     log |= {"visitor": log["page"] // 4, "width": (log["id"] if differs else log["page"]) % 7}

@@ -313,4 +313,8 @@ def test_slots_that_differ_from_their_pages_first_are_refused(spark, job):
     slots = CONTEXTS.assign(visit=CONTEXTS["id"] // 3, position=CONTEXTS["id"] % 3 + 1)
     with pytest.raises(InvalidDataError, match="40 rows of later slots"):
         score(job(slots, model="pages", **PAGES), spark)
+    with pytest.raises(InvalidDataError, match="40 rows of later slots"):
+        score(job(slots, model="pages", action=PAGES["action"]), spark)
+    sampled = score(job(slots[1:], {"score": {"output": None}}, model="pages", action=PAGES["action"]), spark)
+    assert (sampled.rows, counts(sampled)) == (57, {"page_context": 40})
     assert score(job(slots.assign(age=slots["visit"]), model="pages", **PAGES), spark).rows == ROWS

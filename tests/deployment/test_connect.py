@@ -8,8 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from pyspark.sql.connect.proto import AnalyzePlanRequest, ConfigRequest
 
+from crm_spark.tracking.model import Model, save_model
 from tests.deployment.conftest import SPARK_HOME
 from tests.deployment.services import HOST, finished, free_port, wait_for
+from tests.policy.policies import random_policy, untrained
 
 MESSAGE_BYTES = 1_500_000
 
@@ -42,6 +44,15 @@ def test_a_client_evaluates_in_one_scan(start, job, port, home):
     result = finished(start(*command, "--json", SPARK_REMOTE=f"sc://{HOST}:{port}", JAVA_HOME="/none"))
     log = pq.read_table(home / "log.parquet").to_pandas()
     assert result["policies"]["new"]["ips"]["value"] == pytest.approx((log.p_new / log.p * log.click).mean())
+
+
+def test_a_client_scores_and_its_retry_appends_nothing(start, job, port, home):
+    save_model(Model(random_policy(), None, untrained()), model := home / "scoring_model")
+    settings = [f"score.model={model}", f"score.output={home / 'decided'}", "score.mode=append", "logs.where=age > 30"]
+    command = ["crm-spark", "score", "-c", job("scoring").config, "--json", *(f"--set={one}" for one in settings)]
+    rows = [finished(start(*command, SPARK_REMOTE=f"sc://{HOST}:{port}", JAVA_HOME="/none"))["rows"] for _ in range(2)]
+    expected = (pq.read_table(home / "log.parquet")["age"].to_numpy() > 30).sum()
+    assert (rows, len(pq.read_table(home / "decided"))) == ([expected, 0], expected)
 
 
 class Gatekeeper(grpc.GenericRpcHandler):

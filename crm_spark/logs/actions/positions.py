@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 from crm_spark.config.logs import Roles
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.audit import AuditTotals
-from crm_spark.findings import Finding, invalid
+from crm_spark.findings import Finding, invalid, warning
 from crm_spark.policy.spec import Actions
 from crm_spark.policy.vocabulary import NUMBER, meaning_of
 
@@ -26,6 +26,11 @@ def _slots_as_logged(actions: Actions) -> list[int] | list[str]:
 
 def _context_hash(frame: DataFrame, columns: Sequence[str]) -> Column:
     return F.xxhash64(F.lit(0), *(hashed(F.col(name), frame.schema[name].dataType) for name in columns))
+
+
+def _has_whole_pages(slots: DataFrame) -> bool:
+    """Return whether every `slot` has as many rows, as it hardly would if rows were sampled one by one."""
+    return slots.groupBy("slot").count().select("count").distinct().count() == 1
 
 
 def _beyond_first_slot(counts: DataFrame, keys: list[str], first: str) -> DataFrame:
@@ -96,11 +101,12 @@ class LoggedPositions(LoggedPages):
             yield invalid("item_repeated", f"{pages:,} of the pages show an item twice.", remedy, pages, examples)
 
     def unservable(self, inputs: Sequence[str]) -> str | None:
-        """A page is served from one request, so its slots must share their context. Only a unit can show that."""
-        if not self.log.settings.unit:
+        """A page is served from one request, so its slots must share their context."""
+        frame, has_units = self.log.frame, bool(self.log.settings.unit)
+        if not (has_units or _has_whole_pages(frame.select("slot"))):
             return None
-        frame = self.log.frame
-        rows = frame.select("unit", "slot", _context_hash(frame, inputs).alias("context"))
+        unit = F.col("unit") if has_units else F.lit("all")
+        rows = frame.select(unit.alias("unit"), "slot", _context_hash(frame, inputs).alias("context"))
         counts = rows.groupBy("unit", "context", "slot").count()
         first = self.layout.slots[0]
         by_slot = counts.groupBy("unit", "slot").agg(F.sum("count").alias("count"))
@@ -110,7 +116,7 @@ class LoggedPositions(LoggedPages):
         # Where rows were sampled, a visitor's slots may come from several pages, and many visitors then look partial.
         if not torn_units or (torn_units <= 2 * partial.count() and not by_slot.where(F.col("count") > 1).isEmpty()):
             return None
-        return f"a feature or the list of items differs between the slots of a page, for {torn_units:,} units"
+        return "a feature or the list of items differs between the slots of a page"
 
     @classmethod
     def contexts_in(
@@ -127,7 +133,11 @@ class LoggedPositions(LoggedPages):
         strays = _beyond_first_slot(counts, ["context"], first).agg(F.sum("excess")).collect()[0][0]
         message = f"{strays or 0:,} rows of later slots match no row of slot {first} in their features and unit."
         remedy = f"A page is decided from one context. Give a row for each page, with no {name!r}."
-        return table.frame.where(slot == first), [invalid("page_context", message, remedy, strays)] if strays else []
+        pages = table.frame.where(slot == first)
+        if not strays:
+            return pages, []
+        are_pages = table.find(settings.unit or "") or _has_whole_pages(table.frame.select(slot.alias("slot")))
+        return pages, [(invalid if are_pages else warning)("page_context", message, remedy, strays)]
 
     @classmethod
     def count_decisions(cls, written: DataFrame, rows: int, settings: Roles, actions: Actions) -> int:
