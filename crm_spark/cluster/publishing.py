@@ -28,20 +28,19 @@ OBJECT_STORES = ("s3", "gs", "gcs", "wasb", "abfs", "oss", "cos")
 ABANDONED_SECONDS = 24 * 3600
 # Spark's default, INT96, forgets that a timestamp has a zone.
 WRITING = {"spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS"}
-HIDING = ("_", ".")
 # The rows, and what Spark's committers and a file browser leave beside them.
 TABLE_FILE = re.compile(r"[^/]*\.(parquet|crc)|_(SUCCESS|started_\w+|committed_\w+|temporary/.*)|\.DS_Store")
 
 
 def _is_data(file: str) -> bool:
-    return not file.startswith(HIDING)
+    return not file.startswith(("_", "."))
 
 
 class Destination:
     """A folder of Parquet files. `role` names it in messages. One that does not suit the mode is refused at once."""
 
     def __init__(self, spark: SparkSession, location: str, mode: Mode, role: str) -> None:
-        self._spark, self._mode, self._role = spark, mode, role
+        self._spark, self._mode = spark, mode
         spelled = for_spark(spark, location)
         local = None if is_classic(spark) and not _is_on_disk(spelled) else local_path(spelled)
         # A link is followed, since the move must stay on one disk.
@@ -70,7 +69,7 @@ class Destination:
         if files == [""]:
             raise ConfigError(f"{self._shown} is a file. Name a folder.")
         # An append leaves hidden files alone, and so does Spark when it reads.
-        at_stake = files if self._mode == "overwrite" else [file for file in files if not file.startswith(HIDING)]
+        at_stake = files if self._mode == "overwrite" else list(filter(_is_data, files))
         if others := [file for file in at_stake if not TABLE_FILE.fullmatch(file)]:
             raise ConfigError(
                 f"{self._shown} holds {min(others)}, so it is more than one folder of Parquet files. Name a folder of "

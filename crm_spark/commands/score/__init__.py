@@ -29,8 +29,8 @@ from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.targets import source_for
 from crm_spark.tracking.registry import CHALLENGER, CHAMPION, Pinned, holder, pin
 
-from .appending import like, undecided
-from .contexts import Contexts, checked, read_contexts
+from .appending import undecided, with_stored_types
+from .contexts import Contexts, check_contexts, read_contexts
 from .next_log import NextLog
 
 # Under `output`, from before a new folder of scores is published until the result that names it is written.
@@ -58,8 +58,8 @@ def score(
         if serves_incumbent:
             pinned.insert(0, _incumbent(job, config, table, pinned[0]))
         specs = {one.uri: one.model.policy.spec for one in pinned}
-        is_log = job.data is None and not (config.score.path or config.score.table)
-        contexts = checked(config, table, specs, notes, is_log)
+        has_old_times = job.data is None and not (config.score.path or config.score.table)
+        contexts = check_contexts(config, table, specs, notes, has_old_times)
 
         job.stage("Deciding")
         if destination:
@@ -166,7 +166,7 @@ def _publish(
     frame = with_columns(frame, log.carried).select(*dict.fromkeys([*needed, *log.reads]))
     rows = log.rows(decide(frame, policies, contexts.inputs, arms, bool(config.logs.propensity.distribution)))
     if config.score.mode == "append":
-        rows = like(rows, kept, log.roomy_types)
+        rows = with_stored_types(rows, kept, log.roomy_types)
     written: list[int] = []
 
     def verify(staged: DataFrame) -> None:

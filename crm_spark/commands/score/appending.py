@@ -42,7 +42,7 @@ def _instant(time: Column) -> Column:
     return F.coalesce(F.try_to_timestamp(text).cast("string"), text)
 
 
-def like(rows: DataFrame, kept: DataFrame | None, roomy: Mapping[str, T.DataType]) -> DataFrame:
+def with_stored_types(rows: DataFrame, kept: DataFrame | None, roomy: Mapping[str, T.DataType]) -> DataFrame:
     """Return the rows with the types of those in `kept`, since Spark cannot read a column that has two.
 
     A column that is new there takes its `roomy` type, if it has one.

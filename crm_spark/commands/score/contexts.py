@@ -17,7 +17,7 @@ from crm_spark.logs.checks.items import duplicate_ids
 from crm_spark.logs.checks.scan import RowCheck, malformed_checks, scan
 from crm_spark.logs.roles import logged_actions
 from crm_spark.logs.sources.readers import read_table
-from crm_spark.logs.table import Table
+from crm_spark.logs.table import Table, with_columns
 from crm_spark.policy.policy import ELIGIBLE
 from crm_spark.policy.spec import Spec
 from crm_spark.stages.job import Job
@@ -33,7 +33,7 @@ class Contexts:
     count: int
     fingerprint: str
     findings: list[Finding]
-    is_log: bool  # they are the rows of earlier decisions
+    has_old_times: bool  # they were read from the log, so their times are those of earlier decisions
 
 
 def read_contexts(job: Job, config: Config, specs: Sequence[Spec]) -> tuple[Table, list[Finding]]:
@@ -65,7 +65,9 @@ def _text_columns(spec: Spec) -> list[str]:
     return [name for name, kind in spec.chooser.columns.items() if kind == "text"] if spec.chooser else []
 
 
-def checked(config: Config, table: Table, specs: dict[str, Spec], notes: list[Finding], is_log: bool) -> Contexts:
+def check_contexts(
+    config: Config, table: Table, specs: dict[str, Spec], notes: list[Finding], has_old_times: bool
+) -> Contexts:
     """Return the contexts for these models, which are given by their URIs. Raise if any context is invalid."""
     logs, kind = config.logs, logged_actions(config.logs)
     table.require({name: uri for uri, spec in specs.items() for name in spec.columns})
@@ -95,7 +97,7 @@ def checked(config: Config, table: Table, specs: dict[str, Spec], notes: list[Fi
     for name in dict.fromkeys(feature.name for spec in specs.values() for feature in spec.features):
         checks += feature_checks(name, table.column(name), table.type_of(name), logs.allow_missing)
 
-    table = replace(table, frame=table.frame.withColumns(added) if added else table.frame)
+    table = replace(table, frame=with_columns(table.frame, added))
     frame, strays = kind.contexts_in(table, logs, next(iter(specs.values())).actions, list(inputs.values()))
     # What tells two batches apart: without an id, any column may.
     telling = inputs.values() if "id" in added else table.aliases.values()
@@ -108,7 +110,7 @@ def checked(config: Config, table: Table, specs: dict[str, Spec], notes: list[Fi
         findings.append(_without_contexts(config, notes))
     if any(one.severity == "error" for one in findings):
         raise InvalidDataError(findings, found.rows, found.invalid_rows)
-    return Contexts(table, frame, inputs, found.rows, digest(found.rows, found.measures), findings, is_log)
+    return Contexts(table, frame, inputs, found.rows, digest(found.rows, found.measures), findings, has_old_times)
 
 
 def _without_contexts(config: Config, notes: Sequence[Finding]) -> Finding:

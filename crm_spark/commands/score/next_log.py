@@ -139,7 +139,7 @@ class NextLog:
     def own_time(self) -> Column | None:
         """The time that the contexts give their decisions. A log's is that of its earlier ones."""
         name = self._config.logs.time or ""
-        is_kept = not self._contexts.is_log or normalised(name) in self._inputs
+        is_kept = not self._contexts.has_old_times or normalised(name) in self._inputs
         return self._table.column(name) if self._table.find(name) and is_kept else None
 
     def keys_in(self, written: DataFrame) -> DataFrame | None:
