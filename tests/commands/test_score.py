@@ -17,10 +17,11 @@ import pytest
 from pyspark.ml.linalg import Vectors
 from pytest import approx
 
-from crm_spark import ConfigError, InvalidDataError, load_config, score, validate
+from crm_spark import ConfigError, InvalidDataError, load_config, register, score, validate
 from crm_spark.config.places import require_score_apart
 from crm_spark.policy.spec import SLOT, Actions, Feature, Page
 from crm_spark.tracking.model import Model, save_model
+from tests import worlds
 from tests.policy.policies import AGE, probabilities, random_policy, untrained
 
 pytestmark = pytest.mark.slow
@@ -318,3 +319,13 @@ def test_slots_that_differ_from_their_pages_first_are_refused(spark, job):
     sampled = score(job(slots[1:], {"score": {"output": None}}, model="pages", action=PAGES["action"]), spark)
     assert (sampled.rows, counts(sampled)) == (57, {"page_context": 40})
     assert score(job(slots.assign(age=slots["visit"]), model="pages", **PAGES), spark).rows == ROWS
+
+
+def test_a_rule_that_reads_text_decides_on_a_csv_whose_codes_are_all_digits(spark, configure, tmp_path):
+    log = worlds.bits(200)
+    log["zip"] = np.where(log["bit"], "10115", "SW1A")
+    config = configure(log, {"evaluate": {"policies": {"berlin": {"rule": "IF(zip LIKE '10%', 1, 0)"}}}}, id="id")
+    (path := tmp_path / "contexts.csv").write_text("id,zip\n1,10115\n2,80331\n")
+    own = {"path": str(path), "model": register(config, spark, policy="berlin").model_uri}
+    rows = pd.read_parquet(score(load_config(config, {"score": own}), spark).path).sort_values("id")
+    assert rows[["zip", "item"]].to_numpy().tolist() == [["10115", 1], ["80331", 0]]
