@@ -16,7 +16,7 @@ from crm_spark.logs.row_counts import count_rows
 from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM
 from crm_spark.results import ReadoutResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.stages.plans import online_plan
+from crm_spark.stages.online_plan import online_plan
 from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import look_number, record_readout
 from crm_spark.tracking.registry import CHAMPION, require_challenger, version_uri, version_with_alias
@@ -63,7 +63,7 @@ def read_online_test(job: Job, config: Config) -> ReadoutResult:
     decision = latest_decision(job.store, challenger)
     gate_evidence = decision.evidence if decision else None
     margins = tuple(guardrail.margin for guardrail in config.gate.guardrails)
-    plan = online_plan(settings, log.settings)
+    plan = online_plan(settings, log)
     design = build_readout_design(log.outcomes, margins, plan, config.gate.confidence, gate_evidence)
     totals = online_totals(log, settings, design)
     job.require_unchanged()

@@ -49,5 +49,6 @@ class Gate(Section):
     protected: tuple[ProtectedSegments, ...] = ()
     model: Text | None = None
     incumbent: Target | None = None
+    held_out: bool = False  # the user vouches that a foreign model was fitted on none of the log's rows
     power: Share = 0.8
     detectable_lift: PositiveFloat | None = None

@@ -218,6 +218,7 @@ class FeedbackTable(Source):
     """A separate table of feedback, joined to the log by `id`. `combine` merges the rows that share an id."""
 
     id: Text
+    time: Text | None = None  # the column that says when each outcome happened
     combine: Literal["sum", "max"] | None = None
 
 
@@ -261,6 +262,7 @@ class Roles(Section):
     logger: Text | None = None
     loggers: dict[Id, Text] = {}  # for a value of `logger`, the column with its propensity of every row's action
     balanced: bool | None = None
+    fixed_logger: bool = False  # the user vouches that the logger did not learn from this log's feedback
     features: Names = ()
     categorical: Names = ()
     allow_missing: bool = False

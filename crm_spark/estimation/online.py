@@ -29,6 +29,15 @@ ARM_SIZE_ALARM_RATE = 0.001
 ARM_SIZE_PRIOR_UNITS = 100
 
 
+class OnlinePlan(Record):
+    """The settings of an online test that its design and size depend on."""
+
+    share: float = 0.5
+    min_lift: float = 0.0
+    looks: int | None = None  # where units gain rows
+    total_cap: float | None = None
+
+
 @dataclass(frozen=True)
 class ReadoutDesign:
     """What is fixed before an online test's rows are read. Each tuple lists the feedback, and then each guardrail."""

@@ -10,10 +10,9 @@ from crm_spark.findings import Record
 
 from .estimators import Estimators
 from .estimators.base import REWARD
-from .online import BETS, ReadoutDesign, capped_total_outcome
+from .online import BETS, OnlinePlan, ReadoutDesign, capped_total_outcome
 from .plan import Comparison, Outcome
 from .rules import Evidence
-from .rules.base import OnlinePlan
 from .statistics import pair_name
 
 SIMULATED_TESTS = 2000

@@ -3,11 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from crm_spark.config.logs import Roles
 from crm_spark.config.schema import Diagnostics
-from crm_spark.config.serving import OnlineDesign
 from crm_spark.estimation.plan import CostPlan, Outcome, Plan, champion_forms, comparisons_for
-from crm_spark.estimation.rules.base import OnlinePlan
 from crm_spark.findings import Finding, info
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import has_key
@@ -210,9 +207,3 @@ def with_diagnostics(plan: Plan, settings: Diagnostics, rows: int, has_model: bo
         "switch": (settings.switch or settings.clip) if has_model else None,
     }
     return plan.model_copy(update=update)
-
-
-def online_plan(settings: OnlineDesign | None, roles: Roles) -> OnlinePlan:
-    """Return the settings that an online test's design depends on. Its looks are limited only where rows have units."""
-    design = (settings or OnlineDesign()).narrowed_to(OnlineDesign)
-    return OnlinePlan.model_validate(dict(design) | {"looks": design.looks if roles.unit else None})

@@ -26,8 +26,7 @@ from crm_spark import (
 )
 from crm_spark.commands.readout import online_totals
 from crm_spark.config.serving import Online
-from crm_spark.estimation.online import read_out
-from crm_spark.estimation.rules.base import OnlinePlan
+from crm_spark.estimation.online import OnlinePlan, read_out
 from crm_spark.estimation.sizing import build_readout_design
 from crm_spark.stages.job import open_job
 from tests import worlds

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from crm_spark.estimation.decision import judge
-from crm_spark.estimation.online import ReadoutDesign, read_out, unit_terms, unit_total_terms
-from crm_spark.estimation.rules.base import OnlinePlan
+from crm_spark.estimation.online import OnlinePlan, ReadoutDesign, read_out, unit_terms, unit_total_terms
 from crm_spark.estimation.sizing import build_readout_design
 
 from .gates import gate_evidence, promotes

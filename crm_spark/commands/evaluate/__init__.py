@@ -9,8 +9,8 @@ from crm_spark.config.gate import Gate
 from crm_spark.config.stages import ScanSettings
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.decision import judge
+from crm_spark.estimation.online import OnlinePlan
 from crm_spark.estimation.rules import Evidence, resolve_guardrail_bounds
-from crm_spark.estimation.rules.base import OnlinePlan
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.estimation.summary import combine_bounds_and_estimates, summarise
 from crm_spark.logs.log import Log
@@ -18,8 +18,8 @@ from crm_spark.logs.row_counts import count_rows
 from crm_spark.logs.split import split_rule, with_folds, with_position_keys
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
+from crm_spark.stages.online_plan import online_plan
 from crm_spark.stages.output import statistics_to_parquet
-from crm_spark.stages.plans import online_plan
 
 from .log_scan import PolicyStatistics, Scanner
 from .partitions import scan_partitions
@@ -50,7 +50,7 @@ def evaluate(
         if settings.evaluate.policies.get(settings.evaluate.champion or "") != gate.incumbent:
             gate = gate.model_copy(update={"incumbent": None})
         job.require_unchanged()
-        result = _judge_policies(scanner, scanned, gate, online_plan(config.online, config.logs))
+        result = _judge_policies(scanner, scanned, gate, online_plan(config.online, log))
         job.output.write_result("evaluate", result)
         return result
 

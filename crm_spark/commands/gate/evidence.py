@@ -16,6 +16,7 @@ from crm_spark.stages.budget import along_the_curve
 from crm_spark.stages.control_variates import KnownLogger
 from crm_spark.stages.importance_weights import TargetPolicy
 from crm_spark.stages.measure import measure
+from crm_spark.stages.online_plan import online_plan
 from crm_spark.stages.output import statistics_to_parquet
 from crm_spark.stages.pilot_sample import Pilot
 from crm_spark.stages.targets.constant import constant_weights
@@ -112,7 +113,7 @@ def plan_evidence(
         data_findings=tuple(findings),
         baseline=baseline,
         shares_days=policy.spec.chooser is None and (has_new_units_only or not is_by_time),
-        online=plans.online_plan(settings.online, settings.roles),
+        online=online_plan(settings.online, log),
     )
 
 

@@ -6,6 +6,7 @@ from crm_spark.config.gate import Gate
 from crm_spark.findings import Finding, Record, Severity
 
 from ..days import day_of
+from ..online import OnlinePlan
 from ..plan import Plan
 from ..statistics import SegmentStatistics, Statistics
 
@@ -23,15 +24,6 @@ class Rule(Finding):
     observed: float | None = None
     limit: float | None = None  # None for a finding about the data
     bound: Bound | None = None  # the kind of confidence bound that `observed` is, if it is one
-
-
-class OnlinePlan(Record):
-    """The settings of an online test that its design and size depend on."""
-
-    share: float = 0.5
-    min_lift: float = 0.0
-    looks: int | None = None  # where units gain rows
-    total_cap: float | None = None
 
 
 class PlannedStatistics(Record):
