@@ -47,6 +47,7 @@ class AuditTotals(Record):
     sizes: UnitSizes
     largest_y: float
     by_label: dict[str, list[CappedSums]]  # for each audited action, in the order of CAPS
+    constant_y: dict[str, float] = {}  # for each action whose rows all have the same Y; merging drops it
 
 
 def merge_totals(parts: Sequence[AuditTotals]) -> AuditTotals:

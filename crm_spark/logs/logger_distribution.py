@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from crm_spark.estimation.propensity_audit import AuditTotals
+
 from .design import design_probabilities, stratum_column
 from .log import Log
 
 # The actions that a list of probabilities follows. None means each row's own `offered`.
 Ids = tuple[str, ...] | None
+# How far from 1 the actions' propensities may add up, for the rounding of single precision or six decimals.
+SHARES_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -22,16 +26,42 @@ class LoggerDistribution:
     ids: Ids = None  # its own actions, where they are the same in every row
 
 
+@dataclass(frozen=True)
+class EvidentDesign:
+    """The design that a column of propensities amounts to in some rows. It says nothing of any other rows."""
+
+    shares: dict[str, float] | None = None  # by action; None for an even draw over each row's offer
+
+
+def evident_design(log: Log, totals: AuditTotals) -> EvidentDesign | None:
+    """Return the design that the propensity audit's sums show, or None if the propensities vary.
+
+    Two actions with varying propensities show none: the other action has 1 − p only if no third was ever possible.
+    """
+    if len(totals.constant_y) < len(totals.by_label) or not log.actions.can_list_logger():
+        return None
+    shares = {label.removeprefix("action "): 1 / y for label, y in totals.constant_y.items()}
+    if abs(sum(shares.values()) - 1) > SHARES_TOLERANCE:
+        return None
+    if log.actions.log_action_count() is None:
+        return EvidentDesign(shares)
+    # The audit's one Y was the weight of an even draw.
+    return EvidentDesign() if log.settings.action.offered else None
+
+
 def reorder_probabilities(listed: Column, known: Sequence[str], wanted: Sequence[str]) -> Column:
     """Return probabilities that follow the `known` ids in the order of the `wanted` ones, with 0 for any other."""
     places = {action: place for place, action in enumerate(known)}
     return F.array(*(F.get(listed, places[action]) if action in places else F.lit(0.0) for action in wanted))
 
 
-def stated_logger_distribution(log: Log, shown: Sequence[str]) -> LoggerDistribution | None:
+def stated_logger_distribution(
+    log: Log, shown: Sequence[str], evident: EvidentDesign | None = None
+) -> LoggerDistribution | None:
     """Return the logger's whole distribution, or None if the config and the log do not give it.
 
-    `shown` are the actions in the log. Any other that no design names is taken to be impossible.
+    `shown` are the actions in the log. Any other that no design names is taken to be impossible. `evident` is the
+    design that validation found, which must have covered every row that the distribution will be used on.
     """
     if not log.actions.can_list_logger():
         return None
@@ -57,7 +87,9 @@ def stated_logger_distribution(log: Log, shown: Sequence[str]) -> LoggerDistribu
         return LoggerDistribution(_for_each_action(one_of_two), tuple(shown))
     if settings.distribution:
         return _from_column(log, settings.distribution, shown)
-    return None
+    if evident and evident.shares:
+        return _from_design(log, {"": evident.shares})
+    return LoggerDistribution(_for_each_action(even_over_offered)) if evident else None
 
 
 def _for_each_action(probability: Callable[[Column], Column]) -> Callable[[Ids], Column]:

@@ -68,6 +68,7 @@ class LoggedActions(ABC, Generic[LogType]):
 
     is_one_id = True  # whether a row's action is a single id
     is_one_choice = True  # whether a whole decision is, so that a single id can stand for a policy
+    is_row_a_draw = True  # whether a row holds a whole decision, and not a part of one
     counted = "decisions"  # what a mean is over, as a plural noun
     number_shapes: tuple[str, ...] = ("number", "text")  # that the propensity's and the outcomes' columns may have
 
@@ -256,6 +257,10 @@ class LoggedActions(ABC, Generic[LogType]):
         is_linear = self.log.settings.propensity.scale == "linear"
         inverse = 1 / F.col("propensity") if is_linear else F.exp(-F.col("log_propensity"))
         return AuditTest(self.table.column(name), label, inverse)
+
+    def repeat_test(self) -> tuple[Column, Column]:
+        """Return a key for the action and a weight y, such that y × 1{key = k} averages at most 1 for any k."""
+        return F.col("action"), F.exp(-F.col("log_propensity"))
 
     def parts(self) -> dict[str, Column]:
         """Return named ways to divide the rows, each of whose parts must pass the propensity audit by itself."""

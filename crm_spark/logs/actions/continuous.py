@@ -114,6 +114,11 @@ class LoggedRange(LoggedActions[Log]):
         labels = F.lit([f"the band from {low:.4g} to {high:.4g}" for low, high in pairwise(ends)])
         return AuditTest(band.cast("int"), labels[F.col("key")], F.exp(-F.col("log_propensity")) / (ends[1] - ends[0]))
 
+    def repeat_test(self) -> tuple[Column, Column]:
+        """Return the action's band and its weight, since a number itself never repeats by chance."""
+        test = self.audit_test()
+        return test.key, test.y
+
     def audit_findings(self, findings: Sequence[Finding], totals: AuditTotals) -> list[Finding]:
         """Return the audit's findings in terms of densities, and findings on an action with too few values."""
         values, rows = self.log.frame.agg(F.approx_count_distinct("action", 0.02), F.count("action")).collect()[0]

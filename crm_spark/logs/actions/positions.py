@@ -43,6 +43,8 @@ def _beyond_first_slot(counts: DataFrame, keys: list[str], first: str) -> DataFr
 class LoggedPositions(LoggedPages):
     """A logged slot of a page."""
 
+    is_row_a_draw = False
+
     @property
     def _slot_column(self) -> str:
         return self.settings.position or ""

@@ -11,6 +11,7 @@ from crm_spark.estimation.propensity_audit import CAPS, AuditTotals, UnitSizes
 
 from ..actions.base import AuditTest
 from ..log import Log
+from ..values import ROUNDING
 
 
 def unit_weights(log: Log, *by: str) -> DataFrame:
@@ -48,28 +49,30 @@ def audit_totals(
             sizes=sizes[part],
             largest_y=max(row.y for row in rows),
             by_label={row.label: row.sums for row in rows},
+            constant_y={row.label: row.y for row in rows if row.y <= row.least_y * (1 + ROUNDING)},
         )
         for part, rows in by_part.items()
     }
 
 
 def _sums_by_key(log: Log, test: AuditTest, keys: list[str]) -> DataFrame:
-    """Return for each value of `keys` its `label`, its total weight `size`, its largest `y`, and `sums` for each cap.
+    """Return for each value of `keys` its `label`, its total weight `size`, its extremes `least_y` and `y`, and `sums`.
 
-    With T a unit's weighted sum of the capped y, and N its weight under that key, the sums are of T, T² and T N.
+    With T a unit's weighted sum of y under one cap, and N its weight under that key, the sums are of T, T² and T N.
     """
     size = F.col("size")
     terms = {f"t{index}": F.least(F.col("y"), F.lit(cap)) * size for index, cap in enumerate(CAPS)}
     units = log.frame.withColumns({"size": log.row_weight, "key": test.key, "y": F.least(test.y, F.lit(CAPS[-1]))})
-    units = units.withColumns(terms)
+    units = units.withColumns(terms | {"least_y": F.col("y")})
+    extremes = (F.min("least_y").alias("least_y"), F.max("y").alias("y"))
     if log.settings.unit:
         summed = (F.sum(name).alias(name) for name in (*terms, "size"))
-        units = units.groupBy("part", "key", "unit").agg(*summed, F.max("y").alias("y"))
+        units = units.groupBy("part", "key", "unit").agg(*summed, *extremes)
     sums = []
     for term in map(F.col, terms):
         times_size = term * size if log.is_clustered else term
         sums.append(F.array(F.sum(term), F.sum(term * term), F.sum(times_size)))
-    totals = units.groupBy(*keys).agg(F.sum(size).alias("size"), F.max("y").alias("y"), F.array(*sums).alias("sums"))
+    totals = units.groupBy(*keys).agg(F.sum(size).alias("size"), *extremes, F.array(*sums).alias("sums"))
     return totals.withColumn("label", test.label)
 
 

@@ -13,6 +13,7 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.propensity_audit import AuditTotals, UnitSizes, audit_propensities
 from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.log import Log
+from crm_spark.logs.logger_distribution import EvidentDesign, evident_design
 from crm_spark.logs.row_counts import count_rows
 from crm_spark.results import RowCounts, ValidateResult
 from crm_spark.spark.concurrent_queries import run_in_background
@@ -50,6 +51,7 @@ class LogProfile:
     shown: tuple[str, ...] = ()  # the actions' ids, if they are few enough to list
     segments: int = 0  # about how many
     audited_actions: int = 0  # the number of tests in the propensity audit
+    design: EvidentDesign | None = None  # what the propensities amount to, if they never vary
 
     @property
     def is_valid(self) -> bool:
@@ -150,6 +152,7 @@ def validate_log(
         shown=tuple(sorted(shown_ids)),
         segments=segment_count,
         audited_actions=len(totals.by_label),
+        design=evident_design(log, totals),
     )
 
 
