@@ -67,7 +67,7 @@ def test_pages_and_prices_are_a_coin_only_if_their_propensities_show_it(open_log
         ({"p": SHARES.astype("float32")}, {"unit": "group"}, [0.25, 0.5, 0.25, 0]),
         ({"offer": OFFERS, "p": [1 / len(offer) for offer in OFFERS]}, ELIGIBLE, [1 / 3, 1 / 3, 1 / 3, 0]),
         ({"offer": OFFERS}, ELIGIBLE, None),
-        ({"item": ITEM % 2, "p": np.full(100, 1 / 3)}, {}, None),  # a third arm was filtered out
+        ({"item": np.arange(100) % 2, "p": np.full(100, 1 / 3)}, {}, None),  # a third arm was filtered out
         ({"item": np.arange(100) % 2, "p": np.linspace(0.4, 0.6, 100)}, {}, None),
     ],
 )

@@ -43,7 +43,7 @@ def are_draws_fresh(groups: Sequence[RepeatSums], fellows: float) -> bool:
 
 
 def has_fresh_draws(log: Log) -> bool:
-    """Return whether each row, or each page, of a validated log with `logs.time` was drawn apart from its unit's others.
+    """Return whether each row or page of a validated log with `logs.time` was drawn apart from its unit's others.
 
     The answer is kept for the whole table, so ask first about all of its rows.
     """
