@@ -17,7 +17,7 @@ from crm_spark.estimation.summary import PolicySummary
 from crm_spark.findings import Finding, Record
 
 FOLDS = ("train", "select", "gate")
-TRAINING_FORMAT_VERSION = 2
+TRAINING_FORMAT_VERSION = 3
 
 # The steps that `advance` can take.
 Action = Literal["trained", "gathered", "challenger", "testing", "ready", "promoted", "retired", "waiting"]
@@ -104,6 +104,12 @@ class SplitRule(Record):
     select_from: float  # rows below this are in the train fold
     gate_from: float  # rows from this on are in the gate fold
     columns: tuple[str, ...] = ()  # without an id, those by which a file is known, whatever its name
+    select_share: float = 0.0  # in a split by time, the select fold also has this share of the earlier rows, by hash
+
+    @property
+    def is_forward(self) -> bool:
+        """Whether every row of the gate fold is later than every other row."""
+        return self.by == "time" and self.select_share > 0
 
 
 class SweepRun(Record):
@@ -179,6 +185,7 @@ class Training(Record):
     notes: tuple[Finding, ...] = ()
     is_refitted: bool = False  # the winner was fitted again, on the train and select folds together
     memory: Memory | None = None  # format version 1 has none
+    choices: int = 1  # a registered policy may have been chosen among so many, on the rows that will judge it
 
 
 class TrainResult(Training):

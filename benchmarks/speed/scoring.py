@@ -13,7 +13,7 @@ from crm_spark.config.schema import Split
 from crm_spark.config.stages import ReadSettings
 from crm_spark.estimation.plan import Plan
 from crm_spark.logs.reading import read_log
-from crm_spark.logs.split import in_fold, split_rule, with_folds
+from crm_spark.logs.split import in_fold, split_by_hash, with_folds
 from crm_spark.policy.encoding.batch import Batch, TowerInput, column_as_tensor
 from crm_spark.policy.models.build import build_network
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
@@ -60,7 +60,7 @@ def beside_bare_passes(bench: Bench) -> Table:
         named = {str(index): policy for index, policy in enumerate(policies)}
         greedy = Policy(spec, reward_model.weights, GREEDY_SHARPNESS)
         plan = Plan(switch=100, against_reward_model=True)
-        folded = in_fold(with_folds(log, split_rule(log, Split())), *FOLDS)
+        folded = in_fold(with_folds(log, split_by_hash(log, Split())), *FOLDS)
         features = log.frame.select(log.table.alias("x"))
         work = {
             "One transfer, and nine forward passes": lambda: features.mapInArrow(bare, "total double").collect(),

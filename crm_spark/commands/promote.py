@@ -98,6 +98,8 @@ def _require_a_pass(store: Store, candidate: ModelVersion, champion_uri: str | N
         raise CrmSparkError(f"{uri} was rolled back. {HOW_TO_FORCE}")
     if decision is None or decision.lineage.model_uri != uri or decision.recompute().verdict != "promote":
         raise CrmSparkError(f"{uri} has no passing decision. Run `gate` on it. {HOW_TO_FORCE}")
+    if not decision.is_current:
+        raise CrmSparkError(f"{uri} passed under an earlier release's rules. Run `gate` on it again. {HOW_TO_FORCE}")
     if decision.lineage.champion_uri != champion_uri:
         raise CrmSparkError(
             f"{uri} was judged against {decision.lineage.champion_uri or 'the logger'}, but the champion is now "

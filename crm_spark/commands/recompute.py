@@ -19,7 +19,10 @@ def read_decision(path: str | os.PathLike[str]) -> Decision:
 
 
 def recompute(path: str | os.PathLike[str]) -> Judgement:
-    """Judge a stored decision again from its statistics, and raise if the verdict is not the stored one."""
+    """Judge a stored decision again from its statistics, and raise if the verdict is not the stored one.
+
+    A decision that an earlier release's rules made is returned as it was stored, with a `note` that says so.
+    """
     decision = read_decision(path)
     judgement = decision.recompute()
     if judgement.verdict != decision.judgement.verdict:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from crm_spark import limits
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.schema import PolicySettings
 from crm_spark.config.stages import digest
@@ -12,11 +13,12 @@ from crm_spark.logs.checks.policy_inputs import check_policy_inputs
 from crm_spark.logs.checks.row_check import run_checks
 from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.log import Log
-from crm_spark.logs.split import fold_sizes, split_rule, with_folds
+from crm_spark.logs.split import fold_sizes, split_by_hash, with_folds
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import PolicyError
 from crm_spark.results import RegisterResult, Training
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
+from crm_spark.stages.splitting import choose_splits
 from crm_spark.stages.targets import source_for
 from crm_spark.stages.targets.base import WeightSource
 from crm_spark.stages.targets.input_columns import with_least_digits
@@ -25,6 +27,7 @@ from crm_spark.tracking.model import Model
 from crm_spark.tracking.store import STEP_TAG
 
 BASELINE = "baseline"
+PILOT_SHARE = 0.3
 # MLflow cuts a parameter's value at 6,000 characters.
 MAX_DESCRIPTION_LENGTH = 5000
 
@@ -40,9 +43,10 @@ def register(
     with open_job(config, spark, data, on_progress, exclusive=True) as job:
         source = source_for(job, policy, _find_target(job, config, policy))
         log, profile = _validate(job, source, policy)
+        is_baseline = policy not in config.evaluate.policies
         job.report_progress("Registering")
         served = _with_exploration(_build_served_policy(job, source, policy, log, profile), config.policy)
-        model = Model(served, None, _training_record(job, config, log, profile))
+        model = Model(served, None, _training_record(job, config, log, profile, is_baseline))
         job.require_unchanged()
         result = _register_once(job, model, source.describe())
         job.output.remember_model(result.model_uri)
@@ -98,9 +102,17 @@ def _with_exploration(policy: Policy, settings: PolicySettings) -> Policy:
     return replace(policy, spec=policy.spec.model_copy(update={"exploration": exploration}))
 
 
-def _training_record(job: Job, config: Config, log: Log, profile: LogProfile) -> Training:
-    """Return the record that a trained model would have, which tells the gate how to split the log."""
-    rule = split_rule(log, config.split)
+def _training_record(job: Job, config: Config, log: Log, profile: LogProfile, is_baseline: bool) -> Training:
+    """Return the record that a trained model would have, which tells the gate how to split the log.
+
+    Nothing is trained, so most rows judge. The rest size the bets, and find the best single action. The baseline was
+    chosen on some of the judged rows, so its error rate is divided among the actions.
+    """
+    if config.split.by == "time":
+        rule = choose_splits(job, log, config.split).last
+    else:
+        rule = split_by_hash(log, config.split)
+        rule = rule.model_copy(update={"select_from": PILOT_SHARE / 2, "gate_from": PILOT_SHARE})
     sizes = fold_sizes(with_folds(log, rule))
     return Training(
         source=job.source,
@@ -110,13 +122,14 @@ def _training_record(job: Job, config: Config, log: Log, profile: LogProfile) ->
         outcome=log.outcomes[0],
         logged=None,
         sweep=(),
+        choices=(profile.actions or limits.FIXED_ACTIONS) if is_baseline else 1,
     )
 
 
 def _register_once(job: Job, model: Model, description: str) -> RegisterResult:
     """Register the model, unless the same policy with the same split is a version already."""
     store = job.store
-    key = digest(registry.PinnedModel("", model).digest, model.training.split.model_dump())
+    key = digest(registry.PinnedModel("", model).digest, model.training.split.model_dump(), model.training.choices)
     if earlier := registry.versions_with_key(store, key):
         return RegisterResult(model_uri=registry.version_uri(earlier[0]), policy=description, reused=True)
     with store.run("register", {STEP_TAG: "train", registry.TRAINING_KEY_TAG: key}) as run_id:

@@ -33,7 +33,8 @@ Grid = Annotated[tuple[NonNegativeFloat, ...], OneOrMore, Field(min_length=1)]
 class Split(Section):
     """How rows are dealt into the train, select and gate folds. `select` and `gate` are shares of the log."""
 
-    by: Literal["hash", "time"] = "hash"
+    by: Literal["auto", "hash", "time"] = "auto"
+    rolling: Literal["auto"] | bool = "auto"  # whether earlier fits let the gate judge more rows
     select: Share = 0.15
     gate: Share = 0.15
     seed: int = 0

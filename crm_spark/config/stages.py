@@ -64,7 +64,7 @@ class FitSettings(StageSettings):
         policy = config.policy
         return config.narrowed_to(
             cls,
-            roles=config.logs.roles,
+            roles=config.logs.roles.model_copy(update={"fixed_logger": False}),  # which only the gate reads
             policy=policy.narrowed_to(PolicySettings, try_linear=policy.resolve_try_linear(policy.try_linear)),
             module_source=_read_module_source(policy),
             train=config.train.narrowed_to(LearningSettings),
@@ -124,6 +124,7 @@ class ScanSettings(StageSettings):
 
     evaluate: Evaluate
     max_unit_weight: float | None
+    across_days: bool
     split: Split | None  # only if one fold is evaluated
     fitting: FitSettings | None  # only if a reward model is fitted
 
@@ -141,6 +142,7 @@ class ScanSettings(StageSettings):
             cls,
             evaluate=evaluate,
             max_unit_weight=config.gate.max_unit_weight,
+            across_days=config.gate.across_days,
             split=None if evaluate.fold == "all" else config.split,
             fitting=FitSettings.of(config) if fits_reward_model else None,
         )

@@ -6,29 +6,26 @@ from typing import NamedTuple
 
 from crm_spark.findings import Record
 
-from .bounds.normal import normal_interval
 from .estimators import Estimators
 from .normaliser_band import unseen_share
 from .power import MAX_GROWTH, assumed_lift, growth_needed
-from .rules import Evidence, Requirement, Rule, Verdict, requirements, usable_ess
+from .rules import Evidence, Requirement, Rule, Verdict, requirements
 from .sizing import OnlineTestSize, OnlineTestSizer
 
 # The advice never asks for a log that is less than this many times as large.
 MIN_GROWTH = 1.25
-# The advice for each failed rule that more rows alone would not mend.
+# The advice for each failed rule that more rows alone would not mend. A flaw in the data has a remedy of its own.
 OBSTACLES = {
-    "in_sample": "Judge the policy on rows that it was not trained on.",
-    "propensity_audit": "Mend the propensities: more rows will not.",
     "normaliser_high": "Find out why the weights average more than 1: more rows will not mend that.",
-    "feature_after_action": "Remove the feature that the action decides: more rows will not mend it.",
-    "rival_smoothed": "Give the policy in use a `bandwidth`: more rows will not settle it.",
-    "lift_lately": (
-        "The lift is not shown over the latest logger. Train on its rows, and log more of its days. If logs.logger "
-        "changes every day or two, give it a name that lasts."
+    "days": (
+        "Log more days: a week is judged, and a model needs some days before it to learn from. For a one-off campaign, "
+        "`gate.across_days: false` gives a verdict on its own days alone."
     ),
-    "guardrail_earlier": "A guardrail's rate has changed with the logger. Judge the policy on rows from after that.",
-    "guardrail_lately": "A guardrail is not shown to hold against the latest logger. Log more of its days.",
 }
+NAME_THE_INCUMBENT = (
+    "The logger chose at random, so the model must beat the best single action too. Name what is really in use as "
+    "`gate.incumbent`, and it need only beat that."
+)
 MAY_BE_ROUNDED = (
     "The bound is cleared, but rounded propensities could account for that. If they were logged in full, and not "
     "cut to a few decimals, say so with `logs.propensity.exact: true`."
@@ -72,7 +69,7 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
         return _advise_online_test(evidence, rules)
     if verdict == "reject":
         return Advice(message="Do not test this policy online. Mend what the failed rules name, then train again.")
-    return _advise_inconclusive(evidence, {rule.check for rule in rules if not rule.passed}, log_rows)
+    return _advise_inconclusive(evidence, rules, log_rows)
 
 
 def _advise_online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
@@ -93,10 +90,17 @@ def _advise_online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
     return Advice(message=message, online_test=test)
 
 
-def _advise_inconclusive(evidence: Evidence, failed: set[str], log_rows: int) -> Advice:
-    """Say what stands in the way, and how many more rows would settle it. `failed` names the failed rules."""
-    obstacles = _obstacles(evidence, failed)
+def _advise_inconclusive(evidence: Evidence, rules: list[Rule], log_rows: int) -> Advice:
+    """Say what stands in the way, and how many more rows would settle it."""
+    failed = {rule.check for rule in rules if not rule.passed}
+    remedies = [rule.remedy or rule.message for rule in rules if rule.is_flaw]
+    if evidence.trial:
+        step = "Run `advance` again when there is a new day." if evidence.trial.days_left else "Its trial is over."
+        return Advice(message=" ".join([*remedies, step]))
+    obstacles = [*remedies, *_obstacles(evidence, failed)]
     sentences = list(obstacles)
+    if "baseline_lift" in failed and "lift" not in failed:
+        sentences.append(NAME_THE_INCUMBENT)
     unseen = unseen_share(evidence.statistics) if evidence.statistics.rows else 0.0
     if unseen:
         sentences.append(
@@ -111,8 +115,6 @@ def _advise_inconclusive(evidence: Evidence, failed: set[str], log_rows: int) ->
     cleared = [required.check for required in requirements(evidence) if required.check not in failed]
     if any(f"{check}_normalised" in failed for check in cleared):
         sentences.append(MAY_BE_ROUNDED)
-    if evidence.trial:
-        return Advice(message=" ".join([*sentences, "Run `advance` again when there are new rows."]))
 
     needed = None
     if not obstacles and "budget" not in failed:
@@ -130,7 +132,8 @@ def _obstacles(evidence: Evidence, failed: set[str]) -> list[str]:
     """Return a sentence for each failure that more rows alone would not mend."""
     sentences = [advice for check, advice in OBSTACLES.items() if check in failed]
     fails_across_days = any(check.endswith("across_days") for check in failed)
-    if fails_across_days and not any(required.check in failed for required in requirements(evidence)):
+    fails_on_rows = any(required.check in failed for required in requirements(evidence))
+    if fails_across_days and not (fails_on_rows or "days" in failed):
         sentences.append("The lift is not shown to hold from day to day: log more days, and not more rows on each.")
     return sentences
 
@@ -138,12 +141,12 @@ def _obstacles(evidence: Evidence, failed: set[str]) -> list[str]:
 def _hopeless_lift(evidence: Evidence, failed: set[str]) -> str | None:
     """Return the words for the first failed lift whose whole interval lies below its limit, or None."""
     for required in requirements(evidence):
-        if required.check not in failed or required.statistics.units < 2:
+        if required.check not in failed or required.bounds.statistics.units < 2:
             continue
-        estimators = Estimators(evidence.plan, required.statistics, evidence.settings.confidence)
-        high = estimators.controlled_lift(required.comparison, baseline=0.0).high
+        estimators = Estimators(required.bounds.plan, required.bounds.statistics, evidence.settings.confidence)
+        high = estimators.controlled_lift(required.bounds.comparison, baseline=0.0).high
         # With few effective rows, or unseen actions, an interval can be narrow and wrong.
-        is_sound = usable_ess(estimators) >= evidence.settings.min_ess and not unseen_share(required.statistics)
+        is_sound = estimators.usable_ess() >= evidence.settings.min_ess and not unseen_share(required.bounds.statistics)
         if is_sound and high is not None and high < required.limit:
             return required.subject if required.is_main else "lift"
     return None
@@ -152,11 +155,11 @@ def _hopeless_lift(evidence: Evidence, failed: set[str]) -> str | None:
 def _rows_needed(evidence: Evidence, failed: set[str], log_rows: int) -> RowsNeeded | None:
     """Return the rows that the neediest failed rule asks for, or None if that is unknown or no number would do."""
     required_lifts = list(requirements(evidence))
-    if any(required.statistics.units < 2 for required in required_lifts):
+    if any(required.bounds.statistics.units < 2 for required in required_lifts):
         return None
     needs = []
     if "ess" in failed:
-        ess = usable_ess(Estimators(evidence.plan, evidence.statistics))
+        ess = Estimators(evidence.plan, evidence.statistics).usable_ess()
         growth = evidence.settings.min_ess / ess if ess else MAX_GROWTH
         needs.append(_RuleNeed(growth, "ess", assumed_lift(required_lifts[0], evidence)))
     for required in required_lifts:
@@ -199,15 +202,16 @@ def _ways_to_need_fewer_rows(evidence: Evidence, failed: set[str]) -> list[str]:
     """
     failed_lifts = (required for required in requirements(evidence) if required.is_main and required.check in failed)
     required = next(failed_lifts, None)
-    if required is None or required.asymptotic or required.statistics.units < 2:
+    if required is None or required.bounds.is_asymptotic or required.bounds.statistics.units < 2:
         return []
     lift = assumed_lift(required, evidence)
+    normal = replace(required.bounds, standard=replace(required.bounds.standard, asymptotic_outcomes=frozenset([0])))
     betting_growth = growth_needed(required, lift, evidence)
-    normal_growth = growth_needed(replace(required, asymptotic=True), lift, evidence)
+    normal_growth = growth_needed(replace(required, bounds=normal), lift, evidence)
     if betting_growth < MIN_SAVING_TO_SUGGEST * normal_growth or normal_growth >= MAX_GROWTH:
         return []
 
-    lower, _ = normal_interval(Estimators(evidence.plan, required.statistics), required.comparison, evidence.alpha)
+    lower = normal.lower
     if lower > required.limit:
         effect = f"would put the lift at {lower:.3g} or more"
     else:
@@ -219,8 +223,8 @@ def _ways_to_need_fewer_rows(evidence: Evidence, failed: set[str]) -> list[str]:
 
 def _why_betting_is_wide(evidence: Evidence, required: Requirement) -> str | None:
     """Return a sentence on the likeliest cause of a wide bound: a loose cap, a loose range, or no control variate."""
-    plan = evidence.plan
-    statistics = required.statistics
+    plan = required.bounds.plan
+    statistics = required.bounds.statistics
     # With row weights, `gate.max_unit_weight` cannot lower the cap.
     can_lower_cap = evidence.online.looks and math.isclose(statistics.weight, statistics.rows)
     if plan.unit_cap is not None and plan.unit_cap > 10 * statistics.means["size"] and can_lower_cap:
@@ -241,7 +245,7 @@ def _why_betting_is_wide(evidence: Evidence, required: Requirement) -> str | Non
             "cut at a lower value, and could miss a harm to the largest ones."
         )
 
-    if not required.comparison.control and not required.comparison.least_weight:
+    if not required.bounds.comparison.control and not required.bounds.comparison.least_weight:
         return (
             "With a design or `logs.propensity.distribution`, and the policy's probability of every action, the same "
             "guarantee would need fewer rows."

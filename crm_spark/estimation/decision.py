@@ -1,21 +1,17 @@
 """A gate's decision, stored with the evidence from which it can be recomputed."""
 
 import json
-from typing import Any
-
-from pydantic import model_validator
 
 from crm_spark.errors import ConfigError
 from crm_spark.findings import Record
 
 from .advice import Advice, advise
 from .estimators import Estimate, Estimators
-from .plan import Plan
-from .rules import RULE_SETS, Evidence, Rule, Verdict, apply_rules, verdict_of
-from .statistics import SegmentValue, Statistics
+from .rules import Evidence, Rule, Verdict, apply_rules, verdict_of
+from .statistics import SegmentValue
 from .summary import Lift, PolicySummary, summarise
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HOW_TO_SHIP_BASELINE = "run `crm-spark register -c CONFIG --policy baseline`, and then `crm-spark gate -c CONFIG`"
 
 
@@ -72,6 +68,7 @@ class Judgement(Record):
     baseline: Baseline | None = None
     baseline_lift: Lift | None = None  # what personalising adds to the baseline
     budget_curve: tuple[BudgetPoint, ...] = ()  # from the least spending to the most
+    note: str | None = None  # from `recompute`, where it only shows the judgement as it was stored
 
 
 class Lineage(Record):
@@ -99,27 +96,28 @@ class Decision(Record):
     judgement: Judgement
     explanation: Explanation | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in_version_1(cls, stored: Any) -> Any:
-        """Add the keys that format version 1 lacks: it was judged by rule set 1, with preset bets."""
-        if not isinstance(stored, dict) or stored.get("format_version") != 1:
-            return stored
-        evidence: dict[str, Any] = {"rule_set": 1} | dict(stored.get("evidence", {}))
-        evidence["plan"] = {"betting": "preset"} | dict(evidence.get("plan", {}))
-        return stored | {"evidence": evidence}
-
     @classmethod
     def from_json(cls, content: bytes, name: str) -> "Decision":
         """Parse a stored decision. Raise a `ConfigError` that gives its `name` if a later release stored it."""
         stored = json.loads(content)
-        if stored["format_version"] > FORMAT_VERSION or dict(stored["evidence"]).get("rule_set", 1) not in RULE_SETS:
+        if stored["format_version"] > FORMAT_VERSION:
             raise ConfigError(f"{name} was stored by a later release. Upgrade crm_spark.")
         return cls.model_validate(stored)
 
+    @property
+    def is_current(self) -> bool:
+        """Whether this release's rules made it. One of an earlier format can be read, but not derived again."""
+        return self.format_version == FORMAT_VERSION
+
     def recompute(self) -> Judgement:
-        """Judge the stored evidence again, by the rule set that judged it first."""
-        return judge(self.evidence, sum(self.lineage.folds.values()))
+        """Judge the stored evidence again, or if earlier rules judged it, return their judgement with a note."""
+        if self.is_current:
+            return judge(self.evidence, sum(self.lineage.folds.values()))
+        note = (
+            f"This is the judgement that crm_spark {self.lineage.software_version} stored. It was not derived again, "
+            "because the gate's rules have changed since. Run `gate` for a new decision."
+        )
+        return self.judgement.model_copy(update={"note": note})
 
 
 def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
@@ -127,24 +125,25 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
 
     `log_rows` counts the whole log, of which the evidence may be one fold. Only the advice on more rows reads it.
     """
-    rules = apply_rules(evidence)
+    rules = list(apply_rules(evidence))
     verdict = verdict_of(rules)
     if verdict == "reject" and not evidence.statistics.rows:
         data_flaws = tuple(rule for rule in rules if rule.limit is None)
         advice = Advice(message="Mend the data, then gate again.")
         return Judgement(verdict=verdict, findings=data_flaws, next_step=advice)
 
+    confidence = evidence.settings.confidence
     baseline, baseline_lift = _judge_baseline(evidence)
     advice = advise(evidence, verdict, rules, log_rows or evidence.statistics.rows)
-    if baseline and baseline.is_as_good:
-        message = (
-            f"Personalising is not shown to beat {describe_constant_policy(baseline.shares)}. "
-            f"To ship that instead, {HOW_TO_SHIP_BASELINE}. As for this model: {advice.message}"
-        )
+    if baseline and baseline.is_as_good and not (evidence.trial or any(rule.is_flaw for rule in rules)):
+        message = f"Personalising is not shown to beat {describe_constant_policy(baseline.shares)}. "
+        if not is_baseline_in_use(evidence):
+            message += f"To ship that instead, {HOW_TO_SHIP_BASELINE}. As for this model: "
+        message += advice.message
         advice = advice.model_copy(update={"message": message})
     return Judgement(
         verdict=verdict,
-        policy=_summarise_as_judged(evidence, evidence.plan, evidence.statistics),
+        policy=_summarise_policy(evidence),
         findings=tuple(rules),
         next_step=advice,
         baseline=baseline,
@@ -154,20 +153,21 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
             SegmentSummary(
                 key=segment.key,
                 rows=segment.statistics.rows,
-                policy=_summarise_as_judged(evidence, evidence.plan, segment.statistics, is_segment=True),
+                policy=summarise(evidence.plan, segment.statistics, confidence, evidence.standard(is_segment=True)),
             )
             for segment in evidence.segments
         ),
     )
 
 
-def _summarise_as_judged(
-    evidence: Evidence, plan: Plan, statistics: Statistics, is_segment: bool = False
-) -> PolicySummary:
-    """Summarise some statistics with the kind of bound, and the error rate, that the rules use for this evidence."""
-    asymptotic = evidence.settings.bound == "asymptotic"
-    alpha = evidence.alpha_per_look if asymptotic else evidence.alpha
-    return summarise(plan, statistics, evidence.settings.confidence, is_segment, alpha, asymptotic)
+def _summarise_policy(evidence: Evidence) -> PolicySummary:
+    """Summarise the judged rows as the rules read them: the guardrails and the cost are of the model's own rows."""
+    confidence = evidence.settings.confidence
+    summary = summarise(evidence.plan, evidence.statistics, confidence, evidence.standard())
+    if evidence.last_fit is None:
+        return summary
+    own = summarise(evidence.plan, evidence.last_fit, confidence, evidence.standard())
+    return summary.model_copy(update={"guardrails": own.guardrails, "cost": own.cost})
 
 
 def _judge_baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:
@@ -175,12 +175,20 @@ def _judge_baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:
     baseline = evidence.baseline
     if baseline is None or not baseline.own.statistics.rows:
         return None, None
-    summary = _summarise_as_judged(evidence, baseline.own.plan, baseline.own.statistics)
-    candidate = _summarise_as_judged(evidence, baseline.beside.plan, baseline.beside.statistics)
+    summary, candidate = (
+        summarise(planned.plan, planned.statistics, evidence.settings.confidence, evidence.standard())
+        for planned in (baseline.own, baseline.beside)
+    )
     lift = candidate.champion_lift or Lift()
-    is_as_good = max(lift.lower or 0.0, lift.beta_ips.low or 0.0) <= 0
+    is_as_good = max(lift.lower or 0.0, lift.low or 0.0) <= 0
     action = next(iter(baseline.shares))
     return Baseline(action=action, shares=baseline.shares, policy=summary, is_as_good=is_as_good), lift
+
+
+def is_baseline_in_use(evidence: Evidence) -> bool:
+    """Return whether the best single action is what `gate.incumbent` names."""
+    incumbent = evidence.settings.incumbent
+    return bool(evidence.baseline and incumbent and incumbent.shares == evidence.baseline.shares)
 
 
 def describe_constant_policy(shares: dict[str, float]) -> str:

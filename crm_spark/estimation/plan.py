@@ -6,11 +6,9 @@ from crm_spark.findings import Record
 
 Reference = Literal["logger", "champion"]
 # The ways to write a lift as a term that is at least −1. See `betting_stakes.uncontrolled_stake`.
-# Only decisions of format version 1 have "floor".
 Form = Literal["logger", "floor", "distance", "complement"]
-# Bets are aimed afresh from bucket to bucket, or averaged over a grid where rows have no key to draw their buckets by.
-# In decisions of format version 1 they are preset.
-Betting = Literal["aimed", "averaged", "preset"]
+# See `bounds.betting.lift_lower_bound`. Only files of format version 1 have "preset", or the form "floor".
+Betting = Literal["constant", "aimed", "averaged", "preset"]
 
 
 class Outcome(Record):
@@ -55,16 +53,14 @@ class Control(Record):
     levels: tuple[float, float] | None = None  # if set, each row's level is the reward model's, kept between these
 
 
-class Comparison(Record):
+class Comparison(Record, extra="allow"):
     """One lift to measure: the paired difference in one outcome between the policy and a reference."""
 
     outcome: int = 0  # a position in the plan's outcomes, so 0 is the feedback and the rest are guardrails
     reference: Reference = "logger"
     forms: tuple[Form, ...] = ("logger",)  # only decisions of format version 1 have more than one
-    bet: float | None = None  # where it is preset
     control: Control | None = None
-    stake_variance: float | None = None  # on other rows, to aim the first bets by
-    alpha_share: float = 1.0  # below 1 where the judged rows themselves chose among a few controls
+    stake_variance: float | None = None  # on other rows, to size the bets by
     least_weight: float = 0.0  # below 0 where one reward is shared among a page's slots
 
     @property
@@ -92,8 +88,11 @@ class CostPlan(Record):
     is_exact: bool = True  # else the policy's cost in a row is only estimated, by its weight
 
 
-class Plan(Record):
-    """What a scan measures for one policy, with the ranges, caps and controls that are fixed before it."""
+class Plan(Record, extra="allow"):
+    """What a scan measures for one policy, with the ranges, caps and controls that are fixed before it.
+
+    A stored plan keeps any keys that only its own release reads.
+    """
 
     outcomes: tuple[Outcome, ...] = (Outcome(),)  # the feedback, then the guardrails
     comparisons: tuple[Comparison, ...] = (Comparison(),)
@@ -101,19 +100,19 @@ class Plan(Record):
     pivot: float = 0.0
     # With units or row weights, the most that one unit counts for in a bound. None: rows are independent and equal.
     unit_cap: float | None = None
-    propensity_floor: float | None = None  # for the form "floor"
+    ignores_units: bool = False  # each row was a fresh draw, so it is a unit of its own whatever `logs.unit` says
     clip: float | None = None  # for clipped IPS
     smoothing: float | None = None  # for log smoothing
     switch: float | None = None  # for Switch DR. It is set whenever there is a reward model
     against_reward_model: bool = False  # also compare with acting greedily on it
     histogram: bool = False  # of the weights
-    always_grid: bool = False  # only in decisions of format version 1, whose segments needed a grid of bets
     costs: CostPlan | None = None
     betting: Betting = "averaged"
     aims_in_segments: bool = True  # else they are too many to store every bucket of each
     skips_first_bucket: bool = False  # because its rows chose the controls
     is_pilot: bool = False  # also measure what choosing a control needs
-    by_day: bool = False  # also keep totals for each day, and for the latest logger
+    by_day: bool = False  # also keep totals for each day
+    action_cells: int = 0  # and for each day's actions, hashed into so many cells, to follow the logger
     has_exact_propensities: bool = False  # by their design, or on the user's word, none was rounded
     has_groups: bool = False  # of actions, for marginalised weights
     # For the reader: what a mean is over, and what the estimates rest on beyond true propensities.

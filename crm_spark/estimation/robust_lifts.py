@@ -29,6 +29,10 @@ class RobustLift:
     # What it leaves out of a part's lift, up to a constant. It is 0 where the weights average 1.
     omitted: Callable[[Statistics], float] = lambda part: 0.0
 
+    def value_on(self, part: Statistics) -> float:
+        """Return the lift on the rows of these statistics."""
+        return part.value(self.terms) + self.offset
+
     def of(self, statistics: Statistics) -> Mean:
         """Return the lift on the rows of these statistics, with its widened variance."""
         mean = statistics.mean(self.terms)
@@ -52,10 +56,14 @@ def pessimistic_lift(whole: Estimators, comparison: Comparison, is_asymptotic: b
     """
     if not is_asymptotic:
         return RobustLift({stake_name(comparison): whole.plan.outcomes[comparison.outcome].span})
-    baseline = whole.optimal_baseline(comparison)
-    worse, _ = unseen_action_margins(whole, comparison, baseline)
+    worse, _ = unseen_action_margins(whole, comparison, whole.optimal_baseline(comparison))
+    return least_variance_lift(whole, comparison, margin=worse)
+
+
+def least_variance_lift(whole: Estimators, comparison: Comparison, margin: float = 0.0) -> RobustLift:
+    """Return the estimator with any control variate and the whole log's best baseline, less a `margin`."""
     gain, _ = controlled_terms(comparison)
-    return _lift_with_baseline(whole, comparison, gain, baseline, margin=worse)
+    return _lift_with_baseline(whole, comparison, gain, whole.optimal_baseline(comparison), margin)
 
 
 def self_normalised_lift(whole: Estimators, comparison: Comparison) -> RobustLift:
@@ -119,7 +127,7 @@ def _snips_over_champion(whole: Estimators, comparison: Comparison) -> RobustLif
     over_logger = _lift_with_baseline(whole, with_logger, gain_over_logger, snips)
     lift = RobustLift(
         {term: factor / champion_normaliser for term, factor in paired.terms.items()},
-        omitted=lambda part: mismatch * (over_logger.of(part).value + _logged_mean(whole, outcome, part)),
+        omitted=lambda part: mismatch * (over_logger.value_on(part) + _logged_mean(whole, outcome, part)),
     )
     # The champion's own value is lower by the lift, so its weights add at most this much noise.
     champion_weight = statistics.mean({WEIGHT: 1, WEIGHT_DIFFERENCE: -1})

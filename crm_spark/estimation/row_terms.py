@@ -13,8 +13,8 @@ from .estimators import estimators_for
 from .estimators.base import REWARD, WEIGHT, controlled_terms, lift_terms
 from .estimators.costs import EXPECTED_COST
 from .plan import Plan
-from .rows import Array, Namespace, Rows, Term
-from .statistics import BUCKET, LATEST, pair_name
+from .rows import Array, Namespace, Rows
+from .statistics import BUCKET, DAY, DAY_ACTION, pair_name
 
 # The edges of the weights' histogram.
 WEIGHT_EDGES = (0.1, 0.5, 2.0, 5.0, 10.0, 30.0, 100.0, 1000.0)
@@ -23,18 +23,8 @@ BUDGET_STAKE = "saved"
 # Only so that squares stay finite. Lowering a candidate's weight can only lower its bound.
 MAX_WEIGHT = 1e100
 
-# Terms in which a change of logger shows, with none of the rewards' noise: p, and π of the logged action.
-LOGGER_SIGNALS = (
-    Term("propensity", lambda xp, plan, rows: rows.propensity),
-    Term("overlap", lambda xp, plan, rows: xp.minimum(rows.ratio * rows.propensity, 1.0)),
-)
 # The total weight of the rows whose logger's distribution is not known, and which so have no control.
 UNCONTROLLED = "uncontrolled"
-# 1 where the champion's probability of the logged action is not the propensity, so 0 in every row that it logged.
-UNLIKE_CHAMPION = Term(
-    "strayed",
-    lambda xp, plan, rows: xp.where(xp.maximum(rows.champion_ratio - 1, 1 - rows.champion_ratio) > 1e-4, 1.0, 0.0),
-)
 
 
 @dataclass(frozen=True)
@@ -46,20 +36,20 @@ class RowTerms:
     maxima: dict[str, Array]
 
 
-def _day_terms(plan: Plan) -> tuple[Term, ...]:
-    """Return the terms that only the rules on days and on loggers read."""
-    if not plan.by_day:
-        return ()
-    if plan.comparison("champion"):
-        return (*LOGGER_SIGNALS, UNLIKE_CHAMPION)
-    return LOGGER_SIGNALS
+def _agreement_terms(rows: Rows) -> dict[str, Array]:
+    """Return the sums from which `logger_drift` regresses each outcome on π of the logged action."""
+    agreement = rows.ratio * rows.propensity
+    terms = {"agreement": agreement, "agreement_squared": agreement * agreement, "reward:0": rows.rewards[0]}
+    return terms | {f"agreement_reward:{index}": agreement * reward for index, reward in enumerate(rows.rewards)}
 
 
 def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
     """Compute every per-row term that the plan's estimators and bounds need, times the row weight if there is one."""
     estimator_terms = dict.fromkeys(term for estimator in estimators_for(plan).values() for term in estimator.terms)
-    moments: dict[str, Array] = {term: term.of_rows(xp, plan, rows) for term in (*estimator_terms, *_day_terms(plan))}
+    moments: dict[str, Array] = {term: term.of_rows(xp, plan, rows) for term in estimator_terms}
     sums = {f"reward:{index}": rows.rewards[index] for index in range(1, len(plan.outcomes))}
+    if plan.action_cells:
+        sums |= _agreement_terms(rows)
     for index, comparison in enumerate(plan.comparisons):
         moments |= {term: term.of_rows(xp, plan, rows) for term in lift_terms(comparison)}
         moments[stake_name(comparison)] = stake(xp, comparison, rows, index)
@@ -110,7 +100,6 @@ def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
         groups += [[gain, weight], [WEIGHT, weight], list(controlled_terms(comparison))]
         if plan.by_day:
             groups.append([stake_name(comparison)])
-    groups += [[term] for term in _day_terms(plan)]
     if plan.unit_cap is not None:
         groups = [[*group, "size"] for group in groups]
     return sorted({(a, b) for group in groups for a in group for b in group if a <= b})
@@ -130,10 +119,8 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
         divisor = xp.maximum(unit["size"], plan.unit_cap)
         stakes = {name: value / divisor for name, value in stakes.items()}
         share = unit["size"] / divisor
-        mean_reward = unit[REWARD] / unit["size"]
         totals |= {"share": share, "share_squared": share * share}
         totals |= {f"stake_share:{name}": value * share for name, value in stakes.items()}
-        totals |= {"unit_reward": mean_reward, "unit_reward_squared": mean_reward * mean_reward}
         totals["over_cap"] = xp.maximum(unit["size"] - plan.unit_cap, 0.0)
     for name, value in stakes.items():
         totals |= {f"stake:{name}": value, f"stake_squared:{name}": value * value}
@@ -155,23 +142,15 @@ def _unit_stakes(plan: Plan, unit: dict[str, Array]) -> dict[str, Array]:
 
 
 def totals_kept_in_table(table: str, plan: Plan, totals: Collection[str]) -> list[str]:
-    """Return those of the keys in `totals` that the named table stores.
-
-    Buckets keep what betting needs, and days keep the lifts' moments. The latest logger's table keeps both.
-    """
-    stakes = [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
-    if table == BUCKET:
-        return stakes
-    wanted_terms = {*_day_terms(plan), REWARD, "size"}
-    for comparison in plan.comparisons:
-        wanted_terms |= {*lift_terms(comparison), stake_name(comparison)}
-
-    def is_wanted_moment(key: str) -> bool:
-        kind, _, terms = key.partition(":")
-        return kind in ("mean", "product") and wanted_terms.issuperset(terms.split("*"))
-
-    guardrails = [key for key in totals if key.startswith("reward:")]
-    moments = [key for key in totals if is_wanted_moment(key)]
-    if table == LATEST:
-        return [*stakes, *guardrails, *moments]
-    return [*guardrails, *moments]
+    """Return those of the keys in `totals` that the named table stores: none, if the plan has no such table."""
+    if table == BUCKET and plan.betting == "aimed":
+        return [key for key in totals if key.startswith(("stake", "wealth:", "share"))]
+    if table == DAY_ACTION and plan.action_cells:
+        return [key for key in totals if key.startswith(("agreement", "reward:", "mean:size"))]
+    if table == DAY and plan.by_day:
+        terms = {REWARD, "size"}
+        for comparison in plan.comparisons:
+            terms |= {*lift_terms(comparison), stake_name(comparison)}
+        means = {f"mean:{term}" for term in terms}
+        return [key for key in totals if key in means or key.startswith("reward:")]
+    return []

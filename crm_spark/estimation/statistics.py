@@ -17,10 +17,10 @@ KeyedTotals = dict[int, dict[str, float]]
 # The names of the tables, and the key of each.
 BUCKET = "bucket"  # a unit's bucket, for betting
 DAY = "day"  # a row's day, counted from 1970 in UTC
-LATEST = "latest"  # 1 in the rows of the latest logger, and else 0
-LATEST_DAY = "latest_day"  # the day, in the latest logger's rows only
-# In a trial, each look's bucket keys start at a multiple of this.
-BUCKETS_PER_LOOK = 1000
+DAY_ACTION = "day_action"  # its day times `CELLS_PER_DAY`, plus its action's cell
+CELLS_PER_DAY = 1 << 20
+# Where blocks of rows are bet on in turn, each block's bucket keys start at a multiple of this.
+BUCKETS_PER_BLOCK = 1000
 
 
 def pair_name(a: str, b: str) -> str:
@@ -85,23 +85,6 @@ class Statistics(Record):
     def __add__(self, other: "Statistics") -> "Statistics":
         return merge([self, other])
 
-    def as_look(self, number: int, growth: float) -> "Statistics":
-        """Return these statistics as look `number` of a trial, whose buckets are bet on after every earlier look's.
-
-        `growth` times as many units are still expected after this look, and its bets are aimed at the last of them.
-        """
-        ahead = {"units_ahead": growth * self.units}
-        buckets = {number * BUCKETS_PER_LOOK + key: sums | ahead for key, sums in self.tables.get(BUCKET, {}).items()}
-        return self.model_copy(update={"tables": self.tables | {BUCKET: buckets}})
-
-    def under_earlier_logger(self) -> "Statistics":
-        """Return these statistics with no row marked as the latest logger's, for when a new logger has taken over."""
-        if LATEST not in self.tables:
-            return self
-        tables = {name: table for name, table in self.tables.items() if name != LATEST_DAY}
-        tables[LATEST] = {0: sum_totals(list(tables[LATEST].values()))}
-        return self.model_copy(update={"tables": tables})
-
     @property
     def weight(self) -> float:
         """The sum of the row weights."""
@@ -138,9 +121,9 @@ class Statistics(Record):
     def mean(self, combination: Mapping[str, float]) -> Mean:
         """Return the weighted mean over rows of Σ factor × term, with its variance."""
         if self.units < 2:
-            return Mean(self._value(combination), None)
+            return Mean(self.value(combination), None)
         squares = max(0.0, self.covariance(combination, combination))
-        return Mean(self._value(combination), squares / (self.units * (self.units - 1)))
+        return Mean(self.value(combination), squares / (self.units * (self.units - 1)))
 
     def stake_variance(self, name: str) -> float:
         """Return the variance among units of the stake called `name`."""
@@ -148,14 +131,15 @@ class Statistics(Record):
         mean_square = self.sums[f"stake_squared:{name}"] / self.units
         return max(0.0, mean_square - mean**2)
 
-    def _value(self, combination: Mapping[str, float]) -> float:
+    def value(self, combination: Mapping[str, float]) -> float:
+        """Return the weighted mean over rows of Σ factor × term."""
         return math.fsum(factor * self.average(term) for term, factor in combination.items())
 
     def _linearise(self, combination: Mapping[str, float]) -> Mapping[str, float]:
         """Return the combination less its mean times the unit's size, which is the delta method's term for a ratio."""
         if "size" not in self.means:
             return combination
-        return {**combination, "size": -self._value(combination)}
+        return {**combination, "size": -self.value(combination)}
 
 
 class SegmentStatistics(Record):
@@ -200,7 +184,18 @@ def merge(parts: Sequence[Statistics]) -> Statistics:
     )
 
 
-def sum_totals(entries: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def merge_in_order(blocks: Sequence[Statistics]) -> Statistics:
+    """Return the statistics of all the blocks' rows, with each block's buckets bet on after the earlier blocks'."""
+    ordered = []
+    for number, block in enumerate(blocks):
+        tables = dict(block.tables)
+        if BUCKET in tables:
+            tables[BUCKET] = {number * BUCKETS_PER_BLOCK + key: sums for key, sums in tables[BUCKET].items()}
+        ordered.append(block.model_copy(update={"tables": tables}))
+    return merge(ordered)
+
+
+def _sum_totals(entries: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Add up one or more entries of a table, total by total."""
     return {name: math.fsum(entry[name] for entry in entries) for name in entries[0]}
 
@@ -210,7 +205,7 @@ def _merge_table(name: str, parts: Sequence[Statistics]) -> KeyedTotals:
     for part in parts:
         for key, sums in part.tables.get(name, {}).items():
             entries[key].append(sums)
-    return {key: sum_totals(entries[key]) for key in sorted(entries)}
+    return {key: _sum_totals(entries[key]) for key in sorted(entries)}
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ from typing import Any, Literal
 
 from crm_spark.findings import Finding, Record, warning
 
-from .bounds.betting import lift_lower_bound
-from .bounds.normal import normal_interval
 from .estimators import Estimate, Estimators
 from .estimators.weighted import crm_penalty
+from .lift_bounds import LiftBounds, Standard
 from .plan import Comparison, Plan
 from .row_terms import WEIGHT_EDGES
 from .statistics import Statistics
@@ -19,14 +18,16 @@ TAIL_EDGE = 10.0
 class Lift(Record):
     """The improvement over a reference policy, in the feedback's units. It is positive when better, even for a loss."""
 
-    value: float | None = None  # the IPS estimate, paired on the same rows
-    lower: float | None = None  # a one-sided lower bound, which is what the gate judges
+    value: float | None = None  # the best estimate, paired on the same rows: by β-IPS, with any control variate
+    lower: float | None = None  # a one-sided lower bound: the least of those that the gate judges
+    confidence: float | None = None  # of `lower`. It is above `gate.confidence` where several tries share that
     lower_kind: Literal["finite_sample", "asymptotic"] = "finite_sample"
-    stderr: float | None = None  # of `value`
+    stderr: float | None = None  # of `value`, on these rows and days
     low: float | None = None  # the ends of a two-sided, asymptotic interval around `value`
     high: float | None = None
-    beta_ips: Estimate = Estimate()  # the same lift by β-IPS, which is less noisy
-    controlled: Estimate | None = None  # with the control variate that `lower` rests on, if it has one
+    ips: Estimate | None = None  # the same lift by plain IPS, which is the noisiest
+    beta_ips: Estimate = Estimate()  # by β-IPS alone
+    controlled: Estimate | None = None  # by the control variate alone, if there is one
 
 
 class GuardrailLift(Record):
@@ -92,27 +93,18 @@ class PolicySummary(Record, extra="allow"):
 
 
 def summarise(
-    plan: Plan,
-    statistics: Statistics,
-    confidence: float = 0.95,
-    is_segment: bool = False,
-    alpha: float | None = None,
-    asymptotic: bool = False,
+    plan: Plan, statistics: Statistics, confidence: float = 0.95, standard: Standard | None = None
 ) -> PolicySummary:
     """Compute every estimate, lift and diagnostic that the plan allows, from one policy's statistics.
 
-    The lifts' lower bounds err with probability `alpha`, which is by default 1 − `confidence`. They come from betting,
-    except that with `asymptotic`, those on the feedback come from the normal approximation.
+    The intervals have this `confidence`. So have the lifts' lower bounds, unless they must meet another `standard`.
     """
     if not statistics.rows:
         return PolicySummary()
     estimators = Estimators(plan, statistics, confidence)
-    error_rate = alpha or 1 - confidence
 
     def lift(comparison: Comparison | None) -> Lift | None:
-        if comparison is None:
-            return None
-        return _lift(estimators, comparison, error_rate, is_segment, asymptotic and not comparison.outcome)
+        return _lift(estimators, comparison, standard or Standard(1 - confidence)) if comparison else None
 
     estimates: dict[str, Any] = estimators.estimates()
     histogram = _weight_histogram(statistics) if plan.histogram else ()
@@ -142,22 +134,21 @@ def summarise(
         weight_histogram=histogram,
         clip_sensitivity=_clip_sensitivity(plan, statistics) if plan.histogram else (),
         warnings=_range_warnings(plan, estimates["ips"]),
-        assumptions=() if is_segment else plan.assumptions,
+        assumptions=() if standard and standard.is_segment else plan.assumptions,
     )
 
 
-def _lift(estimators: Estimators, comparison: Comparison, alpha: float, is_segment: bool, asymptotic: bool) -> Lift:
-    """Return one comparison's estimates, with a lower bound by betting or by the normal approximation."""
-    if asymptotic:
-        lower, _ = normal_interval(estimators, comparison, alpha)
-    else:
-        lower = lift_lower_bound(estimators.plan, estimators.statistics, comparison, alpha, is_segment)
+def _lift(estimators: Estimators, comparison: Comparison, standard: Standard) -> Lift:
+    """Return one comparison's estimates and its lower bound."""
+    bounds = LiftBounds(estimators.plan, estimators.statistics, comparison, standard)
     return Lift(
-        **estimators.lift(comparison).model_dump(include={"value", "stderr", "low", "high"}),
-        lower=lower,
-        lower_kind="asymptotic" if asymptotic else "finite_sample",
-        controlled=estimators.controlled_lift(comparison, baseline=0.0) if comparison.control else None,
+        **estimators.controlled_lift(comparison).model_dump(include={"value", "stderr", "low", "high"}),
+        lower=bounds.lower,
+        confidence=round(1 - standard.alpha, 12),
+        lower_kind="asymptotic" if bounds.is_asymptotic else "finite_sample",
+        ips=estimators.lift(comparison),
         beta_ips=estimators.beta_lift(comparison),
+        controlled=estimators.controlled_lift(comparison, baseline=0.0) if comparison.control else None,
     )
 
 
@@ -166,8 +157,9 @@ def combine_bounds_and_estimates(bounded: PolicySummary, estimated: PolicySummar
     update: dict[str, Any] = {"guardrails": bounded.guardrails}
     for name in ("lift", "champion_lift"):
         if lift := getattr(bounded, name):
-            bound = lift.model_dump(include={"lower", "lower_kind"})
-            update[name] = getattr(estimated, name).model_copy(update=bound)
+            estimate = getattr(estimated, name)
+            bound = lift.model_dump(include={"confidence", "lower_kind"}) | {"lower": min(lift.lower, estimate.value)}
+            update[name] = estimate.model_copy(update=bound)
     return estimated.model_copy(update=update)
 
 

@@ -73,6 +73,10 @@ class Log:
         """Return the log with only the rows that meet the condition."""
         return replace(self, frame=self.frame.where(condition))
 
+    def without_units(self) -> "Log":
+        """Return the log with each row as a unit of its own."""
+        return replace(self, settings=self.settings.model_copy(update={"unit": None}))
+
     def only(self, reason: str, condition: Column) -> "Log":
         """Return the rows that meet the condition, and record the others under `reason` for the result's row counts."""
         table = replace(self.table, filters=(*self.table.filters, (reason, self.frame)))

@@ -93,10 +93,22 @@ def betting_bucket(log: Log) -> Column:
     return cast(Column, bucket_of(F, key_fraction(log, "bucket")))
 
 
-def split_rule(log: Log, settings: Split) -> SplitRule:
-    """Return the rule that puts each row in a fold: two thresholds on a hash of its key, or on its time."""
-    if settings.by != "hash":
-        return _split_by_time(log, settings)
+def with_row_keys(log: Log) -> Log:
+    """Return the log with a key for each row to order bets by, which unlike a fold's need not last beyond this job."""
+    if has_key(log):
+        return log
+    # A text file's positions would cost a sort.
+    if POSITION not in log.frame.columns or log.table.is_text:
+        key = [F.monotonically_increasing_id()]
+    elif log.table.files == 1:
+        key = [F.col(POSITION)]
+    else:
+        key = [F.col(FILE), F.col(POSITION)]
+    return replace(log, frame=log.frame.withColumn("place", F.xxhash64(*key)))
+
+
+def split_by_hash(log: Log, settings: Split) -> SplitRule:
+    """Return the rule that puts each row in a fold by two thresholds on a hash of its key."""
     gate_from = 1 - settings.gate
     return SplitRule(
         by="hash",
@@ -108,9 +120,24 @@ def split_rule(log: Log, settings: Split) -> SplitRule:
     )
 
 
-def _split_by_time(log: Log, settings: Split) -> SplitRule:
-    """Return the rule whose two times give the folds most nearly their shares of the rows, and leave none empty."""
-    starts = _time_bins(log)
+def split_at_time(log: Log, settings: Split, gate_from: float) -> SplitRule:
+    """Return the rule that gives the gate every row from this time on, and deals the earlier ones by a hash."""
+    return SplitRule(
+        by="time",
+        key=_time_key(log.without_units()),
+        seed=settings.seed,
+        select_from=gate_from,
+        gate_from=gate_from,
+        select_share=settings.select / (1 - settings.gate),
+    )
+
+
+def split_by_shares_of_time(log: Log, settings: Split, keeps_units_whole: bool) -> SplitRule:
+    """Return the rule whose times give the folds most nearly their shares of the rows, and leave none empty.
+
+    With `keeps_units_whole`, a unit's rows all have the time of its first.
+    """
+    starts = _time_bins(log if keeps_units_whole else log.without_units())
     if len(starts) < 3:
         raise ConfigError("`split.by: time` needs rows (and units' first rows) at three different times or more.")
 
@@ -119,6 +146,8 @@ def _split_by_time(log: Log, settings: Split) -> SplitRule:
         return time
 
     gate_from = nearest(1 - settings.gate, starts[2:])
+    if not keeps_units_whole:
+        return split_at_time(log, settings, gate_from)
     before_gate = [(share, time) for share, time in starts[1:] if time < gate_from]
     select_from = nearest(1 - settings.gate - settings.select, before_gate)
     return SplitRule(by="time", key=_time_key(log), seed=0, select_from=select_from, gate_from=gate_from)
@@ -152,18 +181,30 @@ def _first_time(log: Log) -> Column:
 
 def with_folds(log: Log, rule: SplitRule) -> Log:
     """Return the log with the column `fold`. Raise `ConfigError` if a stored model's rule draws on another key."""
-    key = key_name(log) if rule.by == "hash" else _time_key(log)
-    by_file_name = key == BY_PLACE and rule.key == BY_FILE_NAME
-    if key != rule.key and not by_file_name:
+    key = key_name(log) if rule.by == "hash" else _time_key(log.without_units() if rule.is_forward else log)
+    if key != rule.key and (key, rule.key) != (BY_PLACE, BY_FILE_NAME):
         raise ConfigError(
             f"The model's folds were drawn by {rule.key}, but this config would draw them by {key or 'nothing'}, so "
             "its training rows could reach the gate. Use the same logs.unit, logs.id and logs.time as in training."
         )
     if rule.key == BY_PLACE:
         log = with_position_keys(log, rule.columns)
-    place = key_fraction(log, f"fold {rule.seed}", by_file_name) if rule.by == "hash" else _first_time(log)
-    fold = F.when(place < rule.select_from, "train").when(place < rule.gate_from, "select").otherwise("gate")
-    return replace(log, frame=log.frame.withColumn("fold", fold))
+    return replace(log, frame=log.frame.withColumn("fold", fold_column(log, rule)))
+
+
+def fold_column(log: Log, rule: SplitRule) -> Column:
+    """Return each row's fold under a rule whose key the log has."""
+    salt = f"fold {rule.seed}"
+    if rule.is_forward:
+        if has_key(log):
+            share = key_fraction(log, salt)
+        else:
+            context = map(log.table.alias, log.settings.features)
+            share = F.pmod(F.xxhash64(F.lit(salt), "time", *context), F.lit(BUCKETS)) / BUCKETS
+        earlier = F.when(share < rule.select_share, "select").otherwise("train")
+        return F.when(F.col("time") < rule.gate_from, earlier).otherwise("gate")
+    place = key_fraction(log, salt, rule.key == BY_FILE_NAME) if rule.by == "hash" else _first_time(log)
+    return F.when(place < rule.select_from, "train").when(place < rule.gate_from, "select").otherwise("gate")
 
 
 def in_fold(log: Log, *folds: str) -> Log:

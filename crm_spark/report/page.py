@@ -14,6 +14,7 @@ from . import plots, text
 from .summary import plain_summary
 
 FILTERS = {
+    "confidence": text.format_confidence,
     "number": text.format_number,
     "with_error": text.format_estimate,
     "estimates_by_title": text.estimates_by_title,

@@ -9,15 +9,14 @@ from matplotlib.dates import DateFormatter, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from crm_spark.estimation.days import Days, date_of, day_of
+from crm_spark.estimation.days import daily_lifts, date_of, day_of, split_by_day
 from crm_spark.estimation.decision import BudgetPoint, Decision
-from crm_spark.estimation.estimators import Estimate
+from crm_spark.estimation.estimators import Estimate, Estimators
+from crm_spark.estimation.robust_lifts import least_variance_lift
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Look
 from crm_spark.estimation.summary import ClipPoint, PolicySummary, WeightBin
 from crm_spark.results import SweepRun, Training
-
-from .text import headline_estimate
 
 BLUE = "#1f5fa8"
 ORANGE = "#c8690a"
@@ -109,9 +108,8 @@ def lift_plot(decision: Decision) -> bytes:
     figure = Figure(figsize=(6, 0.9 + 0.45 * len(lifts)), layout="constrained")
     axes = figure.subplots()
     for position, lift in enumerate(lifts.values()):
-        estimate = headline_estimate(lift)
-        value = estimate.value or 0.0
-        margin = 0.0 if estimate.low is None else value - estimate.low
+        value = lift.value or 0.0
+        margin = 0.0 if lift.low is None else value - lift.low
         # Only the first row is labelled, so that the legend names each mark once.
         estimate_label = "estimate and usual interval" if position == 0 else None
         bound_label = "proven to be at least" if position == 0 else None
@@ -142,10 +140,13 @@ def days_plot(evidence: Evidence) -> bytes:
 
 def _draw_daily_lifts(axes: Axes, evidence: Evidence) -> None:
     plan = evidence.plan
-    days = Days(plan, evidence.statistics, plan.comparison("champion") or plan.comparisons[0])
-    periods = days.periods()
-    dates = [date2num(date_of(day)) for day in periods]
-    _draw_estimates(axes, dates, days.lifts(list(periods.values())), BLUE, "")
+    statistics = evidence.statistics
+    lift = least_variance_lift(Estimators(plan, statistics), plan.comparison("champion") or plan.comparisons[0])
+    days = split_by_day(statistics)
+    lifts, weights = daily_lifts(lift, days)
+    stderrs = lift.of(statistics).stderr * np.sqrt(statistics.weight / weights)
+    estimates = [Estimate(value=value, stderr=stderr) for value, stderr in zip(lifts, stderrs, strict=True)]
+    _draw_estimates(axes, [date2num(date_of(day)) for day in days], estimates, BLUE, "")
     axes.set_title("Gain in one decision, by day (± 2 s.e.)", loc="left")
 
 

@@ -1,9 +1,15 @@
 """A decision in plain sentences, for a reader who has never heard of IPS."""
 
-from crm_spark.estimation.decision import HOW_TO_SHIP_BASELINE, Decision, Explanation, describe_constant_policy
+from crm_spark.estimation.decision import (
+    HOW_TO_SHIP_BASELINE,
+    Decision,
+    Explanation,
+    describe_constant_policy,
+    is_baseline_in_use,
+)
 from crm_spark.estimation.summary import Lift
 
-from .text import format_number, headline_estimate
+from .text import format_confidence, format_number
 
 MAX_ACTIONS_NAMED = 3
 MAX_COLUMNS_NAMED = 2
@@ -71,14 +77,16 @@ def _what_it_gains(decision: Decision) -> str:
 
 def _describe_gain(decision: Decision, lift: Lift, reference: str) -> str:
     """Describe a lift in 1,000 decisions, as in "12 more than with `reference` (at least 5, with 95% confidence)"."""
-    value = 1000 * (headline_estimate(lift).value or 0.0)
+    value = 1000 * (lift.value or 0.0)
     lower = 1000 * (lift.lower or 0.0)
     is_gain = value > 0
     direction = "less" if is_gain == decision.evidence.plan.outcomes[0].is_loss else "more"
     if lower > 0:
-        proof = f"at least {format_number(lower, 3)}, with {decision.evidence.settings.confidence * 100:g}% confidence"
+        proof = f"at least {format_number(lower, 3)}, with {format_confidence(lift.confidence)} confidence"
         if lift.lower_kind == "asymptotic":
             proof += " by an asymptotic bound"
+        if not decision.evidence.has_enough_days:
+            proof += ", on these few days"
     else:
         proof = "no gain is proven"
     return f"{format_number(abs(value), 3)} {direction} than with {reference} ({proof})"
@@ -88,15 +96,13 @@ def _what_to_do(decision: Decision) -> str:
     """Return a sentence on the next step."""
     judgement = decision.judgement
     advice = judgement.next_step
-    failed = {rule.check for rule in judgement.findings if not rule.passed and rule.on_failure != "warning"}
-    data_flaws = failed - {rule.check for rule in judgement.findings if rule.limit is not None}
-    if data_flaws or "normaliser_high" in failed:
+    if any(rule.is_flaw or (rule.check == "normaliser_high" and not rule.passed) for rule in judgement.findings):
         return "Trust none of these figures until the problems listed below are mended."
     trial = decision.evidence.trial
-    if trial and judgement.verdict == "inconclusive" and trial.days_left(trial.looks[-1].until):
+    if trial and judgement.verdict == "inconclusive" and trial.days_left:
         return "Keep what is in use for now: `advance` is still adding to the evidence."
-    if judgement.baseline and judgement.baseline.is_as_good:
-        if describe_constant_policy(judgement.baseline.shares) == decision.lineage.incumbent:
+    if judgement.baseline and judgement.baseline.is_as_good and not trial:
+        if is_baseline_in_use(decision.evidence):
             return "Keep what is in use: nothing here is shown to be better."
         return f"Ship that single action: {HOW_TO_SHIP_BASELINE}."
     if judgement.verdict == "promote":

@@ -28,7 +28,15 @@ from crm_spark.results import (
 )
 
 from .failure import escape_control_codes
-from .text import MISSING, format_estimate, format_number, format_row_counts, format_run_status, format_segment
+from .text import (
+    MISSING,
+    format_confidence,
+    format_estimate,
+    format_number,
+    format_row_counts,
+    format_run_status,
+    format_segment,
+)
 
 # For severities and verdicts.
 COLOURS = {
@@ -216,14 +224,12 @@ def _policy_figures(policy: PolicySummary, confidence: str, rival: str) -> dict[
     return figures | {
         "Cost of a decision": format_estimate(policy.cost),
         "Normaliser S": format_estimate(policy.normaliser),
-        "ESS": format_number(policy.ess),
+        "ESS, in rows": format_number(policy.ess),
         "Largest weight": format_number(policy.max_weight),
         "Lift over the logger": format_estimate(policy.lift),
-        "  with a control variate": format_estimate(policy.lift.controlled),
         f"  at least ({confidence})": format_number(policy.lift.lower),
         f"Lift over {rival}": format_estimate(over_rival),
-        # A trailing space keeps these two titles apart from those above.
-        "  with a control variate ": format_estimate(over_rival.controlled),
+        # A trailing space keeps this title apart from the one above.
         f"  at least ({confidence}) ": format_number(over_rival.lower),
     }
 
@@ -234,7 +240,7 @@ def _show_segments(console: Console, segments: Sequence[tuple[str, Mapping[str, 
     rows = []
     for label, policies in by_size[:MAX_SEGMENTS_SHOWN]:
         for name, policy in policies.items():
-            lift = format_estimate(policy.lift.controlled or policy.lift)
+            lift = format_estimate(policy.lift)
             lower = format_number(policy.lift.lower)
             rows.append([label, name, f"{policy.rows:,}", format_number(policy.ess), lift, lower])
     if not rows:
@@ -286,8 +292,11 @@ def _show_judgement(console: Console, result: Judgement) -> None:
     policy = result.policy
     if policy is not None and policy.rows:
         rival = "the champion" if gated and gated.champion_uri else "what is in use"
-        rows = _policy_rows([policy], "the bound", rival)
-        _print_table(console, f"On the {policy.rows:,} gate rows", ["", "Value ± s.e."], rows)
+        rows = _policy_rows([policy], format_confidence(policy.lift.confidence), rival)
+        if result.baseline_lift:
+            rows.append(["Lift over the best single action", format_estimate(result.baseline_lift)])
+            rows.append(["  at least", format_number(result.baseline_lift.lower)])
+        _print_table(console, f"On the {policy.rows:,} judged rows", ["", "Value ± s.e."], rows)
         _show_assumptions(console, [policy])
         _show_findings(console, policy.warnings)
     segments = [(format_segment(segment.key), {"candidate": segment.policy}) for segment in result.segments]
@@ -297,6 +306,8 @@ def _show_judgement(console: Console, result: Judgement) -> None:
     _show_gate_rules(console, result.findings)
     _show_verdict(console, result.verdict)
     _show_advice(console, result.next_step.message, gated.summary if gated else ())
+    if result.note:
+        _print(console, result.note, "bold yellow")
     if gated and gated.report:
         _print(console, f"Review page: {gated.report}")
 

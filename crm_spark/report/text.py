@@ -1,5 +1,6 @@
 """Numbers and short summaries as text, for the terminal, the review page and MLflow."""
 
+import math
 import re
 
 from crm_spark.estimation.decision import Decision
@@ -69,28 +70,25 @@ def estimates_by_title(policy: PolicySummary) -> dict[str, Estimate]:
     return estimates
 
 
-def headline_estimate(lift: Lift) -> Estimate | Lift:
-    """Return a lift's least noisy estimate: with its control variate, or else by β-IPS, or else the plain one.
-
-    The plain lift is mostly noise where the feedback is nearly always good, as with churn.
-    """
-    if lift.controlled:
-        return lift.controlled
-    return lift if lift.beta_ips.value is None else lift.beta_ips
+def format_confidence(confidence: float | None) -> str:
+    """Format a bound's confidence as a percentage, with two figures of its error rate, rounded towards caution."""
+    if confidence is None:  # a decision of format version 1 or 2 does not record it
+        return "the bound"
+    error = 100 * (1 - confidence)
+    decimals = max(0, 1 - math.floor(math.log10(error)))
+    return f"{math.floor(round(100 * confidence * 10**decimals, 6)) / 10**decimals:.12g}%"
 
 
 def version_summary(decision: Decision) -> str:
     """Return a paragraph of Markdown on a decision, for the model version's description in MLflow."""
     judgement = decision.judgement
-    confidence = decision.evidence.settings.confidence
     policy = judgement.policy
     sentences = [f"**Verdict: {judgement.verdict}.**"]
     if policy is not None and policy.rows:
-        sentences.append(_describe_lift(policy.lift, "logger", confidence))
-        if policy.champion_lift is not None:
-            reference = "incumbent" if decision.lineage.incumbent else "champion"
-            sentences.append(_describe_lift(policy.champion_lift, reference, confidence))
-        sentences.append(f"{policy.rows:,} gate rows, ESS {format_number(policy.ess)}.")
+        rival = "incumbent" if decision.lineage.incumbent else "champion"
+        lifts = {"logger": policy.lift, rival: policy.champion_lift, "best single action": judgement.baseline_lift}
+        sentences += [_describe_lift(lift, reference) for reference, lift in lifts.items() if lift]
+        sentences.append(f"{policy.rows:,} rows were judged, with an ESS of {format_number(policy.ess)} rows.")
     if failed := dict.fromkeys(f"`{rule.check}`" for rule in judgement.findings if not rule.passed):
         sentences.append(f"Failed or warned: {', '.join(failed)}.")
     # The advice may name an action, which is the user's text, so its punctuation is escaped.
@@ -99,9 +97,9 @@ def version_summary(decision: Decision) -> str:
     return " ".join(sentences)
 
 
-def _describe_lift(lift: Lift, reference: str, confidence: float) -> str:
+def _describe_lift(lift: Lift, reference: str) -> str:
     caveat = " (asymptotic)" if lift.lower_kind == "asymptotic" else ""
     return (
-        f"Lift over the {reference}: {format_number((lift.controlled or lift).value)}, at least "
-        f"{format_number(lift.lower)} with {confidence * 100:g}% confidence{caveat}."
+        f"Lift over the {reference}: {format_number(lift.value)}, at least {format_number(lift.lower)} with "
+        f"{format_confidence(lift.confidence)} confidence{caveat}."
     )

@@ -250,8 +250,7 @@ def _policy_cells(
     tables_by_cell = defaultdict[str, dict[str, KeyedTotals]](dict)
     for row in sorted(table_rows, key=itemgetter("name", "place")):
         table = row["name"]
-        is_planned = plan.betting == "aimed" if table == BUCKET else plan.by_day
-        if is_planned:
+        if kept_terms[table]:
             sums = {term: row[columns.sums[term]] for term in kept_terms[table]} | {"units": float(row["units"])}
             tables_by_cell[repr(_group_and_segment(row, segments))].setdefault(table, {})[row["place"]] = sums
 

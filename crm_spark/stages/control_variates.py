@@ -34,8 +34,6 @@ class KnownLogger:
     stated: LoggerDistribution | None = None  # its whole distribution, where the config gives it
     models: tuple["Policy", ...] = ()  # of ours, each shown to give the propensities of its rows
     model: Column | None = None  # each row's position in `models`, or null
-    latest: str | None = None  # of the values of `logs.logger`
-    is_latest: Column | None = None  # whether that one logged the row
 
     @property
     def ids(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from crm_spark.errors import ConfigError
 from crm_spark.findings import Finding, info
-from crm_spark.logs.encoding import row_identity_hash
+from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.log import Log
 from crm_spark.logs.logger_distribution import stated_logger_distribution
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
 
 MAX_MODELS = 4
-LATEST_ROWS = 1000
 # The relative error allowed in a propensity, which may have been stored in single precision.
 PROPENSITY_TOLERANCE = 1e-5
 UNIFORM_TOLERANCE = 1e-4
@@ -32,21 +31,19 @@ MODEL_VERSION_URI = r"^models:/[^/@]+/\d+$"
 
 
 def identify_logger(
-    job: Job, log: Log, shown: Sequence[str], champion: "Policy | None" = None
+    job: Job, log: Log, profile: LogProfile, champion: "Policy | None" = None
 ) -> tuple[KnownLogger, list[Finding]]:
     """Return what is known of the logging policy, and a note on each model that the log wrongly names as its logger.
 
     Its distribution comes from the log or its design, or else from the registered versions that `logs.logger` names.
-    Without `logs.logger`, the champion is tried as the logger of every row. `shown` are the actions that the log shows.
+    Without `logs.logger`, the champion is tried as the logger of every row.
     """
     if log.balance:  # the mixture is one logger, and only its probability of the logged action is at hand
         return KnownLogger(), []
     label = log.logger_name
     has_logger_column = bool(log.settings.logger)
     log = log.by_slot()
-    latest = _latest_logger(log, label) if has_logger_column and log.settings.time else None
-    is_latest = None if latest is None else label == latest
-    logger = KnownLogger(stated_logger_distribution(log, shown), latest=latest, is_latest=is_latest)
+    logger = KnownLogger(stated_logger_distribution(log, profile.shown, profile.design))
     if logger.stated or not log.actions.can_list_logger():
         return logger, []
 
@@ -83,15 +80,6 @@ def _confirm_loggers(
             )
             notes.append(info("logger_differs", message))
     return confirmed, notes
-
-
-def _latest_logger(log: Log, label: Column) -> str:
-    """Return the commonest logger among the log's last `LATEST_ROWS` rows."""
-    last_rows = (
-        log.frame.orderBy(F.desc("time"), row_identity_hash(log)).select(label.alias("label")).limit(LATEST_ROWS)
-    )
-    latest: str = last_rows.groupBy("label").count().orderBy(F.desc("count"), "label").take(1)[0].label
-    return latest
 
 
 def uniform_propensity(log: Log, actions: int | None) -> Column:

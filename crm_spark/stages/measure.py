@@ -12,7 +12,7 @@ from crm_spark.errors import ConfigError
 from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows
-from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, LATEST_DAY, Cell
+from crm_spark.estimation.statistics import BUCKET, CELLS_PER_DAY, DAY, DAY_ACTION, Cell
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import betting_bucket
 from crm_spark.logs.table import with_columns
@@ -119,7 +119,7 @@ def measure(
     if is_exploded:
         carried |= {name: F.col(name) for name in ("place_on_page", "stretch")}
     lists = ProbabilityLists(log, logger, targets, plans, champions)
-    table_keys = _table_keys(log, logger, plans)
+    table_keys = _table_keys(log, plans)
     carried |= lists.from_columns | {f"key_{name}": column for name, column in table_keys.items()}
 
     frame = with_columns(log.frame, carried)
@@ -161,7 +161,7 @@ def measure(
             logged_reward=columns.get("logged_reward"),
             greedy_ratio=greedy and ratio(greedy),
             greedy_expected_reward=greedy and expected_reward(greedy),
-            propensity=propensity if plan.by_day else None,
+            propensity=propensity if plan.action_cells else None,
         )
         return Subject(plan, replace(rows, **lists.fields_for(name, plan)))
 
@@ -188,13 +188,14 @@ def breaks_weight_floor(log: Log, plan: Plan) -> bool:
     return 1 - (log.actions.stretch() or 1.0) < plan.comparisons[0].least_weight
 
 
-def _table_keys(log: Log, logger: KnownLogger, plans: Mapping[str, Plan]) -> dict[str, Column]:
-    """Return the key of each table of sums that some plan needs: by betting bucket, by day, and by logger."""
+def _table_keys(log: Log, plans: Mapping[str, Plan]) -> dict[str, Column]:
+    """Return the key of each table of sums that some plan needs: by betting bucket, by day, and by day and action."""
     keys = {BUCKET: betting_bucket(log)} if any(plan.betting == "aimed" for plan in plans.values()) else {}
     if any(plan.by_day for plan in plans.values()):
         keys[DAY] = F.floor(F.col("time") / DAY_SECONDS)
-        if logger.is_latest is not None:
-            keys |= {LATEST: logger.is_latest.cast("long"), LATEST_DAY: F.when(logger.is_latest, keys[DAY])}
+    if cells := max(plan.action_cells for plan in plans.values()):
+        action, _ = log.actions.repeat_test()
+        keys[DAY_ACTION] = keys[DAY] * CELLS_PER_DAY + F.pmod(F.xxhash64(action), F.lit(cells))
     return keys
 
 

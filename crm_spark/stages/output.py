@@ -17,7 +17,7 @@ from crm_spark.estimation.statistics import Cell, Statistics
 from crm_spark.findings import Record
 from crm_spark.io.folder import Folder
 
-STATISTICS_FORMAT_VERSION = 2
+STATISTICS_FORMAT_VERSION = 3
 MAP_COLUMNS = ("means", "comoments", "sums", "maxima")
 STATISTICS_SCHEMA = pa.schema(
     {"policy": pa.string(), "group": pa.string(), "partition": pa.int32(), "segment": pa.string()}

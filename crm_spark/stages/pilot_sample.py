@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 
-from pyspark.sql import functions as F
-
 from crm_spark.estimation.bounds.betting import FIRST_BUCKET_SHARE
-from crm_spark.estimation.bounds.choosing_controls import place_bets, with_rough_controls
+from crm_spark.estimation.bounds.choosing_controls import place_bets
 from crm_spark.estimation.plan import Plan, Reference
 from crm_spark.estimation.rules.base import PlannedStatistics
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.logs.log import Log
-from crm_spark.logs.split import betting_bucket, has_key
+from crm_spark.logs.split import betting_bucket
 
 from . import plans
 from .control_variates import KnownLogger, controllable_references
@@ -52,31 +50,21 @@ class Pilot:
             results[name] = PlannedStatistics(plan=aimed, statistics=statistics)
         return results
 
-    def aim_from_own_rows(self, planned: Mapping[str, Plan], rows: int, units: float) -> dict[str, Plan]:
+    def aim_from_own_rows(self, planned: Mapping[str, Plan], units: float) -> dict[str, Plan]:
         """Return the plans with controls chosen from the judged log itself, for a log with no other fold.
 
-        If rows have a key, the first bucket is the pilot, and is not bet on. Otherwise the log's mean rewards choose a
-        rough control. A plan that can have no control is unchanged, and keeps its first bucket.
+        The first bucket is the pilot, and is not bet on. A plan that can have no control is unchanged, and keeps it.
         """
-        log = self._log
-        controllable = {name: plan for name, plan in planned.items() if self._controllable(name)}
-        if not controllable:
-            return dict(planned)
-        if has_key(log):
-            skipping = {
-                name: plan.model_copy(update={"skips_first_bucket": True}) for name, plan in controllable.items()
-            }
-            results = self.aim_from_sample(
-                log.where(betting_bucket(log) == 0), skipping, (1 - FIRST_BUCKET_SHARE) * units
-            )
-            return {**planned, **{name: result.plan for name, result in results.items()}}
-        mean_rewards = [F.sum(reward * log.row_weight) / F.sum(log.row_weight) for reward in log.rewards]
-        means = log.frame.agg(*mean_rewards).collect()[0]
-        controlled = {
-            name: with_rough_controls(plan, means, rows, self._controllable(name))
-            for name, plan in controllable.items()
+        skipping = {
+            name: plan.model_copy(update={"skips_first_bucket": True})
+            for name, plan in planned.items()
+            if self._controllable(name)
         }
-        return {**planned, **controlled}
+        if not skipping:
+            return dict(planned)
+        first_bucket = self._log.where(betting_bucket(self._log) == 0)
+        results = self.aim_from_sample(first_bucket, skipping, (1 - FIRST_BUCKET_SHARE) * units)
+        return {**planned, **{name: result.plan for name, result in results.items()}}
 
     def _controllable(self, name: str) -> set[Reference]:
         """Return the references against which the named target can have a control variate."""

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from crm_spark.config.schema import Diagnostics
 from crm_spark.estimation.plan import CostPlan, Outcome, Plan, champion_forms, comparisons_for
+from crm_spark.estimation.statistics import CELLS_PER_DAY
 from crm_spark.findings import Finding, info
+from crm_spark.logs.checks.fresh_draws import has_fresh_draws
+from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.log import Log
-from crm_spark.logs.split import has_key
 
 from .importance_weights import ColumnPolicy, TargetPolicy
 from .measure import has_exact_cost
@@ -16,9 +18,17 @@ from .measure import has_exact_cost
 PIVOT_ROWS = 1001
 # With more segments than this, storing every bucket of each would cost too much.
 MAX_AIMED_SEGMENTS = 200
+# More actions than this share the cells in which each day's are counted.
+MAX_ACTION_CELLS = 64
+NO_TABLES: dict[str, object] = {"betting": "averaged", "by_day": False, "action_cells": 0}
 BALANCED_ASSUMPTION = (
     "Each row was as likely as any other to go to each logger, so weights divide by the loggers' mixture."
 )
+
+
+def may_ignore_units(log: Log, across_days: bool) -> bool:
+    """Return whether a log's units need no clustering: each row is a fresh draw, and the days show what units share."""
+    return bool(log.settings.unit and log.settings.time and across_days and has_fresh_draws(log))
 
 
 def unit_cap(log: Log, largest_unit: float, declared: float | None = None) -> float | None:
@@ -48,7 +58,7 @@ def unit_cap_findings(cap: float | None, declared: float | None) -> list[Finding
     return [info("unit_cap_assumed", message, "If heavier ones exist, set gate.max_unit_weight.")]
 
 
-def plan_against_logger(log: Log, cap: float | None) -> Plan:
+def plan_against_logger(log: Log, cap: float | None, ignores_units: bool = False) -> Plan:
     """Return the plan that all others start from, which compares each of the log's outcomes with the logger.
 
     `cap` is the `unit_cap`. This reads a few rows, for the pivot.
@@ -72,6 +82,7 @@ def plan_against_logger(log: Log, cap: float | None) -> Plan:
         comparisons=comparisons_for(len(log.outcomes), least_weight=least_weight),
         pivot=pivot,
         unit_cap=cap,
+        ignores_units=ignores_units,
         has_exact_propensities=not may_be_rounded,
         costs=costs,
         counted=actions.counted,
@@ -147,39 +158,42 @@ def _constant_shares(log: Log, target: TargetPolicy) -> Mapping[str, float] | No
     return log.table.respell_keys(log.settings.action.column, dict(zip(spec.actions.ids, explored, strict=False)))
 
 
-def for_verdict(plan: Plan, log: Log, segments: int = 0) -> Plan:
-    """Add what the gate's rules read: buckets for aimed bets if rows have a key, and days if they have a time."""
+def for_verdict(plan: Plan, log: Log, profile: LogProfile, is_forward: bool = False) -> Plan:
+    """Add what the gate's rules read: days, if rows have a time; and a way to bet.
+
+    Rows that `is_forward` says come after the policy, each a fresh draw, get a constant bet. Others get aimed bets.
+    """
+    action_cells = 0
+    if log.settings.time:
+        are_few = profile.actions is not None and profile.actions <= MAX_ACTION_CELLS
+        action_cells = CELLS_PER_DAY if are_few else MAX_ACTION_CELLS
     update = {
-        "betting": "aimed" if has_key(log) else "averaged",
-        "aims_in_segments": segments <= MAX_AIMED_SEGMENTS,
+        "betting": "constant" if is_forward else "aimed",
+        "aims_in_segments": profile.segments <= MAX_AIMED_SEGMENTS,
         "by_day": bool(log.settings.time),
+        "action_cells": action_cells,
     }
     return plan.model_copy(update=update)
 
 
 def as_pilot(plan: Plan, has_controls: bool) -> Plan:
     """Return the plan for a pilot's scan: no buckets or days, and with `has_controls`, the terms that choose one."""
-    return plan.model_copy(update={"is_pilot": has_controls, "betting": "averaged", "by_day": False})
+    return plan.model_copy(update=NO_TABLES | {"is_pilot": has_controls})
 
 
 def for_balanced_estimates(plan: Plan) -> Plan:
     """Return the plan for balanced estimates. No bound is read from it, so it has no buckets, days or controls."""
     forms = champion_forms(has_distance=False) if plan.comparison("champion") else ()
-    update = {
-        "comparisons": comparisons_for(len(plan.outcomes), forms),
-        "betting": "averaged",
-        "by_day": False,
-        "skips_first_bucket": False,
-    }
+    update = NO_TABLES | {"comparisons": comparisons_for(len(plan.outcomes), forms), "skips_first_bucket": False}
     return with_assumptions(plan.model_copy(update=update), BALANCED_ASSUMPTION)
 
 
 def for_feedback_only(plan: Plan) -> Plan:
-    """Return the plan without guardrails, days or a budget, for a policy that is only shown beside the candidate."""
+    """Return the plan without guardrails, a budget or the logger's drift, for a comparison beside the main one."""
     update = {
         "outcomes": plan.outcomes[:1],
         "comparisons": tuple(comparison for comparison in plan.comparisons if comparison.outcome == 0),
-        "by_day": False,
+        "action_cells": 0,
         "costs": CostPlan(highest=plan.costs.highest) if plan.costs else None,
     }
     return plan.model_copy(update=update)

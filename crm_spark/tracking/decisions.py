@@ -17,19 +17,19 @@ ATTEMPT_TAG_PREFIX = "gate_rows_"
 DECISION_KEY_TAG = "decision_key"
 
 
-def count_earlier_attempts(store: Store, sketch: Sequence[str], key: str) -> int:
-    """Count the experiment's attempts at the gate, other than the one named `key`, that judged any of these rows.
+def count_earlier_attempts(store: Store, sketch: Sequence[str], run_id: str | None) -> int:
+    """Count the experiment's attempts at the gate that judged any of these rows, and could have passed.
 
-    `sketch` holds the hashes of a sample of the gate's rows.
+    `sketch` holds the hashes of a sample of the gate's rows. Judging one model on the same rows again is no new
+    attempt, so those of the run `run_id` on exactly these rows do not count.
     """
     hashes = set(sketch)
-    attempts = 0
+    attempts = set()
     for run in _training_runs(store):
         for name, value in run.data.tags.items():
-            is_other_attempt = name.startswith(ATTEMPT_TAG_PREFIX) and name != ATTEMPT_TAG_PREFIX + key
-            if is_other_attempt and not hashes.isdisjoint(value.split()):
-                attempts += 1
-    return attempts
+            if name.startswith(ATTEMPT_TAG_PREFIX) and not hashes.isdisjoint(value.split()):
+                attempts.add((run.info.run_id, value))
+    return len(attempts - {(run_id, " ".join(sketch))})
 
 
 def _training_runs(store: Store) -> Iterator[Run]:
@@ -107,6 +107,10 @@ def _log_gate_metrics(store: Store, run_id: str, decision: Decision, step: int) 
         {"gate_ips": policy.ips, "gate_snips": policy.snips, "gate_normaliser": policy.normaliser}
     )
     metrics |= {"gate_lift": policy.lift.value, "gate_lift_lower": policy.lift.lower, "gate_ess": policy.ess}
+    metrics["gate_confidence"] = policy.lift.confidence
+    for name, lift in (("champion", policy.champion_lift), ("baseline", decision.judgement.baseline_lift)):
+        if lift:
+            metrics |= {f"gate_{name}_lift": lift.value, f"gate_{name}_lift_lower": lift.lower}
     store.log(run_id, metrics=metrics, step=step)
 
 

@@ -25,7 +25,7 @@ from crm_spark.errors import ConfigError
 from crm_spark.policy import storage
 from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.policy.serving.numpy_runtime import needs_torch
-from crm_spark.results import TRAINING_FORMAT_VERSION, Training
+from crm_spark.results import TRAINING_FORMAT_VERSION, SplitRule, Training
 
 from .loaded_signature import FORMAT_VERSION_KEY
 
@@ -85,6 +85,15 @@ set_model(PolicyModel())
 
 
 @dataclass(frozen=True)
+class Fit:
+    """A policy and its reward model, which read no row of the gate fold under `split`."""
+
+    policy: Policy
+    reward_model: Policy | None
+    split: SplitRule
+
+
+@dataclass(frozen=True)
 class Model:
     """Everything that a stored model holds: its policy, the reward model that ranks for it, and how it was trained."""
 
@@ -92,6 +101,7 @@ class Model:
     reward_model: Policy | None
     training: Training
     seen_rows: tuple[int, ...] = ()  # hashes of a sample of the rows that training and selection read
+    earlier_fits: tuple[Fit, ...] = ()  # of the same recipe on fewer rows, the earliest first. Only the gate reads them
 
 
 class ForeignModelError(ConfigError):
@@ -136,11 +146,18 @@ def load_model(folder: Path) -> Model:
     training = Training.model_validate_json((artifacts / "training.json").read_bytes())
     if training.format_version > TRAINING_FORMAT_VERSION:
         raise ConfigError("That model was stored by a later release. Upgrade crm_spark.")
-    reward_model = None
-    if (artifacts / "reward_model").exists():
-        reward_model = storage.load(artifacts / "reward_model")
     seen_rows = tuple(json.loads((artifacts / "seen_rows.json").read_bytes()))
-    return Model(storage.load(artifacts / "policy"), reward_model, training, seen_rows)
+    earlier_fits = tuple(
+        Fit(*_load_policies(path), SplitRule.model_validate_json((path / "split.json").read_bytes()))
+        for path in sorted(artifacts.glob("earlier_fit_*"))
+    )
+    return Model(*_load_policies(artifacts), training, seen_rows, earlier_fits)
+
+
+def _load_policies(folder: Path) -> tuple[Policy, Policy | None]:
+    """Return the policy in a folder, and its reward model if it has one."""
+    reward_model = folder / "reward_model"
+    return storage.load(folder / "policy"), storage.load(reward_model) if reward_model.exists() else None
 
 
 def _write_artifacts(model: Model, folder: Path) -> dict[str, Path]:
@@ -156,6 +173,13 @@ def _write_artifacts(model: Model, folder: Path) -> dict[str, Path]:
     if model.reward_model is not None:
         artifacts["reward_model"] = folder / "reward_model"
         storage.save(model.reward_model, artifacts["reward_model"])
+    for number, fit in enumerate(model.earlier_fits, start=1):
+        path = artifacts[f"earlier_fit_{number}"] = folder / f"earlier_fit_{number}"
+        path.mkdir()
+        (path / "split.json").write_bytes(fit.split.model_dump_json().encode())
+        storage.save(fit.policy, path / "policy")
+        if fit.reward_model is not None:
+            storage.save(fit.reward_model, path / "reward_model")
     return artifacts
 
 

@@ -1,11 +1,13 @@
 """Judging a simulated log with the product's own formulas, as `gate` and `evaluate` do, and with a normal test."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from crm_spark.estimation.bounds.choosing_controls import place_bets
 from crm_spark.estimation.estimators import Estimators, t_quantile
 from crm_spark.estimation.plan import Plan, Reference
-from crm_spark.estimation.rules import RULE_SETS, Evidence, resolve_guardrail_bounds, verdict_of
+from crm_spark.estimation.rules import Evidence, apply_rules, resolve_guardrail_bounds, verdict_of
 from crm_spark.estimation.statistics import Statistics
 
 from .world import Log, World
@@ -15,27 +17,37 @@ ALPHA = 0.05
 OTHER_FOLDS = 85 / 15
 
 
+def pilot_plan(plan: Plan, has_controls: bool) -> Plan:
+    """Return the plan for a pilot's rows, which needs no tables."""
+    update = {"is_pilot": has_controls, "betting": "averaged", "by_day": False, "action_cells": 0}
+    return plan.model_copy(update=update)
+
+
 def aim_plan(plan: Plan, pilot: Log, units: int, has_model: bool = False) -> tuple[Plan, Statistics]:
     """Return the plan with its bets placed from a pilot log, and that pilot's statistics."""
     known: tuple[Reference, ...] = ("logger", "champion") if pilot.world.is_known else ()
-    statistics = pilot.statistics(
-        plan.model_copy(update={"is_pilot": bool(known), "betting": "averaged", "by_day": False})
-    )
+    statistics = pilot.statistics(pilot_plan(plan, bool(known)))
     return place_bets(plan, statistics, units, ALPHA, known, has_model), statistics
 
 
 def gate_evidence(world: World, units: int, rng: np.random.Generator) -> tuple[Evidence, Log]:
     """Draw a gate fold, and return what `gate` would judge and the log itself.
 
-    The bets are placed from a pilot of the same size, on the same days.
+    The bets are placed from a pilot of the same size. A world's days come after the freeze, and the pilot's before it,
+    under the first logger; unless the candidate learns those very days' luck, as under a split by hash.
     """
     shifts = world.day_shifts(rng)
     plan = world.plan(world.heaviest(int(OTHER_FOLDS * units), rng))
     world = world.after(shifts)
-    plan, pilot = aim_plan(plan, world.draw(units, rng, shifts), units, world.has_model)
+    if world.days and not world.learns_luck:
+        plan = plan.model_copy(update={"betting": "constant"})
+        pilot_log = replace(world, later_logger=None, rollout=None).draw(units, rng)
+    else:
+        pilot_log = world.draw(units, rng, shifts)
+    plan, pilot = aim_plan(plan, pilot_log, units, world.has_model)
     log = world.draw(units, rng, shifts)
     settings = resolve_guardrail_bounds(world.gate, plan, pilot)
-    return Evidence(plan=plan, settings=settings, statistics=log.statistics(plan), shares_days=True), log
+    return Evidence(plan=plan, settings=settings, statistics=log.statistics(plan), shares_days=world.learns_luck), log
 
 
 def evaluate_evidence(log: Log) -> Evidence:
@@ -49,12 +61,8 @@ def evaluate_evidence(log: Log) -> Evidence:
 
 
 def promotes(evidence: Evidence) -> bool:
-    """Return whether the verdict is to promote.
-
-    The rules run from last to first, since the later ones are quicker and any failure settles it.
-    """
-    findings = (finding for rule in reversed(RULE_SETS[evidence.rule_set]) for finding in rule(evidence))
-    return all(verdict_of([finding]) == "promote" for finding in findings)
+    """Return whether the verdict is to promote. It stops at the first rule that fails."""
+    return all(verdict_of([rule]) == "promote" for rule in apply_rules(evidence))
 
 
 def normal_test(evidence: Evidence) -> bool:

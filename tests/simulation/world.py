@@ -16,7 +16,7 @@ from crm_spark.estimation.bounds.betting import bucket_of
 from crm_spark.estimation.in_memory import compute_statistics
 from crm_spark.estimation.plan import Comparison, Outcome, Plan, champion_forms, comparisons_for
 from crm_spark.estimation.rows import Rows
-from crm_spark.estimation.statistics import BUCKET, DAY, LATEST, LATEST_DAY, Statistics
+from crm_spark.estimation.statistics import BUCKET, CELLS_PER_DAY, DAY, DAY_ACTION, Statistics
 
 Numbers = tuple[float, ...]
 Floats = NDArray[np.float64]
@@ -63,7 +63,7 @@ class World:
     complaint_spread: float = 0.0  # the same for complaints
     later_logger: tuple[int, Numbers] | None = None  # from this day on
     drifts: bool = False  # towards the later logger, a little each day until that one
-    rollout: float | None = None  # the later logger's share of the rows before that day. A column then names its rows
+    rollout: float | None = None  # the later logger's share of the rows before that day
     decimals: int | None = None  # to which propensities are rounded
     is_exact: bool = False  # the config says that they are not
     understated: float = 0.0  # the share by which every propensity is too small
@@ -107,6 +107,7 @@ class World:
             unit_cap=(self.gate.max_unit_weight or heaviest) if self.has_units or self.keep_zeros < 1 else None,
             betting="aimed",
             by_day=bool(self.days),
+            action_cells=CELLS_PER_DAY if self.days else 0,
             has_exact_propensities=self.is_exact,
         )
 
@@ -261,10 +262,6 @@ class Log:
             keys[BUCKET] = self.bucket
         if plan.by_day:
             keys[DAY] = day
-        if self.world.rollout is None or not plan.by_day:
-            return compute_statistics(plan, self.rows(plan), self.unit, keys, self.copies)
-        is_latest = self.spell >= self.world.days
-        keys |= {LATEST: is_latest.astype(int), LATEST_DAY: np.where(is_latest, day, -1)}
-        statistics = compute_statistics(plan, self.rows(plan), self.unit, keys, self.copies)
-        statistics.tables[LATEST_DAY].pop(-1, None)
-        return statistics
+        if plan.action_cells:
+            keys[DAY_ACTION] = day * CELLS_PER_DAY + self.action
+        return compute_statistics(plan, self.rows(plan), self.unit, keys, self.copies)

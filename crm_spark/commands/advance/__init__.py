@@ -4,6 +4,7 @@ from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.errors import ConfigError
 from crm_spark.results import AdvanceResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
+from crm_spark.stages.mature_days import record_feedback_totals
 from crm_spark.tracking.registry import CHALLENGER, CHAMPION, version_uri, version_with_alias
 from crm_spark.tracking.trials import TrialRecord
 
@@ -16,20 +17,16 @@ def advance(
 ) -> AdvanceResult:
     """Take one step towards a better champion, and return what was done.
 
-    A step trains and freezes a candidate, judges it on the rows that have come since, reads the challenger's online
+    A step trains and freezes a candidate, judges it on the whole days since, reads the challenger's online
     test, or promotes the challenger. Call it once a day. Calling it again on the same rows is harmless. It needs
     `logs.time`.
     """
     config = load_config(config)
     if not config.logs.time:
         raise ConfigError("`advance` tells new rows from old by their time. Set logs.time to that column.")
-    if config.logs.unit and config.split.by == "time":
-        raise ConfigError(
-            "With logs.unit and split.by: time, `advance` could judge only newcomers, who are no fair sample of the "
-            "units. Set split.by: hash. Its evidence comes from later days in any case."
-        )
     with open_job(config, spark, data, on_progress, exclusive=True) as job:
         result = _take_step(job, config)
+        record_feedback_totals(job)
         champion = version_with_alias(job.store, CHAMPION)
         result = result.model_copy(update={"champion_uri": version_uri(champion) if champion else None})
         job.output.write_result("advance", result)
@@ -45,7 +42,7 @@ def _take_step(job: Job, config: Config) -> AdvanceResult:
     champion = version_with_alias(job.store, CHAMPION)
     if challenger and not (champion and champion.version == challenger.version):
         if open_record and open_record.run_id == challenger.run_id:
-            if not open_record.is_published:
+            if not open_record.is_published and open_record.decision(job.store).is_current:
                 return trials.publish_look(open_record)
             open_record.save_with(job.store, is_closed=True)
         return follow_online_test(job, config, challenger, version_uri(champion) if champion else None)

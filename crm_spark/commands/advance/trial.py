@@ -1,44 +1,53 @@
-"""A candidate's trial: trained and frozen, then judged on each day's new rows until it passes or is retired."""
+"""A candidate's trial: trained and frozen, then judged on all the days since, until it passes or is retired."""
 
+import time
 from dataclasses import dataclass
+
+from pyspark.sql import functions as F
 
 from crm_spark.config import Config
 from crm_spark.config.stages import GateSettings, digest
-from crm_spark.errors import InvalidDataError
-from crm_spark.estimation.days import DAY_SECONDS, day_of
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence
-from crm_spark.estimation.rules.base import Trial
-from crm_spark.estimation.trials import (
-    MAX_ACCRUED_DAYS,
-    add_look,
-    candidate_alpha,
-    record_lift_on_last_look,
-    retirement_reason,
-)
-from crm_spark.logs.log import Log
-from crm_spark.logs.row_sketches import gate_sketch
+from crm_spark.estimation.rules.base import Look, Trial
+from crm_spark.estimation.trials import MAX_ACCRUED_DAYS, candidate_alpha, retirement_reason
+from crm_spark.findings import Finding
+from crm_spark.logs.checks.fresh_draws import has_fresh_draws
 from crm_spark.logs.split import fold_sizes, in_fold
 from crm_spark.results import Action, AdvanceResult
 from crm_spark.stages.explain import explanation_of
 from crm_spark.stages.job import Job
+from crm_spark.stages.mature_days import MatureDays, mature_days
 from crm_spark.stages.measure import breaks_weight_floor
-from crm_spark.tracking.decisions import count_earlier_attempts
 from crm_spark.tracking.registry import CHAMPION, find_version, load_with_own_code, version_uri, version_with_alias
 from crm_spark.tracking.trials import TrialRecord, mark_retired
 
 from ..gate.evidence import measure_evidence, plan_evidence
-from ..gate.fresh_rows import leak_findings
 from ..gate.inputs import GateInputs, pin_candidate
 from ..gate.recording import publish_decision
+from ..gate.serving_parity import CHECK as SERVING_CHECK
 from ..gate.serving_parity import serving_findings
 from ..train import Trainer
-from .time_windows import end_of_log, restrict_to_window, rows_of_unseen_units, rows_per_day, was_a_clock_error
+
+EARLIER_RULES = "An earlier release judged it, by other rules."
+# The findings of the freeze that are about the candidate and its plan. The others are found afresh at each look.
+LASTING_CHECKS = (SERVING_CHECK, "unit_cap_assumed", "unit_cap_raised")
 
 
 def _trial_of(decision: Decision) -> Trial:
     assert decision.evidence.trial is not None
     return decision.evidence.trial
+
+
+def _was_a_clock_error(stored: float, until: float) -> bool:
+    """Return whether a stored time came from future rows that the log, which now ends at `until`, no longer has."""
+    return stored > max(until, time.time()) + DAY_SECONDS
+
+
+def _waiting_message(opening: str, findings: tuple[Finding, ...]) -> str:
+    """Return the opening sentence, and then why the log's last days do not count yet."""
+    return " ".join([opening, *map(str, findings)])
 
 
 @dataclass(frozen=True)
@@ -58,53 +67,30 @@ class Trials:
         return digest(self._settings.model_dump(mode="json", exclude={"online"}, exclude_defaults=True))
 
     def begin(self, last_record: TrialRecord | None) -> AdvanceResult:
-        """Train a candidate on the rows so far, and begin its trial. Wait if no day has come since the last one's."""
-        previous = _trial_of(last_record.decision(self.job.store)) if last_record else None
-        until = end_of_log(self.job)
-        if previous:
-            has_new_day = day_of(until) > day_of(previous.frozen_at)
-            if not has_new_day and not was_a_clock_error(previous.frozen_at, until):
-                return AdvanceResult(action="waiting", message="There is no new day to train the next candidate on.")
+        """Train a candidate on the whole days so far, and begin its trial. Wait if none is new since the last one's."""
+        job = self.job
         trainer = Trainer.of(self.config)
-        job = restrict_to_window(self.job, None, until)
+        last = last_record.decision(job.store) if last_record else None
+        previous = _trial_of(last) if last else None
         profile = job.run_validation()
-        uri = trainer.train(job, profile).model_uri
+        days = mature_days(job)
+        has_new_day = not job.log.frame.where(F.col("time") < days.until).isEmpty()
+        if previous and last and last.is_current and not _was_a_clock_error(previous.frozen_at, days.until):
+            has_new_day &= days.until > previous.frozen_at
+        if not has_new_day:
+            message = _waiting_message("There is no new, whole day to train the next candidate on.", days.findings)
+            return AdvanceResult(action="waiting", message=message)
+
+        # Later candidates would learn nothing from the earlier fits that the trials before them have not shown.
+        uri = trainer.train(job, profile, frozen_at=days.until, may_roll=previous is None).model_uri
         if uri is None:
             return AdvanceResult(action="waiting", message="Every run of the sweep was discarded: see train.json.")
         inputs = GateInputs.load(job, self._settings, uri, profile)
         if inputs.is_champion:
             return AdvanceResult(action="waiting", model_uri=uri, message=f"These rows gave the champion, {uri}.")
-        return self._freeze(inputs, previous, until, profile.segments)
+        return self._freeze(inputs, self._next_trial(previous, days.until))
 
-    def _freeze(self, inputs: GateInputs, previous: Trial | None, until: float, segments: int) -> AdvanceResult:
-        """Fix the plan of a new candidate's trial, and take the first look: at the gate fold, if that is fresh."""
-        log = inputs.log
-        policy = inputs.candidate.model.policy
-        sizes = fold_sizes(log)
-        rivals, notes = inputs.rivals()
-        trial = self._next_trial(log, previous, until)
-
-        new_units: float = sizes["select"].units
-        if not trial.restarts:
-            new_units *= trial.days * trial.rows_per_day / max(1, sizes["select"].rows)
-        planned = plan_evidence(self._settings, log, sizes, rivals, segments, new_units + sizes["gate"].units)
-        serving = serving_findings(log, policy, load_with_own_code(inputs.job.store, inputs.version).predict)
-        leaks = leak_findings(log, inputs.candidate) if trial.has_gate_fold else []
-        findings = (*inputs.profile.findings, *serving, *leaks, *notes, *planned.data_findings)
-        planned = planned.model_copy(update={"trial": trial, "data_findings": findings})
-
-        first_look = planned
-        if trial.has_gate_fold:
-            first_look, _ = measure_evidence(planned, self._settings, in_fold(log, "gate"), rivals)
-        frozen = Decision(
-            lineage=inputs.lineage({name: size.rows for name, size in sizes.items()}, 0),
-            evidence=planned,
-            judgement=judge(planned),
-            explanation=explanation_of(log, policy),
-        )
-        return self._add_look(frozen, first_look, until, inputs)
-
-    def _next_trial(self, log: Log, previous: Trial | None, until: float) -> Trial:
+    def _next_trial(self, previous: Trial | None, until: float) -> Trial:
         """Return the terms of the trial that follows `previous`, for a candidate that is frozen at `until`."""
         number = previous.number + 1 if previous else 1
         days_waited = max(0.0, until - previous.frozen_at) / DAY_SECONDS if previous else MAX_ACCRUED_DAYS
@@ -113,18 +99,29 @@ class Trials:
             alpha=candidate_alpha(number, days_waited, 1 - self._settings.gate.confidence),
             days=self.config.advance.days,
             frozen_at=until,
-            rows_per_day=rows_per_day(log, until),
             settings_key=self._settings_key,
-            restarts=bool(log.settings.unit),
-            # An earlier decision that read these rows is why this candidate exists, so they would not be fresh.
-            # And where units come back, their old days would hide what their new days share.
-            has_gate_fold=not (
-                previous or log.settings.unit or count_earlier_attempts(self.job.store, gate_sketch(log), "")
-            ),
         )
 
+    def _freeze(self, inputs: GateInputs, trial: Trial) -> AdvanceResult:
+        """Fix the plan of a new candidate's trial, and record it as a first look with no rows."""
+        log = inputs.log
+        policy = inputs.candidate.model.policy
+        sizes = fold_sizes(log)
+        rivals, notes = inputs.rivals()
+        planned = plan_evidence(self._settings, log, sizes, rivals, inputs.profile, sizes["train"].units)
+        serving = serving_findings(log, policy, load_with_own_code(inputs.job.store, inputs.version).predict)
+        findings = (*inputs.profile.findings, *serving, *notes, *planned.data_findings)
+        planned = planned.model_copy(update={"trial": trial, "data_findings": findings, "shares_days": False})
+        frozen = Decision(
+            lineage=inputs.lineage({name: size.rows for name, size in sizes.items()}, 0),
+            evidence=planned,
+            judgement=judge(planned),
+            explanation=explanation_of(log, policy),
+        )
+        return self._record_look(frozen, planned, trial.frozen_at, inputs)
+
     def resume(self, record: TrialRecord) -> AdvanceResult:
-        """Add the rows since an open trial's last look to its evidence, or finish that look, or retire or wait."""
+        """Judge an open trial again if there is a new day, or finish its last look, or retire it, or wait."""
         decision = record.decision(self.job.store)
         trial = _trial_of(decision)
         uri = decision.lineage.model_uri
@@ -137,34 +134,42 @@ class Trials:
         ):
             return self.publish_look(record)
 
+        inputs = GateInputs.load(self.job, self._settings, uri)
+        days = mature_days(self.job)
         last_look = trial.looks[-1]
-        until = end_of_log(self.job)
-        if was_a_clock_error(last_look.until, until):
+        if _was_a_clock_error(last_look.until, days.until):
             return self._retire(record, decision, "It read rows from the future, which the log no longer has.")
-        if day_of(until) <= day_of(last_look.until):
-            return self._result("waiting", decision, f"{uri} is waiting for rows from a new day.")
+        if days.until <= last_look.until:
+            message = _waiting_message(f"{uri} is waiting for a new, whole day.", days.findings)
+            return self._result("waiting", decision, message)
 
-        since = None if trial.restarts else last_look.until
-        try:
-            inputs = GateInputs.load(restrict_to_window(self.job, since, until), self._settings, uri)
-        except InvalidDataError:
-            if not trial.days_left(until):  # so that a bad row cannot hold up the next candidate
-                self._retire(record, decision, "Its days ran out while the log was invalid.")
-            raise
-        if breaks_weight_floor(inputs.log, decision.evidence.plan):
+        plan = decision.evidence.plan
+        if breaks_weight_floor(inputs.log, plan):
             why = "The pages' numbers of slots or items have changed since it was frozen."
             return self._retire(record, decision, why)
+        if plan.ignores_units and not has_fresh_draws(inputs.log):
+            return self._retire(record, decision, "The logger has begun to repeat a unit's action since it was frozen.")
+        return self._record_look(decision, self._measure(decision, inputs, days), days.until, inputs)
 
-        rows = rows_of_unseen_units(inputs.log, trial) if trial.restarts else inputs.log
+    def _measure(self, decision: Decision, inputs: GateInputs, days: MatureDays) -> Evidence:
+        """Return the evidence of every whole day since the freeze, as the log and the rival now stand."""
+        before = decision.evidence
+        frozen_at = _trial_of(decision).frozen_at
         rivals, notes = inputs.rivals()
-        look, _ = measure_evidence(decision.evidence, self._settings, rows, rivals)
-        look = look.model_copy(update={"data_findings": (*inputs.profile.findings, *notes)})
-        return self._add_look(decision, look, until, inputs)
+        rows = in_fold(inputs.log, "gate").where((F.col("time") >= frozen_at) & (F.col("time") < days.until))
+        evidence, _ = measure_evidence(before, self._settings, inputs.log, rows, rivals)
+        lasting = (finding for finding in before.data_findings if finding.check in LASTING_CHECKS)
+        findings = (*inputs.findings(days), *notes, *lasting)
+        return evidence.model_copy(
+            update={"data_findings": findings, "days": inputs.days_between(frozen_at, days.until)}
+        )
 
     def _why_void(self, decision: Decision) -> str | None:
         """Return what has changed since the candidate was frozen that ends its trial, or None if nothing has."""
         champion = version_with_alias(self.job.store, CHAMPION)
         champion_uri = version_uri(champion) if champion else None
+        if not decision.is_current:
+            return EARLIER_RULES
         if find_version(self.job.store, decision.lineage.model_uri) is None:
             return "Its version was deleted."
         if champion_uri != decision.lineage.champion_uri:
@@ -173,20 +178,23 @@ class Trials:
             return "The gate's settings, or the columns' roles, have changed since it was frozen."
         return None
 
-    def _add_look(self, before: Decision, look: Evidence, until: float, inputs: GateInputs) -> AdvanceResult:
-        """Add a look's evidence to the trial's, judge the whole, and store and publish the new decision."""
+    def _record_look(self, before: Decision, evidence: Evidence, until: float, inputs: GateInputs) -> AdvanceResult:
+        """Judge the evidence as the trial's look at the time `until`, and store and publish the new decision."""
         inputs.job.require_unchanged()
-        evidence = add_look(before.evidence, look, until)
-        judgement = judge(evidence)
-        lineage = inputs.lineage(before.lineage.folds, 0)
-        decision = before.model_copy(
-            update={
-                "evidence": record_lift_on_last_look(evidence, judgement),
-                "judgement": judgement,
-                "lineage": lineage,
-            }
-        )
-        attempt = digest(lineage.model_uri, _trial_of(decision).number, until)
+        trial = _trial_of(before)
+
+        def with_look(look: Look) -> Evidence:
+            return evidence.model_copy(update={"trial": trial.model_copy(update={"looks": (*trial.looks, look)})})
+
+        look = Look(until=until, rows=evidence.statistics.rows)
+        judgement = judge(with_look(look))
+        if judgement.policy and look.rows:
+            lift = judgement.policy.champion_lift or judgement.policy.lift
+            lower = lift.lower if evidence.has_enough_days else None
+            look = look.model_copy(update={"lift": lift.value, "lower": lower})
+        lineage = inputs.lineage(before.lineage.folds | {"gate": evidence.own_statistics.rows}, 0)
+        decision = before.model_copy(update={"evidence": with_look(look), "judgement": judgement, "lineage": lineage})
+        attempt = digest(lineage.model_uri, trial.number, until)
         # From here on the look has happened, and whatever is cut short is finished by the next call.
         record = TrialRecord.record_look(self.job.store, decision, attempt)
         return self.publish_look(record)

@@ -15,11 +15,12 @@ from crm_spark.estimation.statistics import merge_cells
 from crm_spark.estimation.summary import combine_bounds_and_estimates, summarise
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_counts import count_rows
-from crm_spark.logs.split import split_rule, with_folds, with_position_keys
+from crm_spark.logs.split import with_folds, with_position_keys
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
 from crm_spark.stages.online_plan import online_plan
 from crm_spark.stages.output import statistics_to_parquet
+from crm_spark.stages.splitting import choose_splits
 
 from .log_scan import PolicyStatistics, Scanner
 from .partitions import scan_partitions
@@ -36,7 +37,8 @@ def evaluate(
         log = _with_folds(scanner)
         fold = settings.evaluate.fold
         whole_log = log if fold == "gate" else scanner.log
-        notes = [finding for source in scanner.sources.values() for finding in source.findings(whole_log)]
+        held_out = config.gate.held_out
+        notes = [finding for source in scanner.sources.values() for finding in source.findings(whole_log, held_out)]
         if fold != "all":
             log = log.only("other_folds", F.col("fold") == fold)
         if settings.evaluate.partitions:
@@ -64,7 +66,11 @@ def _with_folds(scanner: Scanner) -> Log:
     if len(rules) > 1:
         raise ConfigError("evaluate.fold: these models were trained under different splits, so they share no fold.")
     log = with_position_keys(scanner.log, scanner.log.settings.features)
-    return with_folds(log, rules.pop() if rules else split_rule(log, split))
+    if rules:
+        return with_folds(log, rules.pop())
+    if log.settings.time:  # the days are counted, so the times must be valid
+        scanner.validate(log)
+    return with_folds(log, choose_splits(scanner.job, log, split).last)
 
 
 def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, online: OnlinePlan) -> EvaluateResult:

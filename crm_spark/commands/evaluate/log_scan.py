@@ -10,11 +10,13 @@ from crm_spark.config.stages import ScanSettings
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.statistics import Cell
 from crm_spark.findings import Finding
+from crm_spark.logs.checks.audit_sums import audit_totals
 from crm_spark.logs.checks.policy_inputs import check_policy_inputs
 from crm_spark.logs.checks.role_columns import LARGEST
 from crm_spark.logs.checks.row_check import RowCheck
 from crm_spark.logs.checks.validation import LogProfile, validate_log
 from crm_spark.logs.log import Log
+from crm_spark.logs.split import with_row_keys
 from crm_spark.logs.table import Table
 from crm_spark.logs.values import is_outside_range
 from crm_spark.stages import plans
@@ -66,8 +68,7 @@ class Scanner:
 
     def findings_about(self, findings: Iterable[Finding], name: str) -> tuple[Finding, ...]:
         """Return the findings on the log, on this policy's model, and on the columns that it or the champion reads."""
-        model_uri = self.pinned[name].uri if name in self.pinned else None
-        subjects = (None, model_uri, name, self.settings.evaluate.champion)
+        subjects = (None, self.sources[name].describe(), name, self.settings.evaluate.champion)
         return tuple(finding for finding in findings if finding.model in subjects)
 
     def validate(self, log: Log) -> LogProfile:
@@ -112,9 +113,16 @@ class Scanner:
             reward_models = cross_fit(job, self.settings.fitting, log)
 
         job.report_progress("Estimating")
+        ignores_units = plans.may_ignore_units(log, self.settings.across_days)
+        if ignores_units:
+            log = log.without_units()
+            profile = replace(profile, sizes=audit_totals(log.by_slot())[""].sizes)
+        if evaluate.partitions:  # a stored plan outlives these rows, and later ones may have other propensities
+            profile = replace(profile, design=None)
+        log = with_row_keys(log)
         cap = self.unit_cap(log, profile)
-        shared_plan = plans.plan_against_logger(log, cap)
-        logger, logger_notes = identify_logger(job, log, profile.shown)
+        shared_plan = plans.plan_against_logger(log, cap, ignores_units)
+        logger, logger_notes = identify_logger(job, log, profile)
         planned = self._freeze_plans(log, profile, shared_plan, targets, logger, frozen or dict.fromkeys(targets))
         needed = {name: target for name, target in targets.items() if name in planned or name == evaluate.champion}
         rows, group_ratios, planned = self._with_action_groups(log, needed, planned, logger, profile.actions)
@@ -171,14 +179,14 @@ class Scanner:
             has_model = name in self._expected_reward_columns or (bool(self.settings.fitting) and has_distribution)
             rows = STORED_ROWS if evaluate.partitions else profile.rows
             plan = plans.for_target(plans.with_known_cost(shared_plan, log, target), target, champion)
-            return plans.with_diagnostics(plans.for_verdict(plan, log, profile.segments), evaluate, rows, has_model)
+            return plans.with_diagnostics(plans.for_verdict(plan, log, profile), evaluate, rows, has_model)
 
         champions = {name: evaluate.champion for name in targets if evaluate.champion and name != evaluate.champion}
         assert profile.sizes is not None
         effective_units = profile.sizes.total**2 / profile.sizes.total_squares
         pilot = Pilot(log, logger, targets, champions)
         drafts = {name: draft_plan(name) for name, plan in stored.items() if plan is None}
-        new_plans = pilot.aim_from_own_rows(drafts, profile.rows, effective_units)
+        new_plans = pilot.aim_from_own_rows(drafts, effective_units)
         return {name: plan or new_plans[name] for name, plan in stored.items()}
 
     def _with_action_groups(

@@ -133,7 +133,7 @@ def _why_full_scan(scanner: Scanner, log: Log) -> str | None:
     if log.settings.propensity.stratum:
         return "a design is audited in each stratum, over all of the window's rows"
     if log.settings.logger:
-        return "the latest logger changes as the table grows"
+        return "the loggers that are known change as the table grows"
     if log.actions.has_density or log.actions.parts():
         return "pages and continuous actions are audited over all of the window's rows"
     if settings.evaluate.action_groups:

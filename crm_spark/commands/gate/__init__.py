@@ -2,6 +2,8 @@
 
 import json
 
+from pyspark.sql import functions as F
+
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.stages import GateSettings, digest
 from crm_spark.errors import InvalidDataError
@@ -9,6 +11,7 @@ from crm_spark.estimation.advice import Advice
 from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.statistics import Statistics
+from crm_spark.estimation.trials import retry_share
 from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.reading import judged_outcomes
 from crm_spark.logs.row_sketches import gate_sketch
@@ -19,6 +22,7 @@ from crm_spark.spark.concurrent_queries import run_in_background
 from crm_spark.stages import plans
 from crm_spark.stages.explain import explanation_of
 from crm_spark.stages.job import Data, Job, Progress, Spark, failed_validation_result, open_job
+from crm_spark.stages.mature_days import MatureDays, mature_days
 from crm_spark.tracking.aliases import update_challenger_alias
 from crm_spark.tracking.decisions import DECISION_KEY_TAG, count_earlier_attempts, latest_decision
 from crm_spark.tracking.readouts import online_test_warnings
@@ -87,23 +91,28 @@ def _judge_version(job: Job, settings: GateSettings, model_uri: str, profile: Lo
     sizes = fold_sizes(inputs.log)
     job.require_rows(inputs.profile.rows, sum(size.rows for size in sizes.values()))
     sketch = gate_sketch(inputs.log)
-    key = _decision_key(inputs, settings, sketch)
+    days = mature_days(job) if settings.roles.time and settings.gate.across_days else None
+    key = _decision_key(inputs, settings, sketch, days)
     result = _reuse_earlier_decision(inputs, key)
     if result is None:
         attempt = digest(key, inputs.champion_uri)
-        decision, statistics_file = _decide(inputs, settings, sizes, count_earlier_attempts(job.store, sketch, attempt))
+        attempts = count_earlier_attempts(job.store, sketch, inputs.version.run_id)
+        decision, statistics_file = _decide(inputs, settings, sizes, days, attempts)
+        if not decision.evidence.has_enough_days or any(rule.is_flaw for rule in decision.judgement.findings):
+            sketch = []  # no model could have passed, so the rows are not spent
         job.require_unchanged()
         job.output.write(f"statistics/gate-{file_stem(decision, attempt)}.parquet", statistics_file)
         result = publish_decision(job, inputs.candidate, inputs.version, decision, (attempt, key), sketch)
     return result.model_copy(update={"row_counts": inputs.profile.counts})
 
 
-def _decision_key(inputs: GateInputs, settings: GateSettings, sketch: list[str]) -> str:
+def _decision_key(inputs: GateInputs, settings: GateSettings, sketch: list[str], days: MatureDays | None) -> str:
     """Return a hash of all that a decision rests on but the champion, so that a version keeps it once promoted."""
     profile = inputs.profile
-    flaws = [(finding.check, finding.count) for finding in profile.findings if finding.severity != "info"]
+    flaws = [(finding.check, finding.count) for finding in inputs.findings(days) if finding.severity != "info"]
     incumbent = inputs.incumbent.identity() if inputs.incumbent else None
-    return settings.key(profile.fingerprint, profile.gate_fingerprint, flaws, inputs.candidate.uri, sketch, incumbent)
+    rows = (profile.fingerprint, profile.gate_fingerprint, flaws, sketch, days and days.until)
+    return settings.key(rows, inputs.candidate.uri, incumbent)
 
 
 def _reuse_earlier_decision(inputs: GateInputs, key: str) -> GateResult | None:
@@ -116,7 +125,7 @@ def _reuse_earlier_decision(inputs: GateInputs, key: str) -> GateResult | None:
     if version.tags.get(DECISION_KEY_TAG) != key:
         return None
     earlier = latest_decision(job.store, version)
-    if earlier is None:
+    if earlier is None or not earlier.is_current:
         return None
     if not inputs.is_champion and earlier.lineage.champion_uri != inputs.champion_uri:
         return None
@@ -126,29 +135,38 @@ def _reuse_earlier_decision(inputs: GateInputs, key: str) -> GateResult | None:
 
 
 def _decide(
-    inputs: GateInputs, settings: GateSettings, sizes: dict[str, FoldSize], attempts: int
+    inputs: GateInputs, settings: GateSettings, sizes: dict[str, FoldSize], days: MatureDays | None, attempts: int
 ) -> tuple[Decision, bytes]:
-    """Measure the candidate on the gate fold, and return the decision and a Parquet file of its statistics.
+    """Measure the candidate, and return the decision and a Parquet file of its statistics.
 
-    `attempts` is the number of earlier decisions that used any of these gate rows.
+    Only the `days` count, if they are given. `attempts` is the number of earlier decisions on any of these gate rows.
     """
     job = inputs.job
     log = inputs.log
-    policy = inputs.candidate.model.policy
+    model = inputs.candidate.model
+    own_rows = in_fold(log, "gate")
+    alpha_share = retry_share(attempts) / model.training.choices
+    fields: dict[str, object] = {"alpha_share": alpha_share}
+    if days:
+        own_rows = own_rows.where(F.col("time") < days.until)
+        if model.training.split.by == "time":
+            fields["days"] = inputs.days_between(model.training.split.gate_from, days.until)
+
     rivals, notes = inputs.rivals()
-    with run_in_background(job.spark, lambda: explanation_of(log, policy)) as explanation:
+    with run_in_background(job.spark, lambda: explanation_of(log, model.policy)) as explanation:
         findings = (
-            *inputs.profile.findings,
-            *reuse_findings(attempts),
-            *leak_findings(log, inputs.candidate),
-            *serving_findings(log, policy, load_with_own_code(job.store, inputs.version).predict),
+            *inputs.findings(days),
+            *reuse_findings(attempts, alpha_share * (1 - settings.gate.confidence)),
+            *leak_findings(log, inputs.candidate, settings.gate.held_out),
+            *serving_findings(log, model.policy, load_with_own_code(job.store, inputs.version).predict),
             *online_test_warnings(job.store, inputs.candidate.uri),
             *notes,
         )
-        planned = plan_evidence(settings, log, sizes, rivals, inputs.profile.segments, sizes["gate"].units)
-        evidence, statistics_file = measure_evidence(planned, settings, in_fold(log, "gate"), rivals)
-        curve = budget_curve(log, planned.plan, rivals)
-    evidence = evidence.model_copy(update={"data_findings": (*findings, *planned.data_findings), "curve": curve})
+        units = sizes["gate"].units * len(rivals.fits)
+        planned = plan_evidence(settings, log, sizes, rivals, inputs.profile, units)
+        evidence, statistics_file = measure_evidence(planned, settings, log, own_rows, rivals)
+        fields["curve"] = budget_curve(log, own_rows, planned.plan, rivals)
+    evidence = evidence.model_copy(update=fields | {"data_findings": (*findings, *planned.data_findings)})
     decision = Decision(
         lineage=inputs.lineage({name: size.rows for name, size in sizes.items()}, attempts),
         evidence=evidence,

@@ -1,17 +1,23 @@
-"""Gathering the evidence for a verdict: a plan from the train and select folds, and then the gate fold's statistics."""
+"""Gathering the evidence for a verdict: a plan from rows that are not judged, and then the judged rows' statistics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from pyspark.sql import functions as F
 
 from crm_spark.config.stages import GateSettings
+from crm_spark.estimation.days import DAY_SECONDS, WEEK_DAYS
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rules import Evidence, resolve_guardrail_bounds
 from crm_spark.estimation.rules.base import BaselineEvidence, PlannedStatistics
-from crm_spark.estimation.statistics import Cell, Statistics, merge_cells
+from crm_spark.estimation.statistics import Cell, Statistics, merge_cells, merge_in_order
 from crm_spark.findings import warning
+from crm_spark.logs.checks.validation import LogProfile
+from crm_spark.logs.fixed_logger import ignores_context
 from crm_spark.logs.log import Log
-from crm_spark.logs.split import FoldSize, in_fold
+from crm_spark.logs.split import FoldSize, fold_column, fold_sizes, in_fold, with_folds, with_row_keys
 from crm_spark.policy.policy import Policy
 from crm_spark.stages import plans
+from crm_spark.stages.best_single_action import best_single_action
 from crm_spark.stages.budget import along_the_curve
 from crm_spark.stages.control_variates import KnownLogger
 from crm_spark.stages.importance_weights import TargetPolicy
@@ -20,15 +26,13 @@ from crm_spark.stages.online_plan import online_plan
 from crm_spark.stages.output import statistics_to_parquet
 from crm_spark.stages.pilot_sample import Pilot
 from crm_spark.stages.targets.constant import constant_weights
-from crm_spark.tracking.registry import PinnedModel
-
-from .best_single_action import best_single_action
+from crm_spark.tracking.model import Fit
 
 NEW_UNITS_ONLY = warning(
     "new_units_only",
-    "A split by time judges only the units that first appear late in the log. The lift and the cost on units that "
-    "come back, which may hold most of the rows, are not measured and can be quite different.",
-    "To judge all units, set split.by: hash. `advance` then judges them on later days.",
+    "This split by time keeps each unit in one fold, so it judges only the units that first appear late in the "
+    "log. The lift and the cost on units that come back are not measured, and can be quite different.",
+    "To judge all units, remove split.by.",
 )
 
 
@@ -36,60 +40,69 @@ NEW_UNITS_ONLY = warning(
 class Rivals:
     """A candidate, the policy in use if that is not the logger, and what is known of the logger."""
 
-    candidate: PinnedModel
+    fits: tuple[Fit, ...]  # the earlier fits of the candidate's recipe that count, and last the candidate itself
     in_use: TargetPolicy | None
     logger: KnownLogger
 
-    def reward_models(self, log: Log) -> list[Policy]:
-        """Return the candidate's reward model in a list, or none if it lacks one that predicts on this log's scale."""
-        model = self.candidate.model
-        if model.reward_model and model.training.outcome == log.outcomes[0]:
-            return [model.reward_model]
+    def reward_models(self, fit: Fit) -> list[Policy]:
+        """Return a fit's reward model in a list, or none unless every fit has one, since they share a plan."""
+        if fit.reward_model and all(other.reward_model for other in self.fits):
+            return [fit.reward_model]
         return []
 
-    def targets(self, log: Log, shares: dict[str, float] | None) -> tuple[dict[str, TargetPolicy], dict[str, str]]:
+    def targets(
+        self, fit: Fit, log: Log, shares: dict[str, float] | None
+    ) -> tuple[dict[str, TargetPolicy], dict[str, str]]:
         """Return the policies to measure by name, and for some of them the name of the one that they are paired with.
 
-        `shares` are those of the best single action, the "baseline". "beside" is the candidate again, paired with it.
+        `shares` are those of the best single action, the "baseline". "beside" is the fit again, paired with it.
         """
-        policy = self.candidate.model.policy
-        targets: dict[str, TargetPolicy] = {"candidate": policy}
+        targets: dict[str, TargetPolicy] = {"candidate": fit.policy}
         paired_with = {}
         if self.in_use is not None:
             targets["champion"] = self.in_use
             paired_with["candidate"] = "champion"
         if shares:
             targets["baseline"] = constant_weights(log, shares)
-            targets["beside"] = policy
+            targets["beside"] = fit.policy
             paired_with["beside"] = "baseline"
         return targets, paired_with
 
 
 def plan_evidence(
-    settings: GateSettings, log: Log, sizes: dict[str, FoldSize], rivals: Rivals, segments: int, units: float
+    settings: GateSettings, log: Log, sizes: dict[str, FoldSize], rivals: Rivals, profile: LogProfile, units: float
 ) -> Evidence:
-    """Return evidence with no rows yet, which fixes all that must be chosen before the gate fold is read.
+    """Return evidence with no rows yet, which fixes all that must be chosen before the judged rows are read.
 
-    That is the cap on units, the best single action, the control variates and the first bets, all from the other
-    folds. `segments` is the number that validation counted, and `units` the number that the verdict is expected to see.
+    That is the cap on units, the best single action, the control variates and the size of the bets. `units` is
+    about the number that the verdict will see.
     """
-    policy = rivals.candidate.model.policy
+    first, candidate = rivals.fits[0], rivals.fits[-1]
+    policy = candidate.policy
+    online = online_plan(settings.online, log)
+    is_coin = rivals.in_use is None and (not log.settings.propensity.column or ignores_context(log))
+    pilot_rows = _pilot_rows(log, first)
+    ignores_units = plans.may_ignore_units(log, settings.gate.across_days)
+    if ignores_units:
+        log = log.without_units()
+        pilot_rows = pilot_rows.without_units()
+        sizes = fold_sizes(log) if log.is_clustered else sizes
     declared_cap = settings.gate.max_unit_weight
     largest_unit = max(sizes["train"].largest_unit, sizes["select"].largest_unit) or sizes["gate"].largest_unit
     cap = plans.unit_cap(log, largest_unit, declared_cap)
-    base_plan = plans.plan_against_logger(log, cap)
+    base_plan = plans.plan_against_logger(log, cap, ignores_units)
     is_constant = policy.spec.chooser and policy.spec.chooser.shares
     shares = None if is_constant else best_single_action(log)
-    targets, paired_with = rivals.targets(log, shares)
-    has_reward_model = bool(rivals.reward_models(log))
+    targets, paired_with = rivals.targets(first, log, shares)
+    has_reward_model = bool(rivals.reward_models(first))
 
-    verdict_plan = plans.for_verdict(base_plan, log, segments)
+    is_forward = candidate.split.is_forward
+    verdict_plan = plans.for_verdict(base_plan, log, profile, is_forward and not log.settings.unit)
     drafts = {"candidate": plans.for_target(plans.with_known_cost(verdict_plan, log, policy), policy, rivals.in_use)}
     if shares:
         drafts["beside"] = plans.for_feedback_only(plans.for_target(verdict_plan, policy, targets["baseline"]))
-    pilots = Pilot(log, rivals.logger, targets, paired_with).aim_from_sample(
-        in_fold(log, "select"), drafts, units, has_reward_model
-    )
+    pilot = Pilot(log, rivals.logger, targets, paired_with)
+    pilots = pilot.aim_from_sample(pilot_rows, drafts, units, has_reward_model)
     plan = pilots["candidate"].plan
     baseline = None
     if shares:
@@ -98,13 +111,11 @@ def plan_evidence(
             shares=shares,
             own=PlannedStatistics(plan=baseline_plan),
             beside=PlannedStatistics(plan=pilots["beside"].plan),
+            must_be_beaten=is_coin,
         )
 
-    is_by_time = rivals.candidate.model.training.split.by == "time"
-    # Earlier units keep their later rows, so training read the gate fold's days too.
-    has_new_units_only = is_by_time and bool(log.settings.unit and sizes["train"].rows)
     findings = list(plans.unit_cap_findings(cap, declared_cap))
-    if has_new_units_only:
+    if candidate.split.by == "time" and not is_forward and log.settings.unit and sizes["train"].rows:
         findings.append(NEW_UNITS_ONLY)
     return Evidence(
         plan=plans.with_diagnostics(plan, settings.diagnostics, sizes["gate"].rows, has_reward_model),
@@ -112,64 +123,100 @@ def plan_evidence(
         statistics=Statistics(),
         data_findings=tuple(findings),
         baseline=baseline,
-        shares_days=policy.spec.chooser is None and (has_new_units_only or not is_by_time),
-        online=online_plan(settings.online, log),
+        shares_days=policy.spec.chooser is None and not is_forward,
+        online=online,
     )
 
 
-def measure_evidence(planned: Evidence, settings: GateSettings, rows: Log, rivals: Rivals) -> tuple[Evidence, bytes]:
-    """Return the planned evidence with the statistics of these rows, and a Parquet file of the candidate's cells."""
+def _pilot_rows(log: Log, first: Fit) -> Log:
+    """Return rows that come before all the judged ones: the week before them, whose logger is the most alike."""
+    split = first.split
+    if split.is_forward:
+        return log.where(F.col("time").between(split.gate_from - WEEK_DAYS * DAY_SECONDS, split.gate_from - 1e-3))
+    return in_fold(with_folds(log, split), "select")
+
+
+def measure_evidence(
+    planned: Evidence, settings: GateSettings, log: Log, own_rows: Log, rivals: Rivals
+) -> tuple[Evidence, bytes]:
+    """Return the planned evidence with its statistics, and a Parquet file of the candidate's cells.
+
+    The candidate is measured on `own_rows`. Each earlier fit is measured on those rows of the whole `log` that it
+    never read, and the next fit did.
+    """
+    *earlier, candidate = rivals.fits
+    cells = _measure_fit(planned, rivals, candidate, own_rows, settings.segments)
+    own = _merge_by_policy(cells)
+    blocks = [own]
+    if own:
+        for fit, next_fit in reversed(list(zip(earlier, rivals.fits[1:], strict=True))):
+            rows = log.where((fold_column(log, fit.split) == "gate") & (fold_column(log, next_fit.split) != "gate"))
+            earlier_cells = _measure_fit(planned, rivals, fit, rows)
+            blocks.insert(0, _merge_by_policy(earlier_cells))
+            cells += [replace(cell, group=f"earlier fit {len(earlier) + 2 - len(blocks)}") for cell in earlier_cells]
+
+    def pooled(name: str) -> Statistics:
+        return merge_in_order([block[name] for block in blocks if block])
+
+    is_pooled = any(blocks[:-1])
     baseline = planned.baseline
-    plan_by_policy = {"candidate": planned.plan}
     if baseline:
-        plan_by_policy["baseline"] = baseline.own.plan
-        plan_by_policy["beside"] = baseline.beside.plan
-    targets, paired_with = rivals.targets(rows, baseline.shares if baseline else None)
-    cells = measure(
-        rows,
-        targets,
-        plan_by_policy,
-        champion=paired_with,
-        reward_models=rivals.reward_models(rows),
-        segments=settings.segments,
-        logger=rivals.logger,
-    )
-    measured = _merge_by_policy(cells, plan_by_policy)
+        update = {
+            "own": PlannedStatistics(plan=baseline.own.plan, statistics=pooled("baseline")),
+            "beside": PlannedStatistics(plan=baseline.beside.plan, statistics=pooled("beside")),
+            "beside_last_fit": own["beside"] if is_pooled else None,
+        }
+        baseline = baseline.model_copy(update=update)
     candidate_cells = [cell for cell in cells if cell.policy == "candidate"]
-    _, by_segment = merge_cells(candidate_cells)
-    if baseline:
-        baseline = baseline.model_copy(update={"own": measured["baseline"], "beside": measured["beside"]})
     evidence = planned.model_copy(
         update={
-            "statistics": measured["candidate"].statistics,
-            "segments": by_segment,
-            "latest_logger": rivals.logger.latest,
+            "statistics": pooled("candidate"),
+            "last_fit": own["candidate"] if is_pooled else None,
+            "segments": merge_cells(candidate_cells)[1],
             "baseline": baseline,
         }
     )
     return evidence, statistics_to_parquet(candidate_cells, {"candidate": planned.plan})
 
 
-def _merge_by_policy(cells: list[Cell], plan_by_policy: dict[str, Plan]) -> dict[str, PlannedStatistics]:
-    """Return each policy's plan, with its statistics over all of its cells."""
-    measured = {}
-    for name, plan in plan_by_policy.items():
-        total, _ = merge_cells(cell for cell in cells if cell.policy == name)
-        measured[name] = PlannedStatistics(plan=plan, statistics=total)
-    return measured
+def _measure_fit(
+    planned: Evidence, rivals: Rivals, fit: Fit, rows: Log, segments: tuple[tuple[str, ...], ...] = ()
+) -> list[Cell]:
+    """Return the cells of one fit on its rows, with those of any baseline."""
+    rows = with_row_keys(rows.without_units() if planned.plan.ignores_units else rows)
+    baseline = planned.baseline
+    plan_by_policy = {"candidate": planned.plan}
+    if baseline:
+        plan_by_policy |= {"baseline": baseline.own.plan, "beside": baseline.beside.plan}
+    targets, paired_with = rivals.targets(fit, rows, baseline.shares if baseline else None)
+    return measure(
+        rows,
+        targets,
+        plan_by_policy,
+        champion=paired_with,
+        reward_models=rivals.reward_models(fit),
+        segments=segments,
+        logger=rivals.logger,
+    )
 
 
-def budget_curve(log: Log, plan: Plan, rivals: Rivals) -> tuple[PlannedStatistics, ...]:
-    """Return the gate fold's statistics for the reward model's policy at several levels of spending.
+def _merge_by_policy(cells: list[Cell]) -> dict[str, Statistics]:
+    """Return the statistics of each policy that has cells."""
+    names = dict.fromkeys(cell.policy for cell in cells)
+    return {name: merge_cells(cell for cell in cells if cell.policy == name)[0] for name in names}
+
+
+def budget_curve(log: Log, own_rows: Log, plan: Plan, rivals: Rivals) -> tuple[PlannedStatistics, ...]:
+    """Return statistics of `own_rows` for the reward model's policy at several levels of spending.
 
     The curve is empty without costs, or without a reward model.
     """
-    reward_models = rivals.reward_models(log)
-    policies = along_the_curve(log, reward_models[0] if reward_models else None)
-    if not policies:
+    reward_model = rivals.fits[-1].reward_model
+    policies = along_the_curve(log, reward_model)
+    if not (policies and reward_model):
         return ()
+    rows = own_rows.without_units() if plan.ignores_units else own_rows
     points = {str(index): policy for index, policy in enumerate(policies)}
-    point_plan = plans.against_reward_model(plans.for_feedback_only(plans.plan_against_logger(log, plan.unit_cap)))
-    plan_by_point = dict.fromkeys(points, point_plan)
-    cells = measure(in_fold(log, "gate"), points, plan_by_point, greedy="0", reward_models=reward_models)
-    return tuple(_merge_by_policy(cells, plan_by_point).values())
+    point_plan = plans.against_reward_model(plans.for_feedback_only(plans.plan_against_logger(rows, plan.unit_cap)))
+    cells = measure(rows, points, dict.fromkeys(points, point_plan), greedy="0", reward_models=[reward_model])
+    return tuple(PlannedStatistics(plan=point_plan, statistics=point) for point in _merge_by_policy(cells).values())

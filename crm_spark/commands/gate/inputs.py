@@ -1,13 +1,15 @@
 """Loading what the gate judges: the candidate, the champion or the incumbent, and the validated log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
+from pyspark.sql import functions as F
 
 from crm_spark.config.stages import GateSettings
 from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.decision import Lineage
 from crm_spark.findings import Finding, warning
 from crm_spark.logs.checks.policy_inputs import check_policy_inputs
@@ -19,11 +21,13 @@ from crm_spark.stages.balanced_ips import balance_if_declared
 from crm_spark.stages.importance_weights import TargetPolicy, smoothed_rival_findings
 from crm_spark.stages.job import Job
 from crm_spark.stages.logging_policy import identify_logger
+from crm_spark.stages.mature_days import MatureDays
 from crm_spark.stages.measure import require_inputs
 from crm_spark.stages.targets import source_for
 from crm_spark.stages.targets.base import WeightSource
 from crm_spark.stages.targets.input_columns import fields_chosen_by
 from crm_spark.stages.targets.model import prepare_log_for
+from crm_spark.tracking.model import Fit
 from crm_spark.tracking.registry import PinnedModel, pin_champion, pin_model
 from crm_spark.version import __version__
 
@@ -122,12 +126,36 @@ class GateInputs:
         """Return the policies to measure, and notes on what limits their comparison. This may scan the log."""
         self.job.require_package_on_executors()
         champion = self.champion.model.policy if self.champion else None
-        logger, logger_notes = identify_logger(self.job, self.log, self.profile.shown, champion)
+        logger, logger_notes = identify_logger(self.job, self.log, self.profile, champion)
         in_use = champion or self._incumbent_weights()
         notes = [*logger_notes, *smoothed_rival_findings(in_use)]
         if self.log.balance and not in_use:
             notes.append(OVER_A_MIXTURE)
-        return Rivals(self.candidate, in_use, logger), notes
+        return Rivals(self._fits(), in_use, logger), notes
+
+    def _fits(self) -> tuple[Fit, ...]:
+        """Return the fits that are judged, with their reward models if those predict on this log's scale.
+
+        A trained champion may have read the earlier fits' rows, and would look too good on them.
+        """
+        model = self.candidate.model
+        fits = [Fit(model.policy, model.reward_model, model.training.split)]
+        if self.champion is None or self.champion.model.policy.spec.chooser:
+            fits = [*model.earlier_fits, *fits]
+        if model.training.outcome != self.log.outcomes[0]:
+            fits = [replace(fit, reward_model=None) for fit in fits]
+        return tuple(fits)
+
+    def findings(self, days: MatureDays | None) -> tuple[Finding, ...]:
+        """Return validation's findings. Those on late feedback are replaced by the ones on the `days` that count."""
+        if days is None:
+            return self.profile.findings
+        return (*(finding for finding in self.profile.findings if finding.check != "late_feedback"), *days.findings)
+
+    def days_between(self, start: float, end: float) -> int:
+        """Return the number of whole days from one time to another that the log covers."""
+        first = self.log.frame.agg(F.min("time")).collect()[0][0]
+        return max(0, int(end // DAY_SECONDS - max(start, first) // DAY_SECONDS))
 
     def _incumbent_weights(self) -> TargetPolicy | None:
         """Return the incumbent's weights, or None if there is none. Raise if some row fails its checks."""

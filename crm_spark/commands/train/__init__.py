@@ -10,7 +10,6 @@ from crm_spark.config.loading import redacted_yaml
 from crm_spark.config.stages import SweepSettings
 from crm_spark.errors import CrmSparkError, InvalidDataError
 from crm_spark.findings import Finding, info, invalid
-from crm_spark.learning.candidate import Candidate
 from crm_spark.learning.learners import require_known_learners
 from crm_spark.learning.sweep import Sweep
 from crm_spark.learning.sweep_outcome import SweepOutcome
@@ -18,22 +17,23 @@ from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_sketches import sketch_training_rows
 from crm_spark.logs.sources.changes import find_source_change
-from crm_spark.logs.split import BY_FILE_NAME, BY_PLACE, FoldSize, fold_sizes, in_fold, split_rule, with_folds
-from crm_spark.policy.policy import Policy
+from crm_spark.logs.split import BY_FILE_NAME, BY_PLACE, FoldSize, fold_sizes, with_folds
 from crm_spark.report.plots import sweep_plot
-from crm_spark.results import SplitRule, Training, TrainResult
+from crm_spark.results import Training, TrainResult
 from crm_spark.spark.concurrent_queries import run_in_background
 from crm_spark.stages.balanced_ips import balance_if_declared
-from crm_spark.stages.budget import require_room, within_budget
-from crm_spark.stages.fitting import Fitter, describe_fold, lone_worker_notes, untrained_policy, worker_count
+from crm_spark.stages.fitting import lone_worker_notes
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.tracking.model import Model
+from crm_spark.stages.splitting import Splits, choose_splits
+from crm_spark.tracking.model import Fit, Model
 from crm_spark.tracking.registry import TRAINING_KEY_TAG, PinnedModel, log_model, pin_model, register_model
 from crm_spark.tracking.runs import find_earlier_training, log_sweep_run, log_training
 from crm_spark.tracking.store import STEP_TAG
 
-from .choosing import Choice, at_confidence, choose, grid_edge_notes
-from .start_from import template_from
+from .choosing import at_confidence, grid_edge_notes
+from .fitting import FittedRecipe, fit_recipe
+from .rolling import fit_earlier, is_gain_clear
+from .start_from import require_unseen_gate_fold
 
 # The other notes are about the log, which is checked afresh when a training is reused.
 OWN_NOTES = ("sweep_edge", "resumed", "one_worker")
@@ -64,25 +64,30 @@ class Trainer:
         require_known_learners(config.train.learners)
         return cls(SweepSettings.of(config), redacted_yaml(config), config.gate.confidence)
 
-    def train(self, job: Job, profile: LogProfile) -> TrainResult:
-        """Train and register, or find the version that the same settings gave on the same rows."""
+    def train(
+        self, job: Job, profile: LogProfile, frozen_at: float | None = None, may_roll: bool = True
+    ) -> TrainResult:
+        """Train and register, or find the version that the same settings gave on the same rows.
+
+        With `frozen_at`, the model is for a trial on the days from then on. Without `may_roll`, it has no earlier fits.
+        """
         job.report_progress("Splitting, and fitting the encoder")
         start_from = self.settings.fitting.train.start_from
         start = pin_model(job.store, start_from) if start_from else None
-        rule = split_rule(job.splittable_log, self.settings.split)
-        if start and rule.key == BY_PLACE and start.model.training.split.key in (BY_PLACE, BY_FILE_NAME):
-            rule = rule.model_copy(update=start.model.training.split.model_dump(include={"key", "columns"}))
-        log = with_folds(job.splittable_log, rule)
+        splits = self._choose_splits(job, start, frozen_at)
+        if not (may_roll and self.settings.split.rolling):
+            splits = replace(splits, earlier=())
+        log = with_folds(job.splittable_log, splits.last)
         sizes = fold_sizes(log)
         job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
-        key = self.settings.key(
-            profile.fingerprint, rule.model_dump(), [size.rows for size in sizes.values()], start and start.digest
-        )
+        rules = [rule.model_dump() for rule in (*splits.earlier, splits.last)]
+        fold_rows = [size.rows for size in sizes.values()]
+        key = self.settings.key(profile.fingerprint, rules, fold_rows, start and start.digest)
 
         earlier = find_earlier_training(job.store, key)
         job.store.close_abandoned_runs()
         with _forgetting_work_on_other_rows(job):
-            run_id, uri, training = earlier or self._train_afresh(job, log, profile, rule, sizes, start, key)
+            run_id, uri, training = earlier or self._train_afresh(job, log, profile, splits, sizes, start, key)
         job.output.remove_checkpoints()
         sweep = tuple(at_confidence(run, self.confidence, sizes) for run in training.sweep)
         notes = (*profile.findings, *job.notes, *(note for note in training.notes if note.check in OWN_NOTES))
@@ -94,12 +99,26 @@ class Trainer:
         job.output.remember_model(uri)
         return result
 
+    def _choose_splits(self, job: Job, start: PinnedModel | None, frozen_at: float | None) -> Splits:
+        """Return the log's splits. Going on from a stored model keeps its kind, and allows no earlier fits."""
+        settings = self.settings.split
+        if start is None:
+            return choose_splits(job, job.splittable_log, settings, frozen_at)
+        stored = start.model.training.split
+        if settings.by == "auto":
+            settings = settings.model_copy(update={"by": stored.by})
+        rule = choose_splits(job, job.splittable_log, settings, frozen_at).last
+        if rule.key == BY_PLACE and stored.key in (BY_PLACE, BY_FILE_NAME):
+            rule = rule.model_copy(update=stored.model_dump(include={"key", "columns"}))
+        require_unseen_gate_fold(start, rule, is_trial=frozen_at is not None)
+        return Splits(rule, is_for_trial=frozen_at is not None)
+
     def _train_afresh(
         self,
         job: Job,
         log: Log,
         profile: LogProfile,
-        rule: SplitRule,
+        splits: Splits,
         sizes: dict[str, FoldSize],
         start: PinnedModel | None,
         key: str,
@@ -107,43 +126,33 @@ class Trainer:
         """Sweep, choose, refit and record. Return the MLflow run's id, the version's URI and the training's record."""
         log = balance_if_declared(job, log, profile.actions)
         settings = self.settings.fitting
-        train = in_fold(log, "train")
-        workers = worker_count(job, settings.train, sizes["train"].rows)
         _require_rows(sizes, profile)
         job.require_package_on_executors()
-        fold = describe_fold(train, sizes["train"].rows)
-        if start:
-            template = template_from(settings, start, train, rule, fold)
-        else:
-            template = untrained_policy(settings, train, fold)
-        require_room(log.costs, template)
-
-        fitter = Fitter(job, settings.train, template, workers)
-        # A stored sweep may be the work of another number of workers, whose default batch and rate were their own.
-        sweep = Sweep.of(settings, template, replace(fold, workers=fitter.workers_of(key)))
-        outcome = fitter.fit(sweep, log, sizes["select"].rows, "Training", key)
-
-        job.report_progress("Scoring the sweep")
-        with run_in_background(
-            job.spark, lambda: sketch_training_rows(log, profile.rows, template.spec.columns)
-        ) as remembered:
-            choice = choose(settings.train, log, sizes, template, outcome.candidates)
-        refitted = None
-        if choice.winner and settings.train.refit:  # the gate fold stays untouched
-            refitted = fitter.refit(choice.winner, in_fold(log, "train", "select"), f"{key}/refit")
-        policy, reward_model = _policies_to_store(choice, refitted, template, log, sizes["gate"].units)
-
+        # A trial's rows are yet to come, so the select fold stands in for them in a budget's margin.
+        certified = sizes | {"gate": sizes["select"]} if splits.is_for_trial else sizes
+        fitted = fit_recipe(job, settings, log, certified, key, start)
+        choice = fitted.choice
+        outcome = fitted.outcome
+        inputs = fitted.template.spec.columns
+        with run_in_background(job.spark, lambda: sketch_training_rows(log, profile.rows, inputs)) as remembered:
+            needs_earlier_fits = bool(fitted.policy and splits.earlier)
+            if needs_earlier_fits and self.settings.split.rolling == "auto":
+                needs_earlier_fits = not is_gain_clear(choice, log, certified)
         memory, seen_rows = remembered.result()
+        earlier_fits: tuple[Fit, ...] = ()
+        if needs_earlier_fits:
+            earlier_fits = fit_earlier(job, settings, log, splits.earlier, certified["gate"], key)
+
         runs = tuple(choice.runs.values())
         training = Training(
             source=job.source,
             data_fingerprint=profile.fingerprint,
-            split=rule,
+            split=splits.last,
             folds={name: size.rows for name, size in sizes.items()},
             outcome=log.outcomes[0],
             logged=choice.logged,
             sweep=runs,
-            is_refitted=refitted is not None,
+            is_refitted=fitted.is_refitted,
             memory=memory,
             notes=(
                 *profile.findings,
@@ -155,9 +164,7 @@ class Trainer:
         job.report_progress("Logging to MLflow")
         job.require_unchanged()
         try:
-            return self._record(
-                job, choice, policy, reward_model, training, _parameters(sweep, outcome), seen_rows, key
-            )
+            return self._record(job, fitted, training, seen_rows, earlier_fits, key)
         except CrmSparkError:
             raise
         except Exception as error:  # each database's and object store's library has errors of its own
@@ -168,16 +175,16 @@ class Trainer:
     def _record(
         self,
         job: Job,
-        choice: Choice,
-        policy: Policy | None,
-        reward_model: Policy | None,
+        fitted: FittedRecipe,
         training: Training,
-        parameters: dict[str, object],
         seen_rows: tuple[int, ...],
+        earlier_fits: tuple[Fit, ...],
         key: str,
     ) -> tuple[str, str | None, Training]:
         """Log the sweep to MLflow, and register the winner last, so that a rerun which finds it can trust the rest."""
         store = job.store
+        choice = fitted.choice
+        parameters = _parameters(fitted.sweep, fitted.outcome)
         tags = {STEP_TAG: "train", TRAINING_KEY_TAG: key, "data_fingerprint": training.data_fingerprint or ""}
         with store.run("train", tags) as run_id:
             job.output.write(f"statistics/train-{run_id}.parquet", choice.statistics)
@@ -191,24 +198,13 @@ class Trainer:
             if self.settings.fitting.train.keep_runs:
                 for candidate, its_policy in choice.policies.items():
                     log_model(store, child_ids[candidate], Model(its_policy, None, training, seen_rows))
-            if policy is None:
+            if fitted.policy is None:
                 return run_id, None, training
-            uri = register_model(store, run_id, Model(policy, reward_model, training, seen_rows), key)
+            model = Model(fitted.policy, fitted.reward_model, training, seen_rows, earlier_fits)
+            uri = register_model(store, run_id, model, key)
             if uri is None:
                 raise CrmSparkError("Another job has just registered this same training. Run again to reuse it.")
             return run_id, uri, training
-
-
-def _policies_to_store(
-    choice: Choice, refitted: Candidate | None, template: Policy, log: Log, gate_units: int
-) -> tuple[Policy | None, Policy | None]:
-    """Return the policy to register, if any run won, and the reward model to store with it."""
-    reward_model = choice.predictor.as_policy(template) if choice.predictor else None
-    if refitted is None:
-        return choice.policies[choice.winner] if choice.winner else None, reward_model
-    policy = refitted.as_policy(template)
-    (priced,) = within_budget(log, [policy], gate_units)
-    return priced, policy if choice.predictor is choice.winner else reward_model
 
 
 def _parameters(sweep: Sweep, outcome: SweepOutcome) -> dict[str, object]:

@@ -32,6 +32,7 @@ class Choice:
     winner: Candidate | None
     predictor: Candidate | None  # the reward model of the doubly robust estimates, which is stored with the winner
     logged: float | None  # the select fold's mean feedback
+    winner_on_select: PolicySummary | None
     statistics: bytes  # as Parquet
 
 
@@ -71,7 +72,8 @@ def choose(
     if winner:
         runs[winner] = runs[winner].model_copy(update={"selected": True})
     logged = next((summary.logged.value for summary in on_select.values() if summary.rows), None)
-    return Choice(runs, policies, winner, predictor, logged, statistics_to_parquet(cells, dict.fromkeys(named, plan)))
+    statistics = statistics_to_parquet(cells, dict.fromkeys(named, plan))
+    return Choice(runs, policies, winner, predictor, logged, on_select[winner] if winner else None, statistics)
 
 
 def _summary(cells: list[Cell], policy: str, fold: str, plan: Plan) -> PolicySummary:

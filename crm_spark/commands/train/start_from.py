@@ -12,9 +12,9 @@ from crm_spark.stages.measure import require_inputs
 from crm_spark.tracking.registry import PinnedModel
 
 
-def template_from(settings: FitSettings, start: PinnedModel, train: Log, rule: SplitRule, fold: TrainFold) -> Policy:
+def template_from(settings: FitSettings, start: PinnedModel, train: Log, fold: TrainFold) -> Policy:
     """Return a stored policy, with its own encoder and network, as the point that the sweep starts from."""
-    _require_continuable(start, train, rule)
+    _require_continuable(start, train)
     policy = start.model.policy
     changes = {
         "reward_mean": 1 - fold.mean_loss,
@@ -33,18 +33,24 @@ def template_from(settings: FitSettings, start: PinnedModel, train: Log, rule: S
     return replace(policy, charges=(), spec=spec, weights=weights, sharpness=sharpness)
 
 
-def _require_continuable(start: PinnedModel, train: Log, rule: SplitRule) -> None:
-    """Refuse a model that was not trained here, may have seen this gate fold, or cannot read this log."""
-    policy = start.model.policy
-    require_inputs(train, policy, start.uri)
-    if policy.spec.chooser:
+def require_unseen_gate_fold(start: PinnedModel, rule: SplitRule, is_trial: bool) -> None:
+    """Refuse a model that was not trained here, or may have seen this gate fold. None has seen a trial's days."""
+    if start.model.policy.spec.chooser:
         raise ConfigError(f"{start.uri} was registered and not trained, so training cannot go on from it.")
+    if is_trial and rule.is_forward:
+        return
     earlier = start.model.training.split
     if (earlier.by, earlier.key, earlier.seed) != (rule.by, rule.key, rule.seed) or earlier.gate_from > rule.gate_from:
         raise ConfigError(
             f"{start.uri} was trained under another split, so it may have seen this gate fold. Use its `split` "
             "settings and key, or remove train.start_from."
         )
+
+
+def _require_continuable(start: PinnedModel, train: Log) -> None:
+    """Refuse a model that cannot read this log, or lacks one of its actions."""
+    policy = start.model.policy
+    require_inputs(train, policy, start.uri)
     unknown = train.actions.action_unknown_to(policy.spec.actions)
     if unknown:
         raise ConfigError(f"{start.uri} has no action {unknown!r}. Remove train.start_from to learn it.")

@@ -20,10 +20,9 @@ import numpy as np
 from scipy.special import logsumexp, ndtri, ndtri_exp
 
 from ..betting_stakes import stake_name
-from ..plan import Comparison, Plan
+from ..plan import Betting, Comparison, Plan
 from ..rows import Array
-from ..statistics import BUCKET, BUCKETS_PER_LOOK, Statistics
-from .fixed_bets import preset_bets_bound
+from ..statistics import BUCKET, Statistics
 from .wealth import MAX_BET, StakeSums, highest_bet
 
 # Units are hashed into buckets, and the bet is aimed afresh before each. Bucket 0 may serve as a pilot.
@@ -59,41 +58,40 @@ def lift_lower_bound(
 ) -> float:
     """Return a bound, in the outcome's own units, that exceeds the true lift with probability at most `alpha`.
 
-    The plan says how to bet: with bets aimed from bucket to bucket, averaged over a grid, or preset.
+    The plan says how to bet. Bets that are aimed from bucket to bucket give the closest bound, for independent units.
+    A constant bet, or the average of several, bounds the mean lift over the rows however each depends on the earlier
+    ones: if row i's lift given the past is δᵢ, then Π (1 + b (δᵢ − m)) is at most 1 wherever their mean is at most m.
     """
-    span = plan.outcomes[comparison.outcome].span
-    if plan.betting == "preset":
-        return span * preset_bets_bound(plan, statistics, comparison, alpha, is_segment)
-
-    alpha = alpha * comparison.alpha_share
     name = stake_name(comparison)
     rounds = betting_rounds(statistics, name)
     skips_first = plan.skips_first_bucket and 0 in statistics.tables.get(BUCKET, {})
     if plan.aims_bets(is_segment):
         bound = _aimed_bound(rounds, comparison, alpha, skips_first)
     elif not skips_first:
-        bound = averaged_bound(StakeSums.of(statistics.sums, name, statistics.units), alpha)
+        stakes = StakeSums.of(statistics.sums, name, statistics.units)
+        variance = comparison.stake_variance if plan.betting == "constant" else None
+        bets = constant_bet(variance, statistics.units, alpha) if variance else AVERAGED_BETS
+        bound = averaged_bound(stakes, alpha, bets=bets)
     elif len(rounds) > 1:
         bound = averaged_bound(_total_stakes(rounds[1:]), alpha)
     else:
         bound = -1.0
-    return span * min(1.0, max(-1.0, bound * comparison.max_row_loss))
+    return plan.outcomes[comparison.outcome].span * min(1.0, max(-1.0, bound * comparison.max_row_loss))
+
+
+def constant_bet(variance: float, units: int, alpha: float) -> Array:
+    """Return √(2 log(1 / α) / (n v)), the one bet that gives the closest bound on n stakes of variance v, as a grid."""
+    return np.array([[min(MAX_BET, math.sqrt(2 * math.log(1 / alpha) / (units * variance)))]])
 
 
 def betting_rounds(statistics: Statistics, name: str) -> list[Round]:
     """Return a round for each stored bucket of the stake called `name`, in the order in which they are bet on."""
     rounds: list[Round] = []
-    current_look = None
-    units_to_come = 0.0
-    for key, sums in sorted(statistics.tables.get(BUCKET, {}).items(), reverse=True):
-        look = key // BUCKETS_PER_LOOK
-        if look != current_look:
-            # Count the units that this look expected, since a later look must not change an earlier one's bets.
-            current_look = look
-            units_to_come = sums.get("units_ahead", 0.0)
-        units_to_come += sums["units"]
+    units_to_come = float(statistics.units)
+    for _, sums in sorted(statistics.tables.get(BUCKET, {}).items()):
         rounds.append((StakeSums.of(sums, name, sums["units"]), units_to_come))
-    return rounds[::-1]
+        units_to_come -= sums["units"]
+    return rounds
 
 
 def _total_stakes(rounds: Sequence[Round]) -> StakeSums:
@@ -129,16 +127,15 @@ def _limit_grid(comparison: Comparison, planned_units: float) -> Array:
 
 
 def wealth_reaches_target(
-    rounds: Sequence[Round], limits: Array, alpha: Array, variance: float | None = None, skips_first: bool = False
+    rounds: Sequence[Round], limits: Array, alpha: float, variance: float | None = None, skips_first: bool = False
 ) -> Array:
-    """Return whether aimed bets take the wealth to 1 / α: against each rising limit, or in each of many simulated logs.
+    """Return whether aimed bets take the wealth to 1 / α, against each of the rising `limits`.
 
     `variance` is a pilot's estimate for one stake. Without it, or with `skips_first`, the first round is only learned
     from. Each bet depends on earlier rounds alone, as Ville's inequality requires.
     """
-    first_stakes, planned_units = rounds[0]
-    # log(α × wealth), which is 0 at the target. Adding the zeros gives it the result's shape.
-    log_progress = np.log(alpha) + 0 * limits + 0 * first_stakes.total
+    _, planned_units = rounds[0]
+    log_progress = np.full(len(limits), math.log(alpha))  # log(α × wealth), which is 0 at the target
     if variance is None:
         prior_units = 0.0
         prior_squares = PRIOR_SQUARE
@@ -159,8 +156,7 @@ def wealth_reaches_target(
                 mean_square = _mean_square(seen, limit, prior_squares, prior_units, units_to_come)
             bet = np.minimum(_aimed_bet(progress, mean_square * units_to_come), highest_bet(limit))
             np.add(progress, stakes.log_wealth(bet, limit), out=progress, where=progress < 0)
-            if len(limits) > 1:
-                first_unbeaten += int(np.argmax(progress < 0))  # the lowest limits are soon beaten
+            first_unbeaten += int(np.argmax(progress < 0))  # the lowest limits are soon beaten
         seen = stakes if seen is None else seen + stakes
     return log_progress >= 0
 
@@ -190,7 +186,7 @@ def _aimed_bet(log_progress: Array, variance_to_come: Array) -> Array:
     return np.exp(-(z**2) / 2 - log_chance) / np.sqrt(2 * np.pi * variance_to_come)
 
 
-def averaged_bound(stakes: StakeSums, alpha: float, highest: float = 1.0) -> float:
+def averaged_bound(stakes: StakeSums, alpha: float, highest: float = 1.0, bets: Array = AVERAGED_BETS) -> float:
     """Return a lower bound on the mean stake: the highest limit in [−1, `highest`] that a grid of fixed bets beats.
 
     The bets' mean wealth is a supermartingale too, and needs no order of the units. It falls as the limit rises, so
@@ -199,26 +195,24 @@ def averaged_bound(stakes: StakeSums, alpha: float, highest: float = 1.0) -> flo
     low, high = -1.0, highest
     for _ in range(7):
         limits = np.linspace(low, high, 65)
-        log_wealths = stakes.log_wealth(AVERAGED_BETS * highest_bet(limits) / MAX_BET, limits)
-        beaten = _count_leading(logsumexp(log_wealths, 0) >= math.log(len(AVERAGED_BETS) / alpha))
+        log_wealths = stakes.log_wealth(bets * highest_bet(limits) / MAX_BET, limits)
+        beaten = _count_leading(logsumexp(log_wealths, 0) >= math.log(len(bets) / alpha))
         low = float(limits[max(0, beaten - 1)])
         high = float(limits[min(beaten, len(limits) - 1)])
     return low
 
 
-def expected_gap(variance: float, units: float, alpha: float, is_aimed: bool = True) -> float:
+def expected_gap(variance: float, units: float, alpha: float, betting: Betting = "aimed") -> float:
     """Return about how far below the stakes' mean the bound will fall, for equal units with this `variance`.
 
     It is a rule of thumb for choosing controls and advising on rows, and no guarantee rests on it. Aimed bets are taken
-    to lose a little more than a normal bound, and averaged bets √(2 c) standard errors, where c is the log-wealth
+    to lose a little more than a normal bound, and the others √(2 c) standard errors, where c is the log-wealth
     that one bet must reach.
     """
-    if is_aimed:
-        log_target = math.log(1 / alpha)
-        stderrs = float(ndtri(1 - alpha)) + 0.15
-    else:
-        log_target = math.log(len(AVERAGED_BETS) / 2 / alpha)
-        stderrs = math.sqrt(2 * log_target)
+    log_target = math.log(1 / alpha)
+    if betting == "averaged":
+        log_target += math.log(len(AVERAGED_BETS) / 2)
+    stderrs = float(ndtri(1 - alpha)) + 0.15 if betting == "aimed" else math.sqrt(2 * log_target)
     by_noise = stderrs * math.sqrt(variance / units)
     # Where the stakes hardly vary, the highest bet sets the pace.
     by_highest_bet = log_target / (MAX_BET * units)

@@ -1,7 +1,6 @@
 """Choosing each comparison's control variate and first bet, before the rows that will be bet on are read."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from ..betting_stakes import REACHES, stake_name
 from ..estimators import Estimators
@@ -13,8 +12,6 @@ from .betting import expected_gap
 LEVEL_RANGE = 5.0
 # A control is used unless it would widen the bound by this factor.
 CONTROL_TOLERANCE = 1.02
-# With no pilot: (the mean reward above which the option applies, its level, its share of α). The shares sum to 1.
-ROUGH_LEVELS = ((0.75, 1.0, 0.15), (0.25, 0.5, 0.15), (-math.inf, None, 0.7))
 
 
 def _to_four_figures(value: float) -> float:
@@ -81,22 +78,3 @@ def _control_at_mean(mean_reward: float, reach: float, follows_model: bool) -> C
     lowest = max(0.0, 1 - LEVEL_RANGE * (1 - level))
     highest = min(1.0, LEVEL_RANGE * level)
     return Control(level=level, reach=reach, levels=(lowest, highest))
-
-
-def with_rough_controls(plan: Plan, means: Sequence[float], rows: int, known: Collection[Reference]) -> Plan:
-    """Return the plan with controls chosen from each outcome's mean reward, for rows that cannot spare a pilot.
-
-    The `means` come from the very rows that will be bet on, so the three `ROUGH_LEVELS` share α by a union bound.
-    """
-
-    def with_control(comparison: Comparison) -> Comparison:
-        if comparison.reference not in known:
-            return comparison
-        mean = means[comparison.outcome]
-        level, alpha_share = next((level, share) for edge, level, share in ROUGH_LEVELS if mean > edge)
-        reach = max((reach for reach in REACHES if reach <= math.sqrt(rows) / 16), default=1.0)
-        control = None if level is None else Control(level=level, reach=max(1.0, reach))
-        forms = ("distance",) if control and comparison.reference == "champion" else comparison.forms
-        return comparison.model_copy(update={"control": control, "forms": forms, "alpha_share": alpha_share})
-
-    return plan.model_copy(update={"comparisons": tuple(map(with_control, plan.comparisons))})

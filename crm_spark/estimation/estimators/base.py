@@ -141,6 +141,10 @@ class Sample:
         """Return the effective sample size over units, for which each unit's weights are added up first."""
         return self._ess(self._unit_weight_squares())
 
+    def usable_ess(self) -> float:
+        """Return the smaller of the effective sample sizes over rows and over units."""
+        return min(self.ess(), self.unit_ess())
+
     def _unit_weight_squares(self) -> float:
         return self.statistics.comoments["w*w"] + self.statistics.units * self.statistics.means[WEIGHT] ** 2
 

@@ -5,15 +5,16 @@ from typing import Literal
 from crm_spark.config.gate import Gate
 from crm_spark.findings import Finding, Record, Severity
 
-from ..days import day_of
+from ..days import WEEK_DAYS, day_of, days_spanned
+from ..lift_bounds import Standard
 from ..online import OnlinePlan
 from ..plan import Plan
 from ..statistics import SegmentStatistics, Statistics
 
 Consequence = Literal["reject", "inconclusive", "warning"]
 Bound = Literal["finite_sample", "asymptotic"]
-LATEST_RULE_SET = 2
-WEEK_DAYS = 7
+# Of a trial's error rate. The looks before the last share the rest.
+LAST_LOOK_SHARE = 0.8
 
 
 class Rule(Finding):
@@ -24,6 +25,11 @@ class Rule(Finding):
     observed: float | None = None
     limit: float | None = None  # None for a finding about the data
     bound: Bound | None = None  # the kind of confidence bound that `observed` is, if it is one
+
+    @property
+    def is_flaw(self) -> bool:
+        """Whether it is a finding about the data that would keep any policy from passing."""
+        return self.limit is None and self.on_failure != "warning"
 
 
 class PlannedStatistics(Record):
@@ -39,6 +45,8 @@ class BaselineEvidence(Record):
     shares: dict[str, float]  # of one action, or of two where the best one alone would break the budget
     own: PlannedStatistics  # the baseline itself
     beside: PlannedStatistics  # the candidate, with the baseline as its champion
+    beside_last_fit: Statistics | None = None  # as `Evidence.last_fit`
+    must_be_beaten: bool = False  # the logger was a coin, and nothing else is known to be in use
 
 
 class Look(Record):
@@ -50,68 +58,91 @@ class Look(Record):
     lower: float | None = None  # its lower bound
 
 
-class Trial(Record):
-    """A candidate that `advance` has frozen, and judges again as new rows arrive."""
+class Trial(Record, extra="allow"):
+    """A candidate that `advance` has frozen, and judges again on all the days since, whenever there is a new one."""
 
     number: int
     alpha: float  # its share of the year's error rate
-    days: int  # that it may run for, with one look on each and one at its start
+    days: int  # that it may run for
     frozen_at: float  # by the log's clock: it saw no row from this time on
-    rows_per_day: float
     settings_key: str
-    restarts: bool = False  # units gain rows, so each look bets afresh on all of them
-    has_gate_fold: bool = False  # the gate fold of its own training log is evidence too
     looks: tuple[Look, ...] = ()
 
-    def days_left(self, until: float) -> int:
-        """Return how many of the trial's days remain at the time `until`."""
-        return max(0, self.days - (day_of(until) - day_of(self.frozen_at)))
-
     @property
-    def fewest_days(self) -> int:
-        """The days that must go by before the candidate may pass: a week, since weekdays say little of weekends."""
-        return min(WEEK_DAYS, self.days)
+    def days_left(self) -> int:
+        """How many of its days remain after the latest look."""
+        elapsed = day_of(self.looks[-1].until) - day_of(self.frozen_at) if self.looks else 0
+        return max(0, self.days - elapsed)
 
-    def alpha_across_days(self, until: float) -> float:
-        """Return the error rate for the t-test over days, at the look that ends at the time `until`.
+    def alpha_of_last_look(self, needs_a_week: bool) -> float:
+        """Return the latest look's share of the error rate. Most is saved for the end, which has the most rows."""
+        earlier_looks = max(0, self.days - (WEEK_DAYS if needs_a_week else 0))
+        if not earlier_looks:
+            return self.alpha
+        if self.days_left:
+            return self.alpha * (1 - LAST_LOOK_SHARE) / earlier_looks
+        return self.alpha * LAST_LOOK_SHARE
 
-        A test over few days is weak, so half of the trial's rate is saved for the last look. The others share the rest.
-        """
-        earlier_looks = self.days - self.fewest_days
-        if earlier_looks and self.days_left(until):
-            return self.alpha / 2 / earlier_looks
-        return self.alpha / 2
 
-
-class Evidence(Record):
-    """All that a verdict depends on."""
+class Evidence(Record, extra="allow"):
+    """All that a verdict depends on. That of an earlier format keeps the keys which only its own release reads."""
 
     plan: Plan
     settings: Gate
-    statistics: Statistics
-    segments: tuple[SegmentStatistics, ...] = ()
+    statistics: Statistics  # of all the judged rows, each under the latest fit of the recipe that never read it
+    last_fit: Statistics | None = None  # the part of those that judges the model itself, if earlier fits have one
+    segments: tuple[SegmentStatistics, ...] = ()  # of the model's own rows
+    days: int | None = None  # that the model's own rows cover, where that is more than their times can show
     data_findings: tuple[Finding, ...] = ()
     baseline: BaselineEvidence | None = None
     curve: tuple[PlannedStatistics, ...] = ()  # the reward model's policy at each level of spending, the least first
-    rule_set: int = LATEST_RULE_SET
     trial: Trial | None = None
+    alpha_share: float = 1.0  # below 1 where other policies have been tried on the same rows
     online: OnlinePlan = OnlinePlan()
-    latest_logger: str | None = None  # a value of `logs.logger`
-    shares_days: bool = False  # the policy was trained on other rows of the gate fold's days
+    shares_days: bool = False  # the policy was trained on other rows of the judged days
+
+    @property
+    def own_statistics(self) -> Statistics:
+        """The statistics of the rows that judge the model itself, and no earlier fit."""
+        return self.last_fit or self.statistics
+
+    @property
+    def days_judged(self) -> int:
+        """The number of days that the model's own rows cover."""
+        return days_spanned(self.own_statistics) if self.days is None else self.days
+
+    @property
+    def days_needed(self) -> int:
+        """The number of days that a verdict needs: a week, since weekdays say little of weekends."""
+        if not (self.settings.across_days and self.plan.by_day):
+            return 0
+        return min(WEEK_DAYS, self.trial.days) if self.trial else WEEK_DAYS
+
+    @property
+    def has_enough_days(self) -> bool:
+        """Whether a verdict on other days can be given."""
+        return self.days_judged >= self.days_needed
 
     @property
     def alpha(self) -> float:
-        """The error rate of a bound by betting, whose looks need not share it unless the trial restarts at each."""
-        if self.trial and not self.trial.restarts:
-            return self.trial.alpha
-        return self.alpha_per_look
-
-    @property
-    def alpha_per_look(self) -> float:
-        """The error rate of a bound that holds at one look only. A trial's looks share its rate equally."""
+        """The error rate of this decision's bounds."""
         if self.trial:
-            return self.trial.alpha / (self.trial.days + 1)
-        return 1 - self.settings.confidence
+            return self.trial.alpha_of_last_look(needs_a_week=self.settings.across_days)
+        return self.alpha_share * (1 - self.settings.confidence)
+
+    def standard(self, is_segment: bool = False) -> Standard:
+        """Return what the bounds on a lift must meet, on all rows or in a segment."""
+        settings = self.settings
+        kinds = (settings.bound, *(guardrail.bound for guardrail in settings.guardrails))
+        # A log that is too short is judged on its rows alone. A trial's first days must not end it by their luck.
+        across_days = settings.across_days and (self.has_enough_days or self.trial is not None)
+        return Standard(
+            alpha=self.alpha,
+            asymptotic_outcomes=frozenset(outcome for outcome, kind in enumerate(kinds) if kind == "asymptotic"),
+            is_segment=is_segment,
+            across_days=across_days and not is_segment,
+            shares_days=self.shares_days,
+        )
 
 
 def make_rule(

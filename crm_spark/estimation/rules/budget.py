@@ -15,7 +15,7 @@ def budget_rules(evidence: Evidence) -> Iterator[Rule]:
     The upper bound comes from betting on (budget − cost) / (highest cost − budget), which is at least −1. Where a row's
     expected cost is not known exactly, the bound is the highest cost.
     """
-    statistics = evidence.statistics
+    statistics = evidence.own_statistics
     confidence = evidence.settings.confidence
     costs = evidence.plan.costs
     if costs is None or costs.budget is None or statistics.units < 2:
@@ -29,7 +29,7 @@ def budget_rules(evidence: Evidence) -> Iterator[Rule]:
         upper = min(upper, costs.budget - saved * (costs.highest - costs.budget))
         # Units beyond the cap count for less in the bound, and they may be the costly ones.
         if statistics.sums.get("over_cap"):
-            stderrs = t_quantile(1 - min(evidence.alpha_per_look, (1 - confidence) / 2), statistics.units)
+            stderrs = t_quantile(1 - min(evidence.alpha, (1 - confidence) / 2), statistics.units)
             upper = max(upper, (cost.value or 0.0) + stderrs * (cost.stderr or 0.0))
             bound = "asymptotic"
     message = f"A decision costs at most {upper:.4g} on average; the budget is {costs.budget:g}."

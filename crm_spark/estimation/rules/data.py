@@ -29,11 +29,6 @@ def data_rules(evidence: Evidence) -> Iterator[Rule]:
     return (_failed_rule(finding) for finding in evidence.data_findings if finding.severity != "info")
 
 
-def usable_ess(estimators: Estimators) -> float:
-    """Return the smaller of the effective sample sizes over rows and over units."""
-    return min(estimators.ess(), estimators.unit_ess())
-
-
 def weight_rules(evidence: Evidence) -> Iterator[Rule]:
     """Yield the rules that the effective sample size is large enough, and that the normaliser S is within its band.
 
@@ -44,10 +39,11 @@ def weight_rules(evidence: Evidence) -> Iterator[Rule]:
         yield make_rule("ess", False, "inconclusive", "There are no rows to judge.", 0, settings.min_ess)
         return
     estimators = Estimators(evidence.plan, evidence.statistics)
-    ess = usable_ess(estimators)
+    ess = estimators.usable_ess()
     is_enough = ess >= settings.min_ess
     ending = "." if is_enough else ": too little data to judge."
-    message = f"The effective sample size is {ess:,.1f}{ending}"
+    counted = "rows" if ess == estimators.ess() else "units"
+    message = f"The effective sample size is {ess:,.1f} {counted}{ending}"
     yield make_rule("ess", is_enough, "inconclusive", message, ess, settings.min_ess)
 
     normaliser = estimators.compute("normaliser")

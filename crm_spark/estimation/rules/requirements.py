@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from crm_spark.config.gate import Gate, ProtectedSegments
 
 from ..estimators import Estimators
-from ..plan import Comparison, Plan
+from ..lift_bounds import LiftBounds
+from ..plan import Plan
 from ..statistics import SegmentValue, Statistics
 from .base import Evidence
 
@@ -20,16 +21,14 @@ class Requirement:
 
     check: str  # the name of its rule, and the prefix of the related rules' names
     subject: str  # the lift in words, for messages
-    statistics: Statistics
-    comparison: Comparison
+    bounds: LiftBounds
     limit: float
-    asymptotic: bool = False
-    is_segment: bool = False
+    own_statistics: Statistics  # the part of the bounds' rows that judges the model itself
 
     @property
     def is_main(self) -> bool:
         """Whether it is a lift in the feedback on all the rows, and not in a guardrail or a segment."""
-        return not (self.comparison.outcome or self.is_segment)
+        return not (self.bounds.comparison.outcome or self.bounds.standard.is_segment)
 
 
 def resolve_guardrail_bounds(settings: Gate, plan: Plan, pilot: Statistics) -> Gate:
@@ -82,13 +81,17 @@ def _protected_segments(protected: ProtectedSegments, evidence: Evidence) -> Ite
 
 
 def requirements(evidence: Evidence) -> Iterator[Requirement]:
-    """Yield every lift that the gate's settings require, against each reference that the candidate must beat."""
+    """Yield every lift that the gate's settings require, against each reference that the candidate must beat.
+
+    Earlier fits count only for the feedback: more rows should raise that, but may well worsen what it is traded for.
+    """
     settings = evidence.settings
-    total = evidence.statistics
-    is_asymptotic = settings.bound == "asymptotic"
+    plan = evidence.plan
+    own = evidence.own_statistics
+    standard = evidence.standard()
     # With an incumbent, the logger was an experiment and is not the policy to beat.
-    has_incumbent = settings.incumbent and evidence.plan.comparison("champion")
-    for comparison in evidence.plan.comparisons:
+    has_incumbent = settings.incumbent and plan.comparison("champion")
+    for comparison in plan.comparisons:
         if has_incumbent and comparison.reference == "logger":
             continue
         prefix = "champion_" if comparison.reference == "champion" else ""
@@ -96,20 +99,20 @@ def requirements(evidence: Evidence) -> Iterator[Requirement]:
         if comparison.outcome:
             guardrail = settings.guardrails[comparison.outcome - 1]
             subject = f"lift in {guardrail.column} {against}"
-            yield Requirement(
-                f"{prefix}guardrail", subject, total, comparison, -guardrail.margin, guardrail.bound == "asymptotic"
-            )
+            bounds = LiftBounds(plan, own, comparison, standard)
+            yield Requirement(f"{prefix}guardrail", subject, bounds, -guardrail.margin, own)
             continue
-        yield Requirement(f"{prefix}lift", f"lift {against}", total, comparison, settings.min_lift, is_asymptotic)
+        bounds = LiftBounds(plan, evidence.statistics, comparison, standard)
+        yield Requirement(f"{prefix}lift", f"lift {against}", bounds, settings.min_lift, own)
         for protected in settings.protected:
             for label, statistics in _protected_segments(protected, evidence):
                 subject = f"lift {against} where {protected.column} is {label}"
-                yield Requirement(
-                    f"{prefix}segment",
-                    subject,
-                    statistics,
-                    comparison,
-                    -protected.margin,
-                    is_asymptotic,
-                    is_segment=True,
-                )
+                bounds = LiftBounds(plan, statistics, comparison, evidence.standard(is_segment=True))
+                yield Requirement(f"{prefix}segment", subject, bounds, -protected.margin, statistics)
+
+    baseline = evidence.baseline
+    if baseline and baseline.must_be_beaten:
+        beside = baseline.beside
+        bounds = LiftBounds(beside.plan, beside.statistics, beside.plan.comparisons[-1], standard)
+        own = baseline.beside_last_fit or beside.statistics
+        yield Requirement("baseline_lift", "lift over the best single action", bounds, min(0.0, settings.min_lift), own)

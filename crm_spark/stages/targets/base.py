@@ -50,8 +50,11 @@ class WeightSource(ABC):
         """Return the checks that each row must pass for this policy."""
         return []
 
-    def findings(self, log: Log) -> list[Finding]:
-        """Return findings about the policy and the whole log, which has folds if only its gate fold is evaluated."""
+    def findings(self, log: Log, is_held_out: bool) -> list[Finding]:
+        """Return findings about the policy and the whole log, which has folds if only its gate fold is evaluated.
+
+        `is_held_out` is the user's word that a foreign model was fitted on none of its rows.
+        """
         return []
 
     @abstractmethod

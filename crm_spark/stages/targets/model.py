@@ -8,9 +8,10 @@ from pyspark.sql import functions as F
 from crm_spark.config.schema import PolicySettings
 from crm_spark.config.targets import Target
 from crm_spark.errors import ConfigError
-from crm_spark.findings import Finding, info
+from crm_spark.findings import Finding, info, warning
 from crm_spark.io.credentials import without_credentials
 from crm_spark.logs.checks.row_check import RowCheck
+from crm_spark.logs.fixed_logger import is_logger_fixed
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_sketches import in_sample_checks, in_sample_findings
 from crm_spark.logs.sql import Path
@@ -69,11 +70,14 @@ class FromModel(WeightSource):
     def checks(self, log: Log) -> list[RowCheck]:
         return in_sample_checks(log, self.pinned, IN_SAMPLE_REMEDY) if self.pinned else []
 
-    def findings(self, log: Log) -> list[Finding]:
-        if self.pinned and not self._policy.spec.chooser:
+    def findings(self, log: Log, is_held_out: bool) -> list[Finding]:
+        if not self.pinned or self._policy.spec.chooser:
+            return [fitted_elsewhere(self.describe(), is_held_out or not self._policy.foreign)]
+        if "fold" not in log.frame.columns:
             return in_sample_findings(log, self.pinned, IN_SAMPLE_REMEDY)
-        message = f"{self.name!r} was not trained here, so it cannot be told whether it was fitted on these rows."
-        return [info("fitted_elsewhere", message, "If it was, its estimates are too good.")]
+        if self.pinned.model.training.split.is_forward:
+            return []
+        return in_sample_findings(log, self.pinned, IN_SAMPLE_REMEDY) + learning_logger_findings(log, self.pinned)
 
     def weights(self, log: Log, actions: int | None) -> TargetPolicy:
         return self._policy
@@ -95,6 +99,33 @@ class FromModel(WeightSource):
     def require_served_alike(self, table: Table, served: "Policy") -> None:
         if served.foreign:  # it may fail on any row, or depend on a batch that is larger than the sample
             decide_rows(table.frame, table, served).agg(F.count("action")).collect()
+
+
+def fitted_elsewhere(uri: str, is_trusted: bool) -> Finding:
+    """Return the finding on a policy that was not trained here. It holds the verdict back unless `is_trusted`."""
+    message = f"{uri} was not trained here, so it cannot be told whether it was fitted on these rows."
+    if is_trusted:
+        finding = info("fitted_elsewhere", message, "If it was, its estimates are too good.")
+    else:
+        remedy = "Judge the model on rows that it never saw, and say so with `gate.held_out: true`."
+        finding = warning("fitted_elsewhere", message, remedy)
+    return finding.model_copy(update={"model": uri})
+
+
+def learning_logger_findings(log: Log, pinned: "PinnedModel") -> list[Finding]:
+    """Return a warning if the logger may have carried the gate fold's luck into a trained model's other rows."""
+    if pinned.model.training.split.is_forward or is_logger_fixed(log):
+        return []
+    message = (
+        "The model was trained on rows that may be later than those which judge it. If the logger was retrained on "
+        "this log's feedback, its later choices give their luck away."
+    )
+    remedy = "If the logger never learned from this log, set `logs.fixed_logger: true`. If it did, "
+    if log.settings.time:
+        remedy += "use `advance`, or train on ten days or more with no split.by."
+    else:
+        remedy += "set `logs.time`, so that later rows judge the model."
+    return [warning("logger_may_have_learned", message, remedy).model_copy(update={"model": pinned.uri})]
 
 
 def prepare_log_for(log: Log, pinned: "PinnedModel") -> Log:

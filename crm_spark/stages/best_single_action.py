@@ -29,19 +29,29 @@ def best_single_action(log: Log) -> dict[str, float] | None:
 
     That is one action with a share of 1, or, under a budget, a dear action mixed with the cheapest.
     """
-    if not (log.actions.is_one_choice and log.settings.action.learn_ids):
+    values = _action_values(log)
+    if not values:
         return None
-    weight = log.row_weight / F.greatest("propensity", F.lit(1e-50))
-    rows = in_fold(log, "train", "select").frame.withColumns({"w": weight, "r": log.rewards[0]})
-    sums_by_action = _sums_by_action(rows, bool(log.settings.action.offered))
-    if not sums_by_action:
-        return None
-    values = _pessimistic_values(sums_by_action)
     if log.costs and log.costs.budget:
         options = _options_within_budget(values, log.costs.by_action, log.costs.budget)
     else:
         options = [{action: 1.0} for action in values]
     return max(options, key=lambda option: sum(values[action] * share for action, share in option.items()))
+
+
+def best_single_reward(log: Log) -> float:
+    """Return a cautious estimate of the best single action's reward on [0, 1], or 0 if the log's actions allow none."""
+    return max(_action_values(log).values(), default=0.0)
+
+
+def _action_values(log: Log) -> dict[str, float]:
+    """Return the pessimistic value of taking each action in every row of the train and select folds."""
+    if not (log.actions.is_one_choice and log.settings.action.learn_ids):
+        return {}
+    weight = log.row_weight / F.greatest("propensity", F.lit(1e-50))
+    rows = in_fold(log, "train", "select").frame.withColumns({"w": weight, "r": log.rewards[0]})
+    sums_by_action = _sums_by_action(rows, bool(log.settings.action.offered))
+    return _pessimistic_values(sums_by_action) if sums_by_action else {}
 
 
 def _pessimistic_values(sums_by_action: Mapping[str, ActionSums]) -> dict[str, float]:

@@ -1,0 +1,181 @@
+"""`run` and `advance` on a simulated shop's days, through the product's own freezes, plans, statistics and rules.
+
+The logger stands for the policy in use, so the best single action need not be beaten.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crm_spark.commands.train.rolling import CLEAR_STDERRS
+from crm_spark.config.gate import Gate
+from crm_spark.config.schema import Split
+from crm_spark.config.serving import Advance
+from crm_spark.estimation.betting_stakes import clipped_probability_gain
+from crm_spark.estimation.bounds.choosing_controls import place_bets
+from crm_spark.estimation.days import DAY_SECONDS, WEEK_DAYS
+from crm_spark.estimation.in_memory import compute_statistics
+from crm_spark.estimation.plan import Plan
+from crm_spark.estimation.rows import Rows
+from crm_spark.estimation.rules import Evidence
+from crm_spark.estimation.rules.base import Look, Trial
+from crm_spark.estimation.statistics import CELLS_PER_DAY, DAY, DAY_ACTION, Statistics, merge_in_order
+from crm_spark.estimation.trials import MAX_ACCRUED_DAYS, candidate_alpha, retry_share
+from crm_spark.logs.freezes import earlier_freezes, last_freeze
+
+from .gates import ALPHA, pilot_plan, promotes
+from .shop import History, Shop
+from .world import Floats
+
+WINDOW_DAYS = 28
+TRIAL_DAYS = Advance().days
+# The constant bet alone needs 2.4 standard errors or more.
+SCREEN_STDERRS = 1.8
+PLAN = Plan(betting="constant", by_day=True, action_cells=CELLS_PER_DAY)
+
+
+@dataclass(frozen=True)
+class ShopFit:
+    """A policy and its reward model, which read the days before `frozen`."""
+
+    policy: Floats
+    predicted: Floats
+    frozen: int
+
+
+def fit(history: History, first: int, frozen: int) -> ShopFit:
+    """Fit the learner on the days from `first` up to `frozen`."""
+    return ShopFit(*history.shop.learn(history.rows[first:frozen].sum(0), history.sales[first:frozen].sum(0)), frozen)
+
+
+def measure(history: History, plan: Plan, model: ShopFit, first: int, end: int) -> Statistics:
+    """Return a fit's statistics on the days from `first` up to `end`."""
+    counts = np.stack([history.rows - history.sales, history.sales], -1)[first:end]
+    day, segment, action, sold = cells = counts.nonzero()
+    loggers = history.loggers[first:end]
+    propensity = loggers[day, segment, action]
+    control = plan.comparisons[0].control
+    covered = clipped_probability_gain(np, model.policy, loggers, control.reach + 1).sum(2) if control else None
+    rows = Rows(
+        ratio=model.policy[segment, action] / propensity,
+        rewards=(sold * 1.0,),
+        expected_reward=(model.policy * model.predicted).sum(1)[segment],
+        propensity=propensity,
+        covered_gains=(None if covered is None else covered[day, segment],),
+    )
+    keys = {DAY: day + first, DAY_ACTION: (day + first) * CELLS_PER_DAY + action} if plan.by_day else {}
+    return compute_statistics(plan, rows, None, keys, counts[cells])
+
+
+def aim(history: History, first: ShopFit, units: int) -> Plan:
+    """Return the plan, from the week before the first freeze. Only a coin's whole distribution is known."""
+    is_coin = not (history.shop.logger_learns or history.shop.launch)
+    pilot = measure(history, pilot_plan(PLAN, is_coin), first, max(0, first.frozen - WEEK_DAYS), first.frozen)
+    return place_bets(PLAN, pilot, units, ALPHA, ["logger"] if is_coin else [], has_model=True)
+
+
+def stderrs_of_lift(history: History, fits: Sequence[ShopFit], end: int) -> float:
+    """Return the β-IPS lift of the fits, on the days that they judge, in standard errors. It is only a quick screen."""
+    total = squares = 0.0
+    for model, stop in zip(fits, [*(model.frozen for model in fits[1:]), end], strict=True):
+        days = slice(model.frozen, stop)
+        rows, sales = history.rows[days], history.sales[days]
+        excess = model.policy / np.maximum(history.loggers[days], 1e-9) - 1
+        rate = sales.sum() / max(1, rows.sum())
+        total += (excess * (sales - rate * rows)).sum()
+        squares += (excess**2 * (sales * (1 - 2 * rate) + rate**2 * rows)).sum()
+    return float(total / np.sqrt(squares))
+
+
+def passes(history: History, fits: Sequence[ShopFit], first: int, end: int, **fields: object) -> bool:
+    """Return whether the last of the fits passes, on a log of the days from `first` up to `end`.
+
+    To save time, the rules are not asked where the estimate is far too low for them.
+    """
+    judged = [replace(model, frozen=max(model.frozen, first)) for model in fits]
+    if stderrs_of_lift(history, judged, end) < SCREEN_STDERRS:
+        return False
+    plan = aim(history, fits[0], int(history.rows[fits[0].frozen : end].sum()))
+    stops = [*(model.frozen for model in judged[1:]), end]
+    blocks = [measure(history, plan, model, model.frozen, stop) for model, stop in zip(judged, stops, strict=True)]
+    evidence = Evidence(
+        plan=plan,
+        settings=Gate(),
+        statistics=merge_in_order(blocks),
+        last_fit=blocks[-1] if len(blocks) > 1 else None,
+        days=end - fits[-1].frozen,
+    )
+    return promotes(evidence.model_copy(update=fields))
+
+
+def rolling_fits(history: History, first: int, end: int, last: int, rng: np.random.Generator) -> list[ShopFit]:
+    """Return the fit that is frozen on the day `last`, after earlier ones unless a select fold shows a clear gain."""
+    shop = history.shop
+    share = Split().select / (1 - Split().gate)
+    unsold, sales = (history.rows - history.sales)[:last], history.sales[:last]
+    held_sales = rng.binomial(sales, share)
+    select = replace(history, rows=rng.binomial(unsold, share) + held_sales, sales=held_sales)
+    trained = shop.learn((unsold + sales - select.rows)[first:].sum(0), (sales - held_sales)[first:].sum(0))
+    select_rows = select.rows[first:].sum()
+    needed = CLEAR_STDERRS * np.sqrt(select_rows / (history.rows[last:end].sum() or select_rows))
+    freezes = [last]
+    if stderrs_of_lift(select, [ShopFit(*trained, first)], last) <= needed:
+        freezes = [*earlier_freezes(_rows_by_day(history, first, end), end, last), last]
+    return [fit(history, first, day) for day in freezes]
+
+
+def _rows_by_day(history: History, first: int, end: int) -> dict[int, int]:
+    return dict(enumerate(history.rows[first:end].sum((1, 2)).tolist(), start=first))
+
+
+def true_lift(history: History, model: ShopFit, end: int) -> float:
+    """Return a fit's long-run lift over the logger of the last day before `end`."""
+    return round(history.shop.value(model.policy) - history.shop.value(history.loggers[end - 1]), 12)
+
+
+# Each schedule returns the true lift of the first policy that it promotes, or None.
+Schedule = Callable[[Shop, np.random.Generator], float | None]
+
+
+def run_on(history: History, first: int, end: int, rng: np.random.Generator, attempts: int = 0) -> float | None:
+    """Run once on the days from `first` up to `end`, after so many earlier `attempts` on the judged rows."""
+    last = last_freeze(_rows_by_day(history, first, end), end, Split().gate)
+    assert last is not None
+    fits = rolling_fits(history, first, end, last, rng)
+    has_passed = passes(history, fits, first, end, alpha_share=retry_share(attempts))
+    return true_lift(history, fits[-1], end) if has_passed else None
+
+
+def one_run(shop: Shop, rng: np.random.Generator, days: int = WINDOW_DAYS) -> float | None:
+    """Run once on a log of so many days."""
+    return run_on(shop.live(days, rng), 0, days, rng)
+
+
+def nightly_runs(shop: Shop, rng: np.random.Generator) -> float | None:
+    """Run on the last 28 days, on each of 30 nights."""
+    history = shop.live(WINDOW_DAYS + 29, rng)
+    lifts = (run_on(history, night, night + WINDOW_DAYS, rng, min(night, WEEK_DAYS - 1)) for night in range(30))
+    return next((lift for lift in lifts if lift is not None), None)
+
+
+def trials(shop: Shop, rng: np.random.Generator, nights: int = TRIAL_DAYS) -> float | None:
+    """Call `advance` on the last 28 days, for so many nights after the first. No trial is retired before its end."""
+    history = shop.live(WINDOW_DAYS + nights, rng)
+    for number, frozen in enumerate(range(WINDOW_DAYS, len(history.rows), TRIAL_DAYS + 1), start=1):
+        first = frozen - WINDOW_DAYS
+        fits = rolling_fits(history, first, frozen, frozen, rng) if number == 1 else [fit(history, first, frozen)]
+        alpha = candidate_alpha(number, MAX_ACCRUED_DAYS if number == 1 else TRIAL_DAYS + 1, ALPHA)
+        trial = Trial(number=number, alpha=alpha, days=TRIAL_DAYS, frozen_at=frozen * DAY_SECONDS, settings_key="")
+        for end in range(frozen + WEEK_DAYS, min(frozen + TRIAL_DAYS, len(history.rows)) + 1):
+            looks = (Look(until=end * DAY_SECONDS, rows=0),)
+            if passes(history, fits, end - WINDOW_DAYS, end, trial=trial.model_copy(update={"looks": looks})):
+                return true_lift(history, fits[-1], end)
+    return None
+
+
+def shop_rates(shop: Shop, schedule: Schedule, logs: int, seed: int = 0) -> tuple[float, float]:
+    """Return the shares of logs on which a policy is promoted that is no better, and one that is better."""
+    rng = np.random.default_rng([seed, *shop.name.encode()])
+    lifts = [lift for lift in (schedule(shop, rng) for _ in range(logs)) if lift is not None]
+    return sum(lift <= 0 for lift in lifts) / logs, sum(lift > 0 for lift in lifts) / logs
