@@ -70,7 +70,7 @@ def measure(history: History, plan: Plan, model: ShopFit, first: int, end: int) 
 
 def aim(history: History, first: ShopFit, units: int) -> Plan:
     """Return the plan, from the week before the first freeze. Only a coin's whole distribution is known."""
-    is_coin = not (history.shop.logger_learns or history.shop.launch)
+    is_coin = history.shop.is_coin
     pilot = measure(history, pilot_plan(PLAN, is_coin), first, max(0, first.frozen - WEEK_DAYS), first.frozen)
     return place_bets(PLAN, pilot, units, ALPHA, ["logger"] if is_coin else [], has_model=True)
 

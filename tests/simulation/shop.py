@@ -1,6 +1,6 @@
 """A shop with 20 segments and a few actions, day by day, and a learner that is fitted on its log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,6 @@ from .world import Floats, Integers
 
 SEGMENTS = 20
 BASE_RATE = 0.06
-EXPLORATION = 0.01
 # The learner's prior on an action's effect, and on a segment's own further effect, as standard deviations of the rate.
 EFFECT_SPREAD = 0.01
 
@@ -26,7 +25,8 @@ class Shop:
     correlation: float = 0.0  # of neighbouring days
     utc_cuts_days: bool = False  # each logged day is half of one local day and half of the next
     users: int = 0  # who return, with lognormal activity, tastes of their own, and busy days
-    logger_learns: bool = False  # it is refitted each night, and explores in a fifth of the rows
+    learns_from: int | None = None  # the day from which the logger is refitted nightly, and explores in a fifth of rows
+    exploration: float = 0.01  # of the learned policy
     imitates: bool = False  # the logger and the learner repeat the rewarded actions, and fit no reward model
     launch: int | None = None  # from this day, the logger gives a new and better action to half of the segments
     delays: tuple[float, ...] = ()  # each action's mean delay of a sale, in days
@@ -39,6 +39,11 @@ class Shop:
         if self.launch is None:
             return rates
         return np.column_stack([rates, np.full(SEGMENTS, BASE_RATE + 2.25 * self.lift)])
+
+    @property
+    def is_coin(self) -> bool:
+        """Whether the logger draws evenly on every day."""
+        return not (self.learns_from or self.launch)
 
     def value(self, policy: Floats) -> float:
         """Return a policy's long-run rate."""
@@ -60,13 +65,15 @@ class Shop:
         even = np.zeros_like(self.rates)
         even[:, : self.actions] = 1 / self.actions
         history = History(self, np.tile(even, (days, 1, 1)), *np.zeros((2, days, *even.shape), np.int64))
-        if not (crowd or self.logger_learns or self.launch):
+        if self.is_coin and not crowd:
             rows = rng.multinomial(self.rows_a_day, even.ravel() / SEGMENTS, days).reshape(history.rows.shape)
             return History(self, history.loggers, rows, rng.binomial(rows, self.rates * factors[:, None]))
         for day in range(days):
             logger = history.loggers[day]
-            if self.logger_learns and day:
-                logger[:] = 0.8 * self.learn(history.rows[:day].sum(0), history.sales[:day].sum(0))[0] + 0.2 * even
+            if self.learns_from and day >= self.learns_from:
+                logger[:], _ = replace(self, exploration=0.2).learn(
+                    history.rows[:day].sum(0), history.sales[:day].sum(0)
+                )
             if self.launch is not None and day >= self.launch:
                 logger[::2] *= 0.1
                 logger[::2, -1] = 0.9
@@ -89,7 +96,7 @@ class Shop:
         is_logged = rows.sum(0) > 0
         scores = np.where(is_logged, sales + predicted if self.imitates else predicted, -np.inf)
         greedy = np.eye(len(is_logged))[scores.argmax(1)]
-        return (1 - EXPLORATION) * greedy + EXPLORATION * is_logged / is_logged.sum(), predicted
+        return (1 - self.exploration) * greedy + self.exploration * is_logged / is_logged.sum(), predicted
 
 
 class Crowd:
