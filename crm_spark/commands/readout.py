@@ -1,25 +1,32 @@
 """`readout`: read the online test's log, and tell `promote` to go on, stop or wait."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from mlflow.entities.model_registry import ModelVersion
 from pyspark.sql import functions as F
 
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
-from crm_spark.estimation.online import ReadoutDesign, read_out, row_mean_terms, unit_terms, unit_total_terms
+from crm_spark.estimation.days import DAY_SECONDS
+from crm_spark.estimation.online import Readout, first_whole_day, read_out, read_out_by_weeks
+from crm_spark.estimation.online_lifts import OnlineTotals, ReadoutDesign
 from crm_spark.estimation.sizing import build_readout_design
+from crm_spark.findings import Finding, info
 from crm_spark.logs.checks.row_check import RowCheck
 from crm_spark.logs.checks.validation import LogProfile, validate_log
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_counts import count_rows
 from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM
 from crm_spark.results import ReadoutResult
+from crm_spark.spark.task_errors import policy_error_message
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.stages.online_plan import online_plan
+from crm_spark.stages.mature_days import mature_days
+from crm_spark.stages.online_plan import planned_settings
+from crm_spark.stages.online_totals import log_day, online_totals, with_predictions
 from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import look_number, record_readout
-from crm_spark.tracking.registry import CHAMPION, require_challenger, version_uri, version_with_alias
+from crm_spark.tracking.registry import CHAMPION, pin_model, require_challenger, version_uri, version_with_alias
 
 # The arms were drawn at random, so the policies in them need not explore, and these findings are dropped.
 EXPLORATION_CHECKS = (
@@ -31,6 +38,43 @@ EXPLORATION_CHECKS = (
 )
 # The keys of `logs.propensity` that describe how the first log was drawn.
 DESIGN_KEYS = ("by_action", "uniform", "stratum", "by_stratum", "of_action", "unused")
+UNREADABLE_FEATURES = info(
+    "no_predictions",
+    "The challenger's reward model cannot read the test's features, so the bounds are wider than they could be.",
+    "Log the features as the challenger was given them.",
+)
+
+
+@dataclass(frozen=True)
+class _WholeDays:
+    """The days of a test that count so far."""
+
+    first: int  # counted from 1970
+    count: int
+    findings: tuple[Finding, ...]
+
+    @classmethod
+    def of(cls, job: Job) -> "_WholeDays":
+        """Find the whole, mature days of the job's log, which must be valid."""
+        rows_by_day = job.log.frame.groupBy(log_day().alias("day")).count().collect()
+        first = first_whole_day({row["day"]: row["count"] for row in rows_by_day})
+        mature = mature_days(job)
+        return cls(first, max(0, round(mature.until / DAY_SECONDS) - first), mature.findings)
+
+    @property
+    def reason_to_wait(self) -> str | None:
+        """Why no verdict can rest on these days, or None if one can."""
+        for finding in self.findings:
+            if finding.check == "late_feedback" and finding.severity == "warning":
+                return f"The test's feedback may be incomplete, so it gets no verdict. {finding.remedy or ''}".strip()
+        return None if self.count else "The test has no whole day with all its feedback yet. Keep it running."
+
+    def rows_of(self, log: Log, days: int) -> Log:
+        """Return the rows up to the end of so many whole days. Before there is one, return all, for a first glance.
+
+        A part of a day at the start stays in: without it, the units that are seen could depend on their arm.
+        """
+        return log.where(log_day() < self.first + days) if days else log
 
 
 def readout(
@@ -38,15 +82,16 @@ def readout(
 ) -> ReadoutResult:
     """Read the log of the challenger's online test, and record the verdict for `promote`: go, stop or wait.
 
-    Give it the test's whole log so far, each time. Reading the same rows again does not count as a look.
+    Give it the test's whole log so far, each time. With `logs.time` it is judged on its whole weeks, so it may be
+    read as often as you like. Without, reading the same rows again does not count as a look.
     """
     config = online_test_config(load_config(config))
     with open_job(config, spark, data, on_progress) as job:
-        return read_online_test(job, config)
+        return read_online_test(job, config, whole_days_only=config.gate.across_days)
 
 
-def read_online_test(job: Job, config: Config) -> ReadoutResult:
-    """Do the work of `readout` in an open job, whose log is the test's."""
+def read_online_test(job: Job, config: Config, whole_days_only: bool = True) -> ReadoutResult:
+    """Do the work of `readout` in an open job, whose log is the test's. Only a log with times has whole days."""
     settings = config.online or Online()
     challenger = require_challenger(job.store)
     champion = version_with_alias(job.store, CHAMPION)
@@ -60,28 +105,56 @@ def read_online_test(job: Job, config: Config) -> ReadoutResult:
     profile = _validate_test_log(log, settings, challenger_uri, champion_uri)
 
     job.report_progress("Reading the test")
-    decision = latest_decision(job.store, challenger)
-    gate_evidence = decision.evidence if decision else None
-    margins = tuple(guardrail.margin for guardrail in config.gate.guardrails)
-    plan = online_plan(settings, log)
-    design = build_readout_design(log.outcomes, margins, plan, config.gate.confidence, gate_evidence)
-    totals = online_totals(log, settings, design)
+    days = _WholeDays.of(job) if whole_days_only and log.settings.time else None
+    findings = (*profile.findings, *(days.findings if days else ()))
+    design = _design(job, config, settings, challenger)
+    is_by_weeks = days is not None and config.gate.across_days
+    rows_key = f"{days.first}+{days.count}" if days else f"{profile.fingerprint}-{profile.gate_fingerprint}"
+
+    def read(design: ReadoutDesign, log: Log) -> Readout:
+        def totals_of(count: int) -> OnlineTotals:
+            return online_totals(days.rows_of(log, count) if days else log, settings.arm, design)
+
+        count, hold = (days.count, days.reason_to_wait) if days else (0, None)
+        if is_by_weeks:
+            return read_out_by_weeks(design, count, totals_of, hold)
+        look = look_number(challenger, champion_uri, rows_key, design.looks)
+        return read_out(design, totals_of(count).whole, look, hold)
+
+    predicted = None
+    if not design.is_capped:
+        predicted = with_predictions(job, log, settings.arm, pin_model(job.store, challenger_uri).model)
+    try:
+        found = read(replace(design, has_predictions=predicted is not None), predicted or log)
+    except Exception as error:
+        if not policy_error_message(error):
+            raise
+        found = read(design, log)
+        findings += (UNREADABLE_FEATURES,)
     job.require_unchanged()
 
-    rows_key = f"{profile.fingerprint}-{profile.gate_fingerprint}"
-    look = look_number(challenger, champion_uri, rows_key, design.looks)
     result = ReadoutResult(
-        **dict(read_out(design, totals, look, round(totals["mixed"]))),
+        **dict(found) | {"days": days.count if days else None},
         source=job.source,
         model_uri=challenger_uri,
         champion_uri=champion_uri,
         rows=profile.rows,
-        findings=profile.findings,
+        findings=findings,
         row_counts=count_rows(log.table, profile.rows),
     )
-    record_readout(job.store, challenger, result, rows_key, design.looks)
+    record_readout(job.store, challenger, result, None if is_by_weeks else (rows_key, design.looks))
     job.output.write_result("readout", result)
     return result
+
+
+def _design(job: Job, config: Config, settings: Online, challenger: ModelVersion) -> ReadoutDesign:
+    """Return the design of the challenger's test, with the baselines that its gate measured."""
+    decision = latest_decision(job.store, challenger)
+    margins = tuple(guardrail.margin for guardrail in config.gate.guardrails)
+    plan = planned_settings(settings, job.log)
+    return build_readout_design(
+        job.log.outcomes, margins, plan, config.gate.confidence, decision.evidence if decision else None
+    )
 
 
 def online_test_config(config: Config) -> Config:
@@ -125,38 +198,3 @@ def _arm_checks(log: Log, settings: Online, challenger: str, champion: str | Non
         remedy = "The readout needs every row of the test: do not down-sample its log."
         checks.append(RowCheck("arm_weight", weight != 1, weight, "have a weight other than 1", remedy))
     return checks
-
-
-def online_totals(log: Log, settings: Online, design: ReadoutDesign) -> dict[str, float]:
-    """Return the sums over the test's units that `read_out` needs, from one query.
-
-    The sum "mixed" counts the units that have rows in both arms.
-    """
-    reward_names = [f"reward{index}" for index in range(len(log.outcomes))]
-    is_treated = (log.table.column(settings.arm) == CHALLENGER_ARM).cast("double")
-    units = log.frame.withColumns({"treated": is_treated} | dict(zip(reward_names, log.rewards, strict=True)))
-    if log.settings.unit:
-        means = (F.avg(name).alias(name) for name in ("treated", *reward_names))
-        units = units.groupBy("unit").agg(*means, F.sum("outcome0").alias("total"), F.count("unit").alias("rows"))
-
-    rewards = [F.col(name) for name in reward_names]
-    treated_share = F.col("treated")
-    total = F.col("total")
-    if settings.total_cap:
-        capped = design.outcomes[0]
-        rewards[0] = capped.to_reward(F.greatest(F.least(total, F.lit(capped.high)), F.lit(capped.low)))
-    terms = unit_terms(F, design, treated_share, rewards)
-    terms["mixed"] = F.ceil(treated_share) - F.floor(treated_share)
-
-    if log.settings.unit:
-        # Fewer rows would lower a total loss, so losses and guardrails are judged by the row instead.
-        judged_by_row = dict(enumerate(rewards))
-        if settings.total_cap:
-            del judged_by_row[0]
-        elif not log.outcomes[0].is_loss:
-            del judged_by_row[0]
-            terms |= unit_total_terms(treated_share, total, F.col("rows"))
-        if judged_by_row:
-            terms |= row_mean_terms(treated_share, judged_by_row, F.col("rows").cast("double"))
-    sums = units.agg(*(F.sum(term).alias(name) for name, term in terms.items())).collect()[0]
-    return dict(sums.asDict())

@@ -12,7 +12,7 @@ class OnlineDesign(Section):
     """The keys of `online` that the test's advised size depends on."""
 
     share: Annotated[float, Field(ge=0.001, le=0.999)] = 0.5
-    looks: PositiveInt = 30
+    looks: PositiveInt = 30  # of a test that has units, and is not judged by weeks
     min_lift: float = 0.0
     total_cap: PositiveFloat | None = None
 
@@ -29,7 +29,7 @@ class Advance(Section):
     """The `advance` section: how many days each step may take, and whether to promote without a person."""
 
     days: Annotated[int, Field(ge=3, le=365)] = 14
-    test_days: Annotated[int, Field(ge=1, le=365)] = 28
+    test_days: Annotated[int, Field(ge=1, le=365)] = 28  # rounded up to whole weeks, with `gate.across_days`
     promote: bool = False
 
 

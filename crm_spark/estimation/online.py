@@ -1,77 +1,40 @@
-"""Reading an online test: bounds on the challenger's lift that hold however often they are looked at.
-
-A unit in the challenger's arm, drawn with probability s, stakes (Y − c) / s, and any other −(Y − c) / (1 − s), where Y
-is its mean reward. Arms are drawn at random, so the mean stake is the lift in Y whatever the baseline c, which only
-lowers the variance. Wealth from fixed bets on the stakes is a martingale at the true lift, so by Ville's inequality it
-reaches 1 / α at any look with probability at most α (Waudby-Smith and Ramdas 2024).
-
-In the totals' keys, "treated" is the challenger's arm.
-"""
+"""The verdict on an online test: go, stop or wait. A test with days is judged only on whole weeks."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Literal
 
-from scipy.special import betaln, ndtri
+from scipy.special import betaln
 
 from crm_spark.findings import Record
 
-from .bounds.fixed_bets import mean_lower_bound
-from .plan import Outcome
+from .online_lifts import ARMS, OnlineLift, OnlineTotals, ReadoutDesign, Sums, online_lifts
 
 OnlineVerdict = Literal["go", "stop", "wait"]
 
-ARMS = ("treated", "control")
-BETS = tuple(0.8 * 0.45**power for power in range(12))
+WEEK_DAYS = 7
+# A test's first day is whole if it has this share of the rows of an average day of the week that it begins.
+WHOLE_DAY_SHARE = 0.75
+# A harm is gross beyond this share of the control's mean, which the luck of a few days seldom reaches.
+GROSS_HARM_SHARE = 0.25
 ARM_SIZE_ALARM_RATE = 0.001
 # The test of the arms' sizes expects a wrong share to be about as near as this many units could tell.
 ARM_SIZE_PRIOR_UNITS = 100
+ROWS_ALONE = "This speaks only of the test's own rows, and not of other days."
 
 
 class OnlinePlan(Record):
-    """The settings of an online test that its design and size depend on."""
+    """The settings of an online test, and the facts about its units, that its design and size depend on."""
 
     share: float = 0.5
     min_lift: float = 0.0
     looks: int | None = None  # where units gain rows
     total_cap: float | None = None
-
-
-@dataclass(frozen=True)
-class ReadoutDesign:
-    """What is fixed before an online test's rows are read. Each tuple lists the feedback, and then each guardrail."""
-
-    share: float  # the probability that a unit goes to the challenger
-    outcomes: tuple[Outcome, ...]
-    baselines: tuple[float, ...]  # rewards on [0, 1]
-    limits: tuple[float, ...]  # the lift that each must exceed, in its own units
-    confidence: float = 0.95
-    # Units that gain rows change their earlier stakes, so then α is divided among this many looks instead.
-    looks: int | None = None
-
-    @property
-    def alpha(self) -> float:
-        """The error rate of each bound at one look."""
-        return (1 - self.confidence) / (self.looks or 1)
-
-    def max_loss(self, index: int, sign: int) -> float:
-        """Return the most that a unit's stake on outcome `index` can lose, when betting on a lift of this `sign`."""
-        baseline = self.baselines[index] if sign > 0 else 1 - self.baselines[index]
-        return max(baseline / self.share, (1 - baseline) / (1 - self.share))
-
-
-class OnlineLift(Record):
-    """The challenger's improvement over the control in one outcome. It is positive when better, even for a loss."""
-
-    outcome: str
-    challenger: float | None  # the mean in the challenger's arm; None while that is empty
-    control: float | None  # the mean in the control arm
-    value: float | None  # the estimated lift
-    lower: float  # one-sided bounds on the lift
-    upper: float
-    limit: float  # what `lower` must exceed
-    bound: Literal["finite_sample", "asymptotic"] = "finite_sample"
+    has_times: bool = False
+    rows_per_unit: float = 1.0
+    unit_mean_variance: float | None = None  # of a unit's mean feedback, in the feedback's own units
+    unit_total_variance: float | None = None  # of its total feedback, after any cap
 
 
 class Readout(Record):
@@ -79,98 +42,105 @@ class Readout(Record):
 
     verdict: OnlineVerdict
     message: str
-    look: int  # this look's number, from 1
+    look: int  # the whole weeks that were judged; or in a test without days, this look's number, from 1
     units: dict[str, int]  # in the arms `challenger` and `control`
     lifts: tuple[OnlineLift, ...]  # the feedback's comes first
+    confidence: float | None = None  # of each bound at this look
+    days: int | None = None  # the test's whole days so far, if they were counted
 
 
-def unit_terms(xp: Any, design: ReadoutDesign, treated: Any, rewards: Sequence[Any]) -> dict[str, Any]:
-    """Return what to add up over units for the betting bounds: each arm's count and rewards, and each bet's log-wealth.
-
-    `xp` is NumPy or Spark's functions. `treated` is 1 or 0, and `rewards` are a unit's mean rewards on [0, 1].
-    """
-    terms = {"treated": treated, "control": 1 - treated}
-    for index, reward in enumerate(rewards):
-        terms |= {f"treated{index}": treated * reward, f"control{index}": (1 - treated) * reward}
-        stake = (treated / design.share - (1 - treated) / (1 - design.share)) * (reward - design.baselines[index])
-        for side, sign in (("up", 1), ("down", -1)):
-            scaled = stake * (sign / design.max_loss(index, sign))
-            terms |= {f"{side}{index}_{number}": xp.log1p(scaled * bet) for number, bet in enumerate(BETS)}
-    return terms
+def weekly_alpha(confidence: float, week: int) -> float:
+    """Return the error rate of the look after this many weeks. The rates of all weeks add up to 1 − `confidence`."""
+    return (1 - confidence) * 3 / ((week + 2) * (week + 3))
 
 
-def unit_total_terms(treated: Any, total: Any, rows: Any) -> dict[str, Any]:
-    """Return what to add up over units for the lift in a unit's `total` feedback, which has no known range."""
-    return _split_by_arm(treated, {"total": total, "square": total * total, "rows": rows})
+def first_whole_day(rows_by_day: Mapping[int, int]) -> int:
+    """Return the day from which a test's weeks are counted. Rows from before it are judged too, but count as no day."""
+    days = sorted(rows_by_day)
+    rows = [rows_by_day[day] for day in days]
+    return next(day for at, day in enumerate(days) if rows[at] >= WHOLE_DAY_SHARE * fmean(rows[at : at + WEEK_DAYS]))
 
 
-def row_mean_terms(treated: Any, rewards: Mapping[int, Any], rows: Any) -> dict[str, Any]:
-    """Return what to add up over units for lifts in the mean over rows.
-
-    `rewards` maps the index of each outcome that needs such a lift to a unit's mean reward.
-    """
-    figures = {"count": rows, "count_count": rows * rows}
-    for index, mean in rewards.items():
-        total = mean * rows
-        figures |= {f"sum{index}": total, f"sum{index}_count": total * rows, f"sum{index}_sum": total * total}
-    return _split_by_arm(treated, figures)
-
-
-def _split_by_arm(treated: Any, figures: Mapping[str, Any]) -> dict[str, Any]:
-    """Return each figure once for each arm, where it is 0 for the other arm's units."""
-    in_arm = {"treated": treated, "control": 1 - treated}
-    return {f"{arm}_{name}": in_arm[arm] * figure for arm in ARMS for name, figure in figures.items()}
-
-
-def capped_total_outcome(outcome: Outcome, cap: float) -> Outcome:
-    """Return the outcome that is a unit's total of `outcome`, cut at ±`cap` on each side of 0 that it can reach."""
-    return Outcome(
-        name=f"a unit's total {outcome.name}, capped at {cap:g}",
-        low=-cap if outcome.low < 0 else 0.0,
-        high=cap if outcome.high > 0 else 0.0,
-        is_loss=outcome.is_loss,
-    )
-
-
-def read_out(design: ReadoutDesign, totals: Mapping[str, float], look: int = 1, in_both_arms: int = 0) -> Readout:
-    """Return the verdict at one look, from the test's totals so far.
-
-    `totals` holds the sums of `unit_terms`. If it also holds those of the terms for units' totals or for row means,
-    those lifts must pass too. `in_both_arms` counts the units that have rows in both arms.
-    """
-    treated = round(totals["treated"])
-    control = round(totals["control"])
-    indices = range(len(design.outcomes))
-    lifts = [_unit_mean_lift(design, totals, index) for index in indices]
-    if "control_rows" in totals and min(totals["treated"], totals["control"]) >= 2:
-        lifts.append(_unit_total_lift(design, totals))
-    if min(treated, control) >= 2:
-        lifts += [_row_mean_lift(design, totals, index) for index in indices if f"control_sum{index}" in totals]
-
-    verdict: OnlineVerdict
-    if problem := _why_unreadable(design, treated, control, look, in_both_arms):
+def read_out(design: ReadoutDesign, whole: Sums, look: int = 1, hold: str | None = None) -> Readout:
+    """Return the verdict on a test's rows alone, at one look. `hold` is a reason to wait, whatever the lifts show."""
+    alpha = (1 - design.confidence) / (design.looks or 1)
+    lifts = online_lifts(design, OnlineTotals(whole), alpha)
+    verdict, message = _verdict(lifts, is_last_look=look == design.looks)
+    message = f"{message} {ROWS_ALONE}"
+    if problem := _why_unreadable(design, whole):
         verdict, message = "stop", problem
+    elif design.looks is not None and look > design.looks:
+        verdict, message = "stop", f"All {design.looks} planned looks are used up. Start a new test on new rows."
+    elif hold:
+        verdict, message = "wait", hold
+    return Readout(verdict=verdict, message=message, look=look, units=_units(whole), lifts=lifts, confidence=1 - alpha)
+
+
+def read_out_by_weeks(
+    design: ReadoutDesign, days: int, totals_of: Callable[[int], OnlineTotals], hold: str | None = None
+) -> Readout:
+    """Return the verdict on a test that has this many whole `days`. `totals_of(n)` gives the totals of the first n.
+
+    It rests on the whole weeks, so it is the same on every night until another week ends. The days since can only stop
+    the test, for a gross harm or a wrong assignment. `hold` is a reason to wait, whatever the lifts show.
+    """
+    weeks, spare_days = divmod(days, WEEK_DAYS)
+    totals = totals_of(days)
+    alpha = 1 - design.confidence
+    lifts = online_lifts(design, OnlineTotals(totals.whole), alpha)
+    next_look = f"Whole days to go until it is judged: {WEEK_DAYS - spare_days}."
+    verdict: OnlineVerdict
+    if problem := _why_unreadable(design, totals.whole):
+        verdict, message = "stop", problem
+    elif hold:
+        verdict, message = "wait", hold
+    elif harm := _gross_harm(design, lifts):
+        verdict = "stop"
+        message = f"The lift in {harm.outcome!r} is at most {harm.upper:.4g}, a gross harm. Withdraw the challenger."
+    elif not weeks:
+        verdict, message = "wait", f"Days differ, so a test is judged on whole weeks. {next_look} {ROWS_ALONE}"
     else:
-        verdict, message = _verdict(lifts, is_last_look=look == design.looks)
-    units = {"challenger": treated, "control": control}
-    return Readout(verdict=verdict, message=message, look=look, units=units, lifts=tuple(lifts))
+        if spare_days:
+            totals = totals_of(weeks * WEEK_DAYS)
+        alpha = weekly_alpha(design.confidence, weeks)
+        lifts = online_lifts(design, totals, alpha)
+        verdict, message = _verdict(lifts)
+        message = f"Up to the end of week {weeks}: {message[0].lower()}{message[1:]}"
+        if verdict == "wait":
+            message += f" {next_look}"
+    units = _units(totals.whole)
+    return Readout(verdict=verdict, message=message, look=weeks, units=units, lifts=lifts, confidence=1 - alpha)
 
 
-def _why_unreadable(design: ReadoutDesign, treated: int, control: int, look: int, in_both_arms: int) -> str | None:
-    """Return why the test's bounds cannot be trusted at this look, or None if they can."""
-    if in_both_arms:
-        return f"{in_both_arms:,} units are in both arms, so the test cannot be read. Assign arms by logs.unit."
+def _units(whole: Sums) -> dict[str, int]:
+    return {arm: round(whole[f"{arm}_units"]) for arm in ARMS}
+
+
+def _why_unreadable(design: ReadoutDesign, whole: Sums) -> str | None:
+    """Return why the test's bounds cannot be trusted, or None if they can."""
+    if mixed := round(whole.get("mixed", 0)):
+        return f"{mixed:,} units are in both arms, so the test cannot be read. Assign arms by logs.unit."
+    treated, control = _units(whole).values()
     if has_sample_ratio_mismatch(treated, control, design.share):
         return (
             f"The challenger has {treated / (treated + control):.2%} of the units instead of {design.share:.2%}, so "
             "the test cannot be read. Check online.share, and whether one arm loses rows."
         )
-    if design.looks is not None and look > design.looks:
-        return f"All {design.looks} planned looks are used up. Start a new test on new rows."
     return None
 
 
-def _verdict(lifts: Sequence[OnlineLift], is_last_look: bool) -> tuple[OnlineVerdict, str]:
+def _gross_harm(design: ReadoutDesign, lifts: Sequence[OnlineLift]) -> OnlineLift | None:
+    """Return a lift that is shown to miss its limit by `GROSS_HARM_SHARE` of the control's mean, if there is one."""
+    for (index, _), lift in zip(design.metrics, lifts, strict=True):
+        outcome = design.outcomes[index]
+        # Where gains and costs cancel, the mean is near 0, and is no measure of how much days differ.
+        zero = outcome.low if outcome.low < 0 < outcome.high else 0.0
+        if lift.control is not None and lift.upper < lift.limit - GROSS_HARM_SHARE * abs(lift.control - zero):
+            return lift
+    return None
+
+
+def _verdict(lifts: Sequence[OnlineLift], is_last_look: bool = False) -> tuple[OnlineVerdict, str]:
     """Return a verdict and its message: go once every lift is shown to clear its limit, and stop once one cannot."""
     for lift in lifts:
         if lift.upper < lift.limit:
@@ -197,82 +167,3 @@ def has_sample_ratio_mismatch(treated: float, control: float, share: float) -> b
         betaln(a + treated, b + control) - betaln(a, b) - treated * math.log(share) - control * math.log1p(-share)
     )
     return bool(log_evidence > -math.log(ARM_SIZE_ALARM_RATE))
-
-
-def _unit_mean_lift(design: ReadoutDesign, totals: Mapping[str, float], index: int) -> OnlineLift:
-    """Return the lift in outcome `index`, with every unit counting alike, and its finite-sample bounds by betting."""
-    outcome = design.outcomes[index]
-    units = round(totals["treated"] + totals["control"])
-
-    def bound(side: str, sign: int) -> float:
-        log_wealths = {bet: totals[f"{side}{index}_{number}"] for number, bet in enumerate(BETS)}
-        mean_stake = mean_lower_bound(log_wealths, units, design.alpha) * design.max_loss(index, sign)
-        return sign * outcome.span * min(1.0, max(-1.0, mean_stake))
-
-    def mean_reward(arm: str) -> float | None:
-        return totals[f"{arm}{index}"] / totals[arm] if totals[arm] else None
-
-    treated = mean_reward("treated")
-    control = mean_reward("control")
-    return OnlineLift(
-        outcome=outcome.name,
-        challenger=None if treated is None else outcome.from_reward(treated),
-        control=None if control is None else outcome.from_reward(control),
-        value=None if treated is None or control is None else outcome.span * (treated - control),
-        lower=bound("up", 1),
-        upper=bound("down", -1),
-        limit=design.limits[index],
-    )
-
-
-def _unit_total_lift(design: ReadoutDesign, totals: Mapping[str, float]) -> OnlineLift:
-    """Return the lift in a unit's total feedback, with the normal bounds for a difference of two means.
-
-    A challenger may raise each unit's rate while it drives units away, so that they yield less in all.
-    """
-    means = {arm: totals[f"{arm}_total"] / totals[arm] for arm in ARMS}
-    variance = sum(
-        max(0.0, totals[f"{arm}_square"] / totals[arm] - means[arm] ** 2) / (totals[arm] - 1) for arm in ARMS
-    )
-    value = means["treated"] - means["control"]
-    margin = -float(ndtri(design.alpha)) * math.sqrt(variance)
-    return OnlineLift(
-        outcome=f"a unit's total {design.outcomes[0].name}",
-        challenger=means["treated"],
-        control=means["control"],
-        value=value,
-        lower=value - margin,
-        upper=value + margin,
-        limit=design.limits[0] * totals["control_rows"] / totals["control"],
-        bound="asymptotic",
-    )
-
-
-def _row_mean_lift(design: ReadoutDesign, totals: Mapping[str, float], index: int) -> OnlineLift:
-    """Return the lift in outcome `index`, with every row counting alike, and its normal bounds.
-
-    Units count alike in the bets, so a harm to the few that have most of the rows would hardly show there. Each arm's
-    variance is the delta method's: Σ (total − mean × rows)² / (Σ rows)² over its n units, times n / (n − 1).
-    """
-    outcome = design.outcomes[index]
-    means = {}
-    variance = 0.0
-    for arm in ARMS:
-        rows = totals[f"{arm}_count"]
-        key = f"{arm}_sum{index}"
-        mean = totals[key] / rows
-        squares = totals[f"{key}_sum"] - 2 * mean * totals[f"{key}_count"] + mean**2 * totals[f"{arm}_count_count"]
-        variance += max(0.0, squares) / rows**2 * totals[arm] / (totals[arm] - 1)
-        means[arm] = mean
-    value = outcome.span * (means["treated"] - means["control"])
-    margin = -outcome.span * float(ndtri(design.alpha)) * math.sqrt(variance)
-    return OnlineLift(
-        outcome=f"{outcome.name} for each row",
-        challenger=outcome.from_reward(means["treated"]),
-        control=outcome.from_reward(means["control"]),
-        value=value,
-        lower=value - margin,
-        upper=value + margin,
-        limit=design.limits[index],
-        bound="asymptotic",
-    )

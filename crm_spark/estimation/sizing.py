@@ -2,23 +2,28 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import logsumexp, ndtr, ndtri
 
 from crm_spark.findings import Record
 
+from .bounds.across_days import margin_across_days
 from .estimators import Estimators
 from .estimators.base import REWARD
-from .online import BETS, OnlinePlan, ReadoutDesign, capped_total_outcome
+from .online import WEEK_DAYS, OnlinePlan, weekly_alpha
+from .online_lifts import BETS, EXCESS_FACTOR, ReadoutDesign
 from .plan import Comparison, Outcome
+from .rows import Array
 from .rules import Evidence
-from .statistics import pair_name
 
 SIMULATED_TESTS = 2000
 # The range of sizes that is searched.
 MIN_UNITS = 20
 MAX_UNITS = 1e13
+# A test with days is sized for its look after this many weeks. One week has too few days to show how they differ.
+SIZED_WEEKS = 2
 
 
 class OnlineTestSize(Record):
@@ -30,6 +35,7 @@ class OnlineTestSize(Record):
     power: float
     rows_per_arm_at_lower_bound: int | None  # if the lift is only the gate's lower bound; None if no size would do
     rows: int | None = None  # in both arms
+    weeks: int | None = None  # the whole weeks, of like days, that the rows are spread over; None if there are no days
 
 
 def build_readout_design(
@@ -44,9 +50,21 @@ def build_readout_design(
     `outcomes` are the feedback and then the guardrails, and `margins` say how much each guardrail may worsen. The
     baselines are the logger's means in the gate's `evidence`, in which the test's rows had no part; or else ½.
     """
-    if online.total_cap:
-        outcomes = (capped_total_outcome(outcomes[0], online.total_cap), *outcomes[1:])
-    logged = _logged_rewards(evidence, online.total_cap)
+    logged = {}
+    if evidence is not None and evidence.statistics.rows:
+        estimators = Estimators(evidence.plan, evidence.statistics)
+        logged = {outcome: estimators.logged_reward(index) for index, outcome in enumerate(evidence.plan.outcomes)}
+    feedback = outcomes[0]
+    if cap := online.total_cap:
+        capped = Outcome(
+            name=f"a unit's total {feedback.name}, capped at {cap:g}",
+            low=-cap if feedback.low < 0 else 0.0,
+            high=cap if feedback.high > 0 else 0.0,
+            is_loss=feedback.is_loss,
+        )
+        outcomes = (capped, *outcomes[1:])
+        if evidence is not None and feedback in logged:
+            logged[capped] = capped.to_reward(feedback.from_reward(logged[feedback]) * evidence.online.rows_per_unit)
     return ReadoutDesign(
         share=online.share,
         outcomes=outcomes,
@@ -54,22 +72,8 @@ def build_readout_design(
         limits=(online.min_lift, *(-margin for margin in margins)),
         confidence=confidence,
         looks=online.looks,
+        is_capped=bool(cap),
     )
-
-
-def _logged_rewards(evidence: Evidence | None, total_cap: float | None) -> dict[Outcome, float]:
-    """Return the logger's mean reward in each outcome that the gate measured, and with a cap, in a unit's total."""
-    if evidence is None or not evidence.statistics.rows:
-        return {}
-    statistics = evidence.statistics
-    estimators = Estimators(evidence.plan, statistics)
-    rewards = {outcome: estimators.logged_reward(index) for index, outcome in enumerate(evidence.plan.outcomes)}
-    if total_cap:
-        feedback = evidence.plan.outcomes[0]
-        mean_total = feedback.from_reward(estimators.logged_reward()) * statistics.weight / statistics.units
-        capped_total = capped_total_outcome(feedback, total_cap)
-        rewards[capped_total] = capped_total.to_reward(mean_total)
-    return rewards
 
 
 @dataclass(frozen=True)
@@ -82,52 +86,41 @@ class _Forecast:
     dispersion: float  # the variance, as a share of a 0/1 outcome's with the same mean
 
 
-def _normal_quantiles() -> np.ndarray:
+def _normal_quantiles() -> Array:
     """Return a standard normal value for each simulated test: evenly spaced quantiles, which add no sampling noise."""
-    return np.asarray(ndtri((np.arange(SIMULATED_TESTS) + 0.5) / SIMULATED_TESTS))
+    return ndtri((np.arange(SIMULATED_TESTS) + 0.5) / SIMULATED_TESTS)
 
 
-def _simulate_passes(
-    design: ReadoutDesign, index: int, forecast: _Forecast, units: float, rng: np.random.Generator
-) -> np.ndarray:
-    """Return whether the betting bound on outcome `index` clears its limit, in each simulated test of so many units.
-
-    An arm's outcomes take only two values, which are set to give its mean and variance. So one binomial draw simulates
-    the arm, however large it is.
-    """
-    treated = rng.binomial(round(units), design.share, SIMULATED_TESTS)
-    true_lifts = forecast.lift + forecast.stderr * _normal_quantiles()
-    arms = (
-        (treated, forecast.control + true_lifts, 1 / design.share),
-        (round(units) - treated, forecast.control, -1 / (1 - design.share)),
-    )
-    bets = np.array(BETS)[:, None]
-    max_loss = design.max_loss(index, 1)
-    # Most units lie at the end of the range that is nearer to the mean. The rest lie one `step` away from it.
-    usual_value = 1.0 if forecast.control > 0.5 else 0.0
-    log_wealths = np.zeros((len(BETS), SIMULATED_TESTS))
-    for arm_units, mean, stake_factor in arms:
-        mean_distance = np.clip(np.abs(mean - usual_value), 1e-12, 1)
-        step = mean_distance + forecast.dispersion * (1 - mean_distance)
-        unusual_units = rng.binomial(arm_units, mean_distance / step)
-        for count, value in ((unusual_units, np.abs(usual_value - step)), (arm_units - unusual_units, usual_value)):
-            log_wealths += count * np.log1p(bets * stake_factor * (value - design.baselines[index]) / max_loss)
-    limit = max(-1.0, design.limits[index] / design.outcomes[index].span / max_loss)
-    against_limit = log_wealths - round(units) * np.log1p(bets * limit)
-    return np.asarray(logsumexp(against_limit, 0) >= math.log(len(BETS) / design.alpha))
+@cache
+def _normal_margins(days: int, alpha: float) -> Array:
+    """Return each simulated test's normal margin, in standard errors. `days` is 0 for a test that has none."""
+    if not days:
+        return -ndtri(alpha)
+    day_lifts = np.random.default_rng(1).normal(0, math.sqrt(days), (SIMULATED_TESTS, days))
+    return np.array([margin_across_days(lifts, np.ones(days), 1.0, alpha, EXCESS_FACTOR) for lifts in day_lifts])
 
 
 class OnlineTestSizer:
-    """A search for the size of online test that a gated candidate needs, from the gate's evidence."""
+    """A search for the size of online test that a gated candidate needs, from the gate's evidence.
+
+    It assumes that days are alike, and that the reward model explains nothing.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
-        margins = tuple(guardrail.margin for guardrail in evidence.settings.guardrails)
+        settings = evidence.settings
+        margins = tuple(guardrail.margin for guardrail in settings.guardrails)
         self._evidence = evidence
+        self._online = evidence.online
         self._estimators = Estimators(evidence.plan, evidence.statistics)
         self._design = build_readout_design(
-            evidence.plan.outcomes, margins, evidence.online, evidence.settings.confidence, evidence
+            evidence.plan.outcomes, margins, self._online, settings.confidence, evidence
         )
-        self._rows_per_unit = evidence.statistics.weight / evidence.statistics.units
+        self._weeks = SIZED_WEEKS if self._online.has_times and settings.across_days else 0
+        self._alpha = (1 - settings.confidence) / (self._online.looks or 1)
+        if self._weeks:
+            self._alpha = weekly_alpha(settings.confidence, self._weeks)
+        self._margins = _normal_margins(self._weeks * WEEK_DAYS, self._alpha)
+        self._rows_per_unit = self._online.rows_per_unit
 
     def advised_size(self, lower: float) -> OnlineTestSize | None:
         """Return the size that gives the wanted power, or None if no size would.
@@ -159,6 +152,7 @@ class OnlineTestSizer:
             power=self._evidence.settings.power,
             rows_per_arm_at_lower_bound=None if units_at_lower_bound is None else rows_per_arm(units_at_lower_bound),
             rows=math.ceil(units * self._rows_per_unit),
+            weeks=self._weeks or None,
         )
 
     def _units_needed(self, lift: float, stderr: float = 0.0) -> int | None:
@@ -178,18 +172,51 @@ class OnlineTestSizer:
     def _power(self, units: float, lift: float, stderr: float) -> float:
         """Return the share of simulated tests that say go, if the true lift is normal with this mean and `stderr`."""
         rng = np.random.default_rng(0)
-        online = self._evidence.online
-        passes = _simulate_passes(self._design, 0, self._forecast(0, lift, stderr), units, rng)
+        online = self._online
+        passes = self._simulate_passes(0, self._forecast(0, lift, stderr), units, rng)
         for outcome in range(1, len(self._design.outcomes)):
             guardrail_lift = self._estimated_lift(self._comparison_with_control_arm(outcome))
-            passes &= _simulate_passes(self._design, outcome, self._forecast(outcome, guardrail_lift, 0.0), units, rng)
-        if online.looks and not (online.total_cap or self._design.outcomes[0].is_loss):
-            # The readout then also needs a normal bound on each unit's total.
-            variance = self._unit_total_variance() / (units * online.share * (1 - online.share))
+            passes &= self._simulate_passes(outcome, self._forecast(outcome, guardrail_lift, 0.0), units, rng)
+        if (0, "unit_total") in self._design.metrics[1:]:
+            variance = (online.unit_total_variance or 0.0) / (units * online.share * (1 - online.share))
             noise = math.sqrt(variance) / self._rows_per_unit
             observed_lifts = lift + math.hypot(stderr, noise) * _normal_quantiles()
-            passes &= observed_lifts + ndtri(self._design.alpha) * noise > online.min_lift
+            passes &= observed_lifts - self._margins * noise > online.min_lift
         return float(passes.mean())
+
+    def _simulate_passes(self, index: int, forecast: _Forecast, units: float, rng: np.random.Generator) -> Array:
+        """Return whether both bounds on outcome `index` clear its limit, in each simulated test of so many units.
+
+        An arm's outcomes take only two values, which are set to give its mean and variance. So one binomial draw
+        simulates the arm, however large it is.
+        """
+        design = self._design
+        treated = rng.binomial(round(units), design.share, SIMULATED_TESTS)
+        true_lifts = forecast.lift + forecast.stderr * _normal_quantiles()
+        arms = (
+            (treated, forecast.control + true_lifts, 1 / design.share),
+            (round(units) - treated, forecast.control, -1 / (1 - design.share)),
+        )
+        bets = np.array(BETS)[:, None]
+        max_loss = design.max_loss(index, 1)
+        # Most units lie at the end of the range that is nearer to the mean. The rest lie one `step` away from it.
+        usual_value = 1.0 if forecast.control > 0.5 else 0.0
+        log_wealths = np.zeros((len(BETS), SIMULATED_TESTS))
+        stakes, squares = np.zeros((2, SIMULATED_TESTS))
+        for arm_units, mean, stake_factor in arms:
+            mean_distance = np.clip(np.abs(mean - usual_value), 1e-12, 1)
+            step = mean_distance + forecast.dispersion * (1 - mean_distance)
+            unusual = rng.binomial(arm_units, mean_distance / step)
+            for count, value in ((unusual, np.abs(usual_value - step)), (arm_units - unusual, usual_value)):
+                stake = stake_factor * (value - design.baselines[index])
+                log_wealths += count * np.log1p(bets * stake / max_loss)
+                stakes += count * stake
+                squares += count * stake**2
+        limit = design.limits[index] / design.outcomes[index].span
+        against_limit = log_wealths - round(units) * np.log1p(bets * max(-1.0, limit / max_loss))
+        bet_alpha = self._alpha if design.looks else 1 - design.confidence
+        bets_pass = logsumexp(against_limit, 0) >= math.log(len(BETS) / bet_alpha)
+        return bets_pass & (stakes - self._margins * np.sqrt(squares) > limit * round(units))
 
     def _comparison_with_control_arm(self, outcome: int) -> Comparison:
         """Return the comparison with what the control arm will serve: the champion, or else the logger."""
@@ -202,35 +229,19 @@ class OnlineTestSizer:
     def _forecast(self, outcome: int, lift: float, stderr: float) -> _Forecast:
         """Return what the test should show in an outcome, given a `lift` for each row in the outcome's own units."""
         plan = self._evidence.plan
-        if outcome == 0 and self._evidence.online.total_cap:
-            total_span = self._design.outcomes[0].span
-            span = total_span / self._rows_per_unit
-            logged = control = self._design.baselines[0]
-            variance = self._unit_total_variance() / total_span**2
+        statistics = self._evidence.statistics
+        span = self._design.outcomes[outcome].span
+        logged = control = self._design.baselines[outcome]
+        variance = logged * (1 - logged)  # the most that the mean allows, unless it was measured
+        if outcome == 0 and self._online.looks:
+            measured = self._online.unit_total_variance if self._design.is_capped else self._online.unit_mean_variance
+            variance = variance if measured is None else measured / span**2
+        elif outcome == 0 and "size" not in statistics.means:
+            variance = (statistics.mean({REWARD: 1}).variance or 0.0) * statistics.units
+        if outcome == 0 and self._design.is_capped:
+            span /= self._rows_per_unit
         else:
-            span = plan.outcomes[outcome].span
-            logged = self._estimators.logged_reward(outcome)
             over_logger = self._estimated_lift(plan.comparisons[outcome])
-            over_control = self._estimated_lift(self._comparison_with_control_arm(outcome))
-            control = logged + (over_logger - over_control) / span
-            variance = self._unit_mean_variance(outcome, logged)
+            control += (over_logger - self._estimated_lift(self._comparison_with_control_arm(outcome))) / span
         dispersion = min(1.0, max(0.0, variance) / max(logged * (1 - logged), 1e-12))
         return _Forecast(min(1.0, max(0.0, control)), lift / span, stderr / span, dispersion)
-
-    def _unit_mean_variance(self, outcome: int, mean: float) -> float:
-        """Return the variance of a unit's mean reward, or where that was not measured, the most that `mean` allows."""
-        statistics = self._evidence.statistics
-        if outcome == 0 and "unit_reward" in statistics.sums and self._evidence.online.looks:
-            unit_mean = statistics.sums["unit_reward"] / statistics.units
-            return statistics.sums["unit_reward_squared"] / statistics.units - unit_mean**2
-        if outcome == 0 and "size" not in statistics.means:
-            return (statistics.mean({REWARD: 1}).variance or 0.0) * statistics.units
-        return mean * (1 - mean)
-
-    def _unit_total_variance(self) -> float:
-        """Return the variance of a unit's total feedback, in the feedback's own units."""
-        plan = self._evidence.plan
-        statistics = self._evidence.statistics
-        factors = {REWARD: plan.outcomes[0].slope, "size": plan.outcomes[0].from_reward(plan.pivot)}
-        squares = sum(factors[a] * factors[b] * statistics.comoments[pair_name(a, b)] for a in factors for b in factors)
-        return max(0.0, squares) / statistics.units

@@ -168,7 +168,9 @@ def _show_readout(console: Console, result: ReadoutResult) -> None:
         figures = (lift.challenger, lift.control, lift.value, lift.lower, lift.upper, lift.limit)
         rows.append([lift.outcome, *map(format_number, figures)])
     units = result.units
-    title = f"Look {result.look}: {units['challenger']:,} challenger and {units['control']:,} control units"
+    title = f"{units['challenger']:,} challenger and {units['control']:,} control units"
+    if result.confidence:
+        title += f", with {result.confidence * 100:.4g}% confidence in each bound"
     _print_table(console, title, ["", "Challenger", "Control", "Lift", "At least", "At most", "Limit"], rows)
     _show_verdict(console, result.verdict)
     _print(console, result.message)

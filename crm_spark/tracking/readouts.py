@@ -39,7 +39,7 @@ def online_test_warnings(store: Store, candidate_uri: str) -> list[Finding]:
 
 
 def look_number(version: ModelVersion, champion_uri: str | None, rows_key: str, planned: int | None) -> int:
-    """Return which look at the online test this is, from 1. Reading the same rows again is not a new look.
+    """Return which look this is, from 1, at a test without weeks. Reading the same rows again is not a new look.
 
     `rows_key` identifies the rows that are read. Raise if `planned`, the number of looks allowed, has changed.
     """
@@ -55,20 +55,20 @@ def look_number(version: ModelVersion, champion_uri: str | None, rows_key: str, 
 
 
 def record_readout(
-    store: Store, version: ModelVersion, result: ReadoutResult, rows_key: str, planned: int | None
+    store: Store, version: ModelVersion, result: ReadoutResult, counted_by: tuple[str, int | None] | None
 ) -> None:
-    """Store a readout with the version's run, and tag the version with its look and verdict."""
+    """Store a readout with the version's run, and tag the version with its verdict.
+
+    Where looks are counted, `counted_by` holds the `rows_key` and `planned` that `look_number` was given.
+    """
     store.log_record(str(version.run_id), result, f"readouts/{result.look}.json")
+    champion = result.champion_uri or "logger"
     # The verdict is withdrawn first, so that an interrupted readout cannot leave an old "go" beside a new champion.
-    tags = [
-        (ONLINE_VERDICT_TAG, "wait"),
-        (LOOK_TAG, result.look),
-        (ROWS_TAG, _short_hash(rows_key)),
-        (PLANNED_LOOKS_TAG, planned),
-        (COMPARED_WITH_TAG, result.champion_uri or "logger"),
-        (MESSAGE_TAG, result.message),
-        (ONLINE_VERDICT_TAG, result.verdict),
-    ]
+    tags: list[tuple[str, object]] = [(ONLINE_VERDICT_TAG, "wait")]
+    if counted_by:
+        rows_key, planned = counted_by
+        tags += [(LOOK_TAG, result.look), (ROWS_TAG, _short_hash(rows_key)), (PLANNED_LOOKS_TAG, planned)]
+    tags += [(COMPARED_WITH_TAG, champion), (MESSAGE_TAG, result.message), (ONLINE_VERDICT_TAG, result.verdict)]
     for name, value in tags:
         store.tag(version, name, value)
 

@@ -1,6 +1,7 @@
 """One model's life, in order: reruns, the online test, promotion, batch decisions, a successor and a rollback."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -15,6 +16,7 @@ from crm_spark import (
     CrmSparkError,
     InvalidDataError,
     OnlineTest,
+    advance,
     gate,
     load_config,
     promote,
@@ -24,12 +26,14 @@ from crm_spark import (
     score,
     validate,
 )
-from crm_spark.commands.readout import online_totals
-from crm_spark.config.serving import Online
-from crm_spark.estimation.online import OnlinePlan, read_out
+from crm_spark.estimation.online import OnlinePlan
+from crm_spark.estimation.online_lifts import online_lifts
 from crm_spark.estimation.sizing import build_readout_design
 from crm_spark.stages.job import open_job
+from crm_spark.stages.online_plan import online_plan
+from crm_spark.stages.online_totals import PREDICTION, online_totals
 from tests import worlds
+from tests.simulation.online_tests import OnlineLog
 
 pytestmark = pytest.mark.slow
 
@@ -83,20 +87,62 @@ def test_a_rerun_on_the_same_rows_in_any_order_adds_nothing(spark, config, first
     assert (again.earlier_attempts, len(client.search_model_versions(f"name = '{config.name}'"))) == (0, 1)
 
 
-def test_a_guardrail_is_read_by_the_unit_and_by_the_row(spark, configure, tmp_path):
+@pytest.mark.parametrize("cap", [None, 3.0])
+def test_spark_sums_a_test_by_unit_and_day_as_numpy_does(spark, configure, cap):
     rng = np.random.default_rng(0)
-    user = np.repeat(np.arange(400), rng.choice([1, 9], 400))
-    log = pd.DataFrame({"user": user, "arm": np.where(user % 2, "challenger", "control"), "item": "hat", "p": 1.0})
-    log = log.assign(click=rng.integers(0, 2, len(log)), complaint=rng.integers(0, 2, len(log)))
-    log.to_parquet(path := tmp_path / "log.parquet")
-    config = configure(
-        path, {"gate": {"guardrails": [{"column": "complaint", "kind": "loss", "margin": 0}]}}, unit="user"
+    user = rng.permutation(np.repeat(np.arange(400), rng.choice([1, 9], 400)))
+    at = np.sort(rng.uniform(0, 7 * 86400, len(user)))
+    click, complaint = rng.integers(0, 2, (2, len(user)))
+    log = {"user": user, "arm": np.where(user % 2, "challenger", "control"), "item": 0 * user, "p": 1.0 + 0 * user}
+    log |= {"at": at + 20_000 * 86400, "click": click, "complaint": complaint, "q": rng.random(len(user))}
+    guardrails = {"gate": {"guardrails": [{"column": "complaint", "kind": "loss", "margin": 0}]}}
+    with open_job(configure(log, guardrails, unit="user", time="at"), spark, None, None) as job:
+        design = build_readout_design(job.log.outcomes, (0.0,), OnlinePlan(looks=1, total_cap=cap), 0.95, None)
+        design = replace(design, has_predictions=not cap)
+        predicted = replace(job.log, frame=job.log.frame.withColumn(PREDICTION, job.log.number("q")))
+        found = online_lifts(design, online_totals(predicted, "arm", design), 0.05)
+        plan = online_plan(None, job.log)
+
+    totals = np.bincount(user, click)
+    assert (plan.rows_per_unit, plan.unit_total_variance) == approx((len(user) / 400, totals.var()))
+    assert (found[-1].outcome, found[-1].value) == (
+        "complaint for each row",
+        approx(complaint[user % 2 == 0].mean() - complaint[user % 2 == 1].mean()),
     )
-    with open_job(config, spark, None, None) as job:
-        design = build_readout_design(job.log.outcomes, (0.0,), OnlinePlan(looks=1), 0.95, None)
-        by_row = read_out(design, online_totals(job.log, Online(), design)).lifts[-1]
-    means = log.groupby("arm")["complaint"].mean()
-    assert (by_row.outcome, by_row.value) == ("complaint for each row", approx(means["control"] - means["challenger"]))
+    counted = click * cap / np.maximum(totals, cap)[user] if cap else click
+    rows = OnlineLog((at // 86400).astype(int), user % 2 * 1.0, (counted, complaint), None, user, log["q"])
+    for ours, theirs in zip(found, online_lifts(design, rows.totals(design, 7), 0.05), strict=True):
+        assert (ours.value, ours.lower, ours.upper) == approx((theirs.value, theirs.lower, theirs.upper))
+
+
+def test_one_day_of_a_test_waits_and_a_whole_week_goes(spark, configure, tmp_path):
+    settings = {"online": {"logs": {"path": str(tmp_path / "test.parquet"), "time": "at"}}}
+    config = configure(worlds.shop(3000), SETTINGS, settings, id="id", features=["taste", "country"])
+    assert run(config, spark).verdict == "promote"
+    frame = contexts(10_000, seed=1)
+    log = frame.join(OnlineTest.start(config, always_hats).decide(frame))
+    log = with_clicks(log.rename(columns={"action": "item", "propensity": "p"}))
+    log["at"] = pd.Timestamp("2026-03-01", tz="UTC") + pd.to_timedelta(log["id"] / 1000, "D")
+    (tmp_path / "main").mkdir()
+    log.to_parquet(tmp_path / "main" / "log.parquet")
+    nightly = {"logs": {"path": str(tmp_path / "main"), "time": "at"}, "advance": {"promote": True, "test_days": 1}}
+    nightly = load_config(config, nightly)
+
+    log[:1000].to_parquet(tmp_path / "test.parquet")
+    day = advance(nightly, spark)
+    assert (day.action, day.verdict, day.readout.days, promote(config).verdict) == ("testing", "wait", 1, "wait")
+    assert day.readout.lifts[0].lower > 0
+
+    log[500:].drop(columns="taste").to_parquet(tmp_path / "test.parquet")  # from noon, and two days past the week
+    plain = readout(load_config(config, {"online": {"logs": {"features": []}}}), spark)
+    assert (plain.verdict, plain.look, plain.days, sum(plain.units.values())) == ("go", 1, 9, 7500)
+    log[500:].assign(taste="sweet").to_parquet(tmp_path / "test.parquet")
+    unreadable = readout(config, spark)
+    assert (unreadable.lifts, unreadable.findings[-1].check) == (plain.lifts, "no_predictions")
+    log[500:].to_parquet(tmp_path / "test.parquet")
+    adjusted = readout(config, spark).lifts[0]
+    assert adjusted.lower < adjusted.value != plain.lifts[0].value
+    assert advance(nightly, spark).action == "promoted"
 
 
 def test_promotion_waits_for_the_online_test_and_is_recorded(config, first, read, aliases, client, monkeypatch):

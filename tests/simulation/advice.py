@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from crm_spark.estimation.decision import judge
-from crm_spark.estimation.online import OnlinePlan, ReadoutDesign, read_out, unit_terms, unit_total_terms
+from crm_spark.estimation.online import WEEK_DAYS, OnlinePlan, read_out, read_out_by_weeks
+from crm_spark.estimation.online_lifts import OnlineTotals, ReadoutDesign
 from crm_spark.estimation.sizing import build_readout_design
 
 from .gates import gate_evidence, promotes
-from .world import Kind, World
+from .online_tests import OnlineLog
+from .world import Kind, Log, World
 
 LOOKS = 30
 
@@ -33,41 +35,63 @@ def power_at_rows_needed(world: World, logs: int, seed: int = 0) -> float:
 
 
 def _online_totals(
-    design: ReadoutDesign, arms: tuple[World, World], units: int, rng: np.random.Generator
-) -> dict[str, float]:
-    """Simulate an online test, and return the sums that its readout needs.
+    design: ReadoutDesign, arms: tuple[World, World], units: int, days: int, rng: np.random.Generator
+) -> OnlineTotals:
+    """Simulate an online test whose rows are spread over so many days, and return the sums that its readout needs.
 
     `arms` are the worlds that the challenger and the control log.
     """
-    totals: dict[str, float] = {}
+    parts = []
     treated = rng.binomial(units, design.share)
     for is_treated, world, count in ((1.0, arms[0], treated), (0.0, arms[1], units - treated)):
         log = world.draw(count, rng)
-        total = np.minimum(log.amount, world.highest)
-        copies = log.copies
         if log.unit is None:
-            terms = unit_terms(np, design, np.full(len(total), is_treated), [total / world.highest])
+            by_day = rng.multinomial(log.copies, np.full(days, 1 / days))
+            row, day = by_day.nonzero()
+            unit, copies = np.arange(len(row)), by_day[row, day]
         else:
-            total = np.bincount(log.unit, total)
-            rows = np.bincount(log.unit)
-            copies = np.ones(count, np.int64)
-            arm = np.full(len(total), is_treated)
-            terms = unit_terms(np, design, arm, [total / rows]) | unit_total_terms(arm, total, rows)
-        totals = {name: totals.get(name, 0.0) + float(term @ copies) for name, term in terms.items()}
-    return totals
+            row = np.arange(len(log.unit))
+            unit, day, copies = log.unit, rng.integers(0, days, len(row)), log.copies
+        feedback = np.minimum(log.amount, world.highest)[row]
+        parts.append((day, np.full(len(row), is_treated), feedback, copies, 2 * unit + round(is_treated)))
+    day, is_treated, feedback, copies, unit = map(np.concatenate, zip(*parts, strict=True))
+    if design.looks:
+        return OnlineLog(day, is_treated, (feedback,), unit=unit).totals(design, days)
+    return OnlineLog(day, is_treated, (feedback,), copies=copies).totals(design, days)
+
+
+def _online_plan(log: Log) -> OnlinePlan:
+    """Return what the gate would measure on this log, if it had times, for the size of an online test."""
+    if log.unit is None:
+        return OnlinePlan(has_times=True)
+    rows = np.bincount(log.unit)
+    totals = np.bincount(log.unit, log.amount)
+    return OnlinePlan(
+        has_times=True,
+        looks=LOOKS,
+        rows_per_unit=rows.mean(),
+        unit_mean_variance=(totals / rows).var(),
+        unit_total_variance=totals.var(),
+    )
 
 
 def go_rate_at_advised_size(world: World, logs: int, seed: int = 0) -> float:
-    """Return the share of online tests that say "go", when each has the size that a promoted log advised."""
+    """Return the share of online tests that say "go", when each has the size and weeks that a promoted log advised."""
     rng = np.random.default_rng([seed, *world.name.encode()])
-    online = OnlinePlan(looks=LOOKS if world.has_units else None)
     arms = replace(world, logger=world.candidate), replace(world, logger=world.champion or world.logger)
     goes = []
     for _ in range(logs):
-        evidence = gate_evidence(world, world.units, rng)[0].model_copy(update={"online": online})
+        evidence, log = gate_evidence(world, world.units, rng)
+        evidence = evidence.model_copy(update={"online": _online_plan(log)})
         if size := judge(evidence).next_step.online_test:
-            design = build_readout_design(evidence.plan.outcomes, (), online, evidence.settings.confidence, evidence)
-            goes.append(read_out(design, _online_totals(design, arms, 2 * size.units_per_arm, rng)).verdict == "go")
+            outcomes, confidence = evidence.plan.outcomes, evidence.settings.confidence
+            design = build_readout_design(outcomes, (), evidence.online, confidence, evidence)
+            days = (size.weeks or 1) * WEEK_DAYS
+            totals = {days: _online_totals(design, arms, 2 * size.units_per_arm, days, rng)}
+            if size.weeks:
+                goes.append(read_out_by_weeks(design, days, totals.__getitem__).verdict == "go")
+            else:
+                goes.append(read_out(design, totals[days].whole).verdict == "go")
     return float(np.mean(goes))
 
 
@@ -82,6 +106,5 @@ def go_rate_with_fewer_visits(world: World, logs: int, seed: int = 0) -> float:
         replace(world, rewards=(0.12,) * 4, kinds=(Kind(1.0, 4),)),
         replace(world, rewards=(0.1,) * 4, kinds=(Kind(1.0, 5),)),
     )
-    return float(
-        np.mean([read_out(design, _online_totals(design, arms, 20_000, rng)).verdict == "go" for _ in range(logs)])
-    )
+    readouts = (read_out(design, _online_totals(design, arms, 20_000, 1, rng).whole) for _ in range(logs))
+    return float(np.mean([readout.verdict == "go" for readout in readouts]))

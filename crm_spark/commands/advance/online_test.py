@@ -10,11 +10,13 @@ from crm_spark.config import Config
 from crm_spark.config.serving import Online
 from crm_spark.config.stages import ReadSettings
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
-from crm_spark.estimation.days import DAY_SECONDS, day_of
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.decision import Decision
+from crm_spark.estimation.online import WEEK_DAYS
 from crm_spark.policy.serving.arms import CHALLENGER_ARM
 from crm_spark.results import AdvanceResult, ReadoutResult
 from crm_spark.stages.job import Job
+from crm_spark.stages.mature_days import mature_days
 from crm_spark.tracking.aliases import move_alias
 from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import ONLINE_VERDICT_TAG, readout_tags_against
@@ -23,9 +25,6 @@ from crm_spark.tracking.trials import mark_retired
 
 from ..promote import promote
 from ..readout import online_test_config, read_online_test
-from .time_windows import end_of_log
-
-LAST_DAY_TAG = "online_last_day"
 
 
 def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champion_uri: str | None) -> AdvanceResult:
@@ -45,18 +44,15 @@ def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champ
         return withdraw("The champion has changed since it passed the gate.")
     if config.online and readout_tags_against(challenger, champion_uri).get(ONLINE_VERDICT_TAG) != "go":
         passed_at = _time_of_passing(decision, config)
-        days, readout = _read_if_due(job, config, config.online, challenger, passed_at)
+        readout = _read_if_begun(job, config, config.online, challenger, passed_at)
         if readout:
             result = result.model_copy(update={"rows": readout.rows, "verdict": readout.verdict, "readout": readout})
         if readout and readout.verdict == "stop":
             return withdraw(readout.message)
         if not readout or readout.verdict == "wait":
-            # By the main log's clock too, so that a test which never logs a row cannot hold up the next candidate.
-            if passed_at:
-                days = max(days, day_of(end_of_log(job)) - day_of(passed_at))
-            if days >= config.advance.test_days:
-                return withdraw(f"Its online test showed no lift in {config.advance.test_days} days.")
-            news = readout.message if readout else "Its log has no new day's rows."
+            news = readout.message if readout else "Its log has no rows of this test."
+            if why := _why_out_of_time(job, config, readout, passed_at):
+                return withdraw(why)
             action = "testing" if readout else "waiting"
             message = f"{uri} is under test. {news}"
             return result.model_copy(update={"action": action, "message": message, "verdict": "wait"})
@@ -64,6 +60,20 @@ def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champ
         message = f"{uri} is ready. Run `crm-spark promote`, or set advance.promote: true."
         return result.model_copy(update={"action": "ready", "message": message})
     return result.model_copy(update={"action": "promoted", "message": promote(config).message})
+
+
+def _why_out_of_time(job: Job, config: Config, readout: ReadoutResult | None, passed_at: float | None) -> str | None:
+    """Return why a test that has no verdict must end, or None while it has time."""
+    allowed = config.advance.test_days
+    if config.gate.across_days:  # only the end of a week can bring a go
+        allowed = math.ceil(allowed / WEEK_DAYS) * WEEK_DAYS
+    days = (readout.days or 0) if readout else 0
+    if days >= allowed:
+        return f"Its online test showed no lift in {allowed} days."
+    # By the main log's clock too, so that a test which logs nothing cannot hold up the next candidate.
+    if passed_at and (mature_days(job).until - passed_at) / DAY_SECONDS - days >= allowed:
+        return f"Its online test has missed {allowed} days since it passed the gate."
+    return None
 
 
 def _time_of_passing(decision: Decision | None, config: Config) -> float | None:
@@ -76,46 +86,36 @@ def _time_of_passing(decision: Decision | None, config: Config) -> float | None:
     return trial.looks[-1].until + maturity
 
 
-def _read_if_due(
+def _read_if_begun(
     job: Job, config: Config, online: Online, challenger: ModelVersion, passed_at: float | None
-) -> tuple[int, ReadoutResult | None]:
-    """Return how many days the test has run for, and its readout.
-
-    The readout is None if the test has no rows, or if it has units and has had its look on its latest day.
-    """
+) -> ReadoutResult | None:
+    """Return the readout of the test's whole days, or None if the test has no rows."""
     if not (online.model or passed_at or "since" in online.logs or "where" in online.logs):
         raise ConfigError("With no online.model, set online.logs.since, so that no earlier test's rows are read.")
     logs = config.logs.model_copy(update={"since": None})
     test_config = online_test_config(config.model_copy(update={"logs": logs}))
     has_own_source = "path" in online.logs or "table" in online.logs
     test_job = replace(job, reading=test_config.narrowed_to(ReadSettings), data=None if has_own_source else job.data)
-    days = _narrow_to_the_test(test_job, online, version_uri(challenger), passed_at)
-    if days is None:
-        return 0, None
-    last_day = str(days[-1])
-    if config.logs.unit and challenger.tags.get(LAST_DAY_TAG) == last_day:  # with units, looks are limited
-        return len(days), None
-    readout = read_online_test(test_job, test_config)
-    if readout.verdict == "wait":
-        job.store.tag(challenger, LAST_DAY_TAG, last_day)
-    return len(days), readout
+    if not _narrow_to_the_test(test_job, online, version_uri(challenger), passed_at):
+        return None
+    return read_online_test(test_job, test_config)
 
 
-def _narrow_to_the_test(job: Job, settings: Online, uri: str, passed_at: float | None) -> range | None:
-    """Narrow `job.log` to this challenger's test, and return the test's days, or None if it has no rows.
+def _narrow_to_the_test(job: Job, settings: Online, uri: str, passed_at: float | None) -> bool:
+    """Narrow `job.log` to this challenger's test, and return whether that has any rows.
 
     One log may hold every test so far.
     """
     try:
         log = job.log
     except MissingPathError:
-        return None
+        return False
     except InvalidDataError as error:
         if all(finding.check == "empty" for finding in error.findings):
-            return None
+            return False
         raise
     if not log.table.find(settings.arm):
-        return None
+        return False
 
     arm = log.table.column(settings.arm).cast("string")
     seconds = F.col("time")
@@ -128,10 +128,10 @@ def _narrow_to_the_test(job: Job, settings: Online, uri: str, passed_at: float |
     extremes = log.frame.agg(F.min(this_tests_times), F.max(this_tests_times), F.max(other_tests_times))
     first, last, last_of_others = extremes.collect()[0]
     if first is None or (last_of_others is not None and last <= last_of_others):
-        return None
+        return False
 
     is_in_window = seconds >= first
     if last_of_others is not None:
         is_in_window &= seconds > last_of_others
     job.log = log.only("outside_window", arm.isNotNull() & F.coalesce(is_in_window, F.lit(True)))
-    return range(int(first // DAY_SECONDS), int(last // DAY_SECONDS) + 1)
+    return True
