@@ -223,7 +223,10 @@ class FeedbackTable(Source):
 
 
 class Maturity(Section):
-    """How long feedback takes to arrive. Rows that are younger than `window` at `as_of` are left out."""
+    """How long feedback takes to arrive. Rows that are younger than `window` at `as_of` are left out.
+
+    With `feedback_table.time`, outcomes that happen later than `window` after their decision do not count.
+    """
 
     shorthand = "window"
     window: Text
@@ -359,6 +362,8 @@ class Logs(Roles, Source):
             raise ValueError("`since` must be before `until`, which is itself left out")
         if self.feedback_table and not self.id:
             raise ValueError("`feedback_table` is joined by `id`, so set that too")
+        if self.feedback_table and self.feedback_table.time and not self.time:
+            raise ValueError("`feedback_table.time` needs `time`, the column that says when each decision was made")
         return self
 
     @property

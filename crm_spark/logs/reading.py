@@ -13,11 +13,13 @@ from crm_spark.estimation.plan import Outcome
 from crm_spark.findings import Finding, info
 
 from .canonical_columns import key_columns, propensity_and_outcome_columns
+from .daily_totals import resting_value
 from .log import Log, logged_actions_class
 from .maturity import apply_time_windows, join_feedback
+from .outcome_times import apply_outcome_times
 from .sources.readers import columns_of, read_table
 from .table import Table, normalised_name, wrong_type
-from .times import epoch_seconds
+from .times import TIME_SHAPES, TIME_WANTED, epoch_seconds
 from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
 
 
@@ -66,9 +68,14 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     if action.eligible:
         table = replace(table, notes=tuple(note for note in table.notes if note.check != "eligible_unused"))
     sources = {"": table}
+    fills = tuple(outcome.missing for outcome in (logs.feedback, *settings.guardrails))
+    maturity = logs.maturity
     if logs.feedback_table:
         feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
         sources["feedback_table: "] = feedback
+        if logs.feedback_table.time:
+            resting = {one.name: resting_value(one, fill) for one, fill in zip(outcomes, fills, strict=True)}
+            feedback, maturity = apply_outcome_times(table, feedback, logs, resting)
         table = join_feedback(table, feedback, logs, [outcome.name for outcome in outcomes])
     table.require(_named_columns(settings))
     items = None
@@ -79,7 +86,6 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     table = _with_source_versions(table, sources)
     _require_categorical_columns(table, items, logs)
 
-    fills = tuple(outcome.missing for outcome in (logs.feedback, *settings.guardrails))
     costs = settings.costs and settings.costs.model_copy(
         update={"by_action": table.respell_keys(action.column, settings.costs.by_action)}
     )
@@ -88,7 +94,7 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
         raise InvalidDataError(findings)
     if logs.time:
         table = replace(table, frame=table.frame.withColumn("time", epoch_seconds(table, logs)))
-        table = apply_time_windows(table, logs)
+        table = apply_time_windows(table, logs.model_copy(update={"maturity": maturity}))
     log = replace(log, table=table)
     frame = table.frame.withColumns(log.actions.columns())
     return replace(log, frame=frame.withColumns(propensity_and_outcome_columns(log) | key_columns(log)))
@@ -178,7 +184,7 @@ def _type_problems(log: Log, settings: ReadSettings) -> Iterator[Finding]:
     numbers = [logs.propensity.column, *logs.loggers.values(), *(outcome.name for outcome in log.declared)]
     yield from table.expect(numbers, log.actions.number_shapes, "a number")
     yield from table.expect([logs.weight], ("number", "text"), "a number")
-    yield from table.expect([logs.time], ("time", "number", "text"), "a date, a timestamp or seconds since 1970")
+    yield from table.expect([logs.time], TIME_SHAPES, TIME_WANTED)
     yield from table.expect([logs.propensity.distribution], ("list",), "a list of probabilities")
     if ids_column := _distribution_ids_column(logs):
         entry = table.entry_type(ids_column)

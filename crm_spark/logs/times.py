@@ -13,6 +13,8 @@ from crm_spark.findings import invalid
 from .table import Table
 from .values import parse_number, shape_of
 
+TIME_SHAPES = ("time", "number", "text")
+TIME_WANTED = "a date, a timestamp or seconds since 1970"
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # Spellings of a day that have one meaning, and the two that slashes and dashes leave open.
 DAYS = (

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from statistics import median
 
 from pyspark.sql import Row
-from pyspark.sql import functions as F
 
-from crm_spark import limits
-from crm_spark.estimation.days import DAY_SECONDS, date_of
+from crm_spark.estimation.days import date_of
 from crm_spark.estimation.outliers import differs_from_usual
 from crm_spark.findings import Finding, warning
+from crm_spark.logs.daily_totals import daily_totals
 from crm_spark.logs.log import Log
 
 FEWEST_DAYS = 3
@@ -22,12 +21,11 @@ REMEDY = "Find out what changed, and leave broken days out with logs.where, logs
 
 def drift_findings(log: Log) -> list[Finding]:
     """Return warnings on days whose volume, mean feedback or mean propensity is far from the usual day's."""
-    by_day = log.frame.groupBy(F.floor(F.col("time") / DAY_SECONDS).alias("day")).agg(
-        F.count(F.lit(1)).alias("rows"),
-        F.avg(log.rewards[0]).alias("feedback"),
-        F.avg("propensity").alias("propensity"),
-    )
-    days = by_day.orderBy(F.desc("day")).limit(limits.TABLE_PARTITIONS).collect()[::-1]
+    totals = daily_totals(log)
+    days = [
+        Row(day=day, rows=rows, **{name: float(means[index]) for name, means in totals.means.items()})
+        for index, (day, rows) in enumerate(totals.rows_by_day.items())
+    ]
     if len(days) < FEWEST_DAYS:
         return []
     unscale = log.outcomes[0].from_reward
@@ -83,7 +81,7 @@ def _usual_mean(days: list[Row], name: str) -> float:
 
     If that is 0 or 1, return the mean over all rows.
     """
-    total_rows: int = sum(row.rows for row in days)
+    total_rows: float = sum(row.rows for row in days)
     rows_to_middle = total_rows / 2
     usual = 0.0
     for row in sorted(days, key=lambda row: row[name]):
