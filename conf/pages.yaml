@@ -8,4 +8,5 @@ logs:
   features: [device, visits]
   action: {column: items, kind: slate}
   propensity: {column: propensities}
+  fixed_logger: true # only if the logger did not learn from this log; if it did, set `time` instead
   reward: {column: clicks, range: [0, 1]}

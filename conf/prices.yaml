@@ -8,4 +8,5 @@ logs:
   features: [device, visits]
   action: {column: price, kind: continuous, range: [5, 20]}
   propensity: {column: density}
+  fixed_logger: true # only if the logger did not learn from this log; if it did, set `time` instead
   reward: {column: paid, range: [0, 20]}

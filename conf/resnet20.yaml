@@ -9,6 +9,7 @@ logs:
   features: [features]
   action: {column: action}
   propensity: {column: propensity}
+  fixed_logger: true
   loss: {column: loss, range: [0, 1]}
 policy:
   module: {file: conf/networks.py, name: ResNet20, arguments: {shape: [3, 32, 32], shift: 4}}

@@ -9,6 +9,7 @@ logs:
   features: [pixels]
   action: {column: guess}
   propensity: {column: propensity}
+  fixed_logger: true        # the logger did not learn from this log; if it did, set `time` instead
   reward: {column: correct, range: [0, 1]}
 gate:
   confidence: 0.95

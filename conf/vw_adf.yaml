@@ -6,3 +6,5 @@ logs:
   path: logs/articles.txt
   format: vw_adf
   loss: {range: [-1, 0]}
+  # The format has no times, so a promotion needs this. It is true only if the logger was not learning, as under -t.
+  # fixed_logger: true

@@ -1,10 +1,11 @@
 """`init` on experiments, whose columns' names say little."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
-from crm_spark import ConfigError, init
+from crm_spark import ConfigError, init, load_config
 from crm_spark.commands.demo import campaign
 from crm_spark.commands.init.experiment_design import likely_shares
 
@@ -63,3 +64,13 @@ def test_a_flag_names_its_column_whatever_the_spaces_and_no_column_takes_two_rol
     assert (logs["action"]["column"], logs["reward"]["column"]) == ("offer", "bought")
     with pytest.raises(ConfigError, match="both the action and its feedback"):
         init(log, spark, action="offer", loss=" offer")
+
+
+@pytest.mark.slow
+def test_only_the_user_can_confirm_that_a_logger_without_times_did_not_learn(spark):
+    log = pd.DataFrame({"action": np.arange(200) % 2, "p": np.linspace(0.4, 0.6, 200), "reward": np.arange(200) % 3})
+    draft = init(log, spark)
+    assert "\n  # fixed_logger: true\n" in draft.config
+    assert (load_config(yaml.safe_load(draft.config)).logs.fixed_logger, draft.open_keys) == (False, ())
+    for shown in (log.assign(p=0.5), log.assign(time=np.arange(200))):
+        assert "fixed_logger" not in init(shown, spark).config

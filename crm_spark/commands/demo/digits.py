@@ -74,6 +74,7 @@ def prepare(output: Path, seed: int) -> DemoExample:
         "features": ["pixels"],
         "action": "guess",
         "propensity": "propensity",
+        "fixed_logger": True,
         "reward": {"column": "correct", "range": [0, 1]},
     }
     return DemoExample({"logs": logs, **QUICK_TRAINING}, test.logger_reward, true_reward)

@@ -23,6 +23,7 @@ from crm_spark.spark.session import cache_for_job, spark_session, sql_settings
 from crm_spark.stages.job import NEEDED_SETTINGS, SQL_SETTINGS, Data, Progress, session_and_data
 
 from .column_roles import RoleGuesser
+from .fixed_logger import fixed_logger_lines
 from .logs_section import LogsDrafter
 from .vowpal import sniff_vw_format, vw_lines
 from .yaml_line import ConfigLine
@@ -102,6 +103,7 @@ def init(
             drafter = LogsDrafter(table, sample, columns)
             lines = drafter.draft(reward, loss, action, item_keys)
             incumbent = drafter.incumbent
+        lines += fixed_logger_lines(lines, columns)
 
     name = _model_name(path)
     source_lines = [ConfigLine(key, value) for key, value in source_keys.items()]
@@ -113,8 +115,8 @@ def init(
         lines.append(incumbent)
     return InitResult(
         config=HEADER + "".join(f"{part}\n" for part in parts),
-        guesses=tuple(f"{line.key}: {line.guess}" for line in lines if line.guess and not line.is_open),
-        open_keys=tuple(dict.fromkeys(line.key for line in lines if line.is_open)),
+        guesses=tuple(f"{line.key}: {line.guess}" for line in lines if line.guess and not line.is_required_choice),
+        open_keys=tuple(dict.fromkeys(line.key for line in lines if line.is_required_choice)),
     )
 
 

@@ -5,6 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
+import numpy as np
+
+from crm_spark.estimation.audit_by_time import clearest_change
+from crm_spark.estimation.outliers import differs_from_usual
+
 CONTROL = re.compile(r"(?i)\W*(control|ctrl|hold.?out|placebo|untreated|baseline|none|nothing|no([\W_].*)?)\W*")
 DENOMINATORS = (*range(2, 13), 15, 16, 18, 20, 25, 50, 100)
 # How many standard errors a count may lie from its share. Wide, since people are often drawn by the household.
@@ -28,6 +33,24 @@ def _is_plausible(count: int, total: int, numerator: int, denominator: int) -> b
     expected = total * numerator / denominator
     variance = expected * (1 - numerator / denominator)
     return abs(count - expected) / math.sqrt(variance or 1e-9) < MAX_STDERRS
+
+
+def day_of_changed_shares(counts: Mapping[tuple[int, str], int]) -> int | None:
+    """Return the first day after a clear step in some action's share, or None. `counts` are by day and action."""
+    days = sorted({day for day, _ in counts})
+    actions = sorted({action for _, action in counts})
+    if len(days) < 2:
+        return None
+    running = np.cumsum([[counts.get((day, action), 0) for action in actions] for day in days], axis=0, dtype=float)
+    rows = running.sum(axis=1)
+    for taken in running.T:
+        change = clearest_change(taken, rows)
+        before = (rows[change - 1], taken[change - 1])
+        after = (rows[-1] - rows[change - 1], taken[-1] - taken[change - 1])
+        side_rows, side_taken = min(before, after)
+        if differs_from_usual(side_rows, side_taken / side_rows, taken[-1] / rows[-1], len(days) * len(actions)):
+            return days[change]
+    return None
 
 
 def control_among(actions: Iterable[str]) -> str | None:

@@ -5,12 +5,16 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from typing import Any
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from crm_spark.config.logs import Roles
+from crm_spark.errors import InvalidDataError
+from crm_spark.estimation.days import DAY_SECONDS, date_of
 from crm_spark.logs.column_survey import ColumnFacts, well_formed_rows
 from crm_spark.logs.table import Table
-from crm_spark.logs.values import as_number
+from crm_spark.logs.times import epoch_seconds
+from crm_spark.logs.values import LATEST_SECOND, as_number
 
 from .column_associations import (
     FEW_VALUES,
@@ -21,7 +25,7 @@ from .column_associations import (
     varying_within_actions,
 )
 from .column_roles import CATEGORY_NAME, MAX_NAMES_LISTED, RoleGuesser, is_complete, snake_case
-from .experiment_design import control_among, likely_shares
+from .experiment_design import control_among, day_of_changed_shares, likely_shares
 from .yaml_line import ConfigLine
 
 # Names that an experiment's arms often have, but other columns too.
@@ -31,6 +35,7 @@ MAYBE_THE_ACTION = re.compile(
 MAX_ARMS = 12
 MAX_COLUMNS_SEARCHED_FOR_A_CONTROL = 50
 MAX_ARM_COLUMNS_TRIED = 4
+MAX_DAILY_COUNTS = 50_000
 DEPENDS_ON_THE_ACTION = "it differs between the actions, so it is an outcome, or the draw depended on it"
 
 
@@ -75,7 +80,7 @@ class LogsDrafter:
         key_lines = guesser.key_lines(is_drawn_together)
         doubts = self._other_outcomes(feedback_lines[0])
         stratum = self._likely_stratum(moved, doubts)
-        propensity_lines = [propensity] if propensity else self._design_lines(arms, stratum)
+        propensity_lines = [propensity] if propensity else self._design_lines(arms, stratum, key_lines)
         doubts |= {column.name: DEPENDS_ON_THE_ACTION for column in moved}
         return [action_line, *propensity_lines, *feedback_lines, *key_lines, *self._feature_lines(doubts)]
 
@@ -170,7 +175,9 @@ class LogsDrafter:
                 return column
         return None
 
-    def _design_lines(self, arms: ColumnFacts | None, stratum: ColumnFacts | None) -> list[ConfigLine]:
+    def _design_lines(
+        self, arms: ColumnFacts | None, stratum: ColumnFacts | None, key_lines: list[ConfigLine]
+    ) -> list[ConfigLine]:
         """Return open lines for the propensity of a log that has no such column, and note the control as incumbent."""
         if arms is None:
             numbers = self._guesser.list_free_numbers()
@@ -182,6 +189,7 @@ class LogsDrafter:
         observed = ", ".join(f"{action} {count / total:.1%}" for action, count in counts.items())
         details = (
             f"The log shows {observed}.",
+            *self._changed_shares(rows, arms, key_lines),
             "If people, and not chance, chose the actions, no policy can be judged on it.",
         )
         note = "there is no propensity column. If this was a randomised experiment, confirm its design"
@@ -195,6 +203,26 @@ class LogsDrafter:
             note = "what is in use today, which a new policy must beat"
             self.incumbent = ConfigLine("incumbent", {"constant": control}, note)
         return lines
+
+    def _changed_shares(self, rows: DataFrame, arms: ColumnFacts, key_lines: list[ConfigLine]) -> list[str]:
+        """Return a comment that names the day on which the actions' shares changed, if they did."""
+        keys = {line.key: line.value for line in key_lines}
+        if "time" not in keys:
+            return []
+        try:
+            seconds = epoch_seconds(self._table, Roles.model_construct(**keys))
+        except InvalidDataError:  # `validate` will ask for the dates' format
+            return []
+        if "unit" in keys:  # it may have been drawn only once, at its first row
+            unit = Window.partitionBy(self._table.column(keys["unit"])).orderBy(seconds)
+            rows = rows.withColumn("visit", F.row_number().over(unit)).where(F.col("visit") == 1)
+        day = F.floor(F.when(F.abs(seconds) < LATEST_SECOND, seconds) / DAY_SECONDS).alias("day")
+        pairs = rows.select(day, self._table.ids(arms.name).alias("action")).dropna()
+        counts = pairs.groupBy("day", "action").count().orderBy(F.desc("day")).take(MAX_DAILY_COUNTS)
+        changed = day_of_changed_shares({(day, action): count for day, action, count in counts})
+        if changed is None:
+            return []
+        return [f"The shares changed on {date_of(changed)}, so give each period its own, or keep one with `since`."]
 
     def _feature_lines(self, doubts: dict[str, str]) -> list[ConfigLine]:
         """Return the line of the features, and one of the numbers among them whose names suggest categories."""

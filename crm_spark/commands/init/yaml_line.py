@@ -13,7 +13,13 @@ class ConfigLine:
     value: Any
     guess: str | None = None  # why this value was chosen, or what the user must choose
     is_open: bool = False  # written as a comment, for the user to settle
+    is_optional: bool = False  # open, but the config is usable without it
     details: tuple[str, ...] = ()  # further lines of the comment
+
+    @property
+    def is_required_choice(self) -> bool:
+        """Whether the config is refused until the user settles this key."""
+        return self.is_open and not self.is_optional
 
     def __str__(self) -> str:
         # JSON is YAML, and keeps any name as text.

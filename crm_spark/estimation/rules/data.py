@@ -9,7 +9,28 @@ from ..normaliser_band import normaliser_band
 from .base import Consequence, Evidence, Rule, make_rule
 
 # Data findings that are only warnings to `validate`, but that no promotion should rest on.
-BLOCKING_WARNINGS = ("propensity_audit", "in_sample", "feature_after_action", "rival_smoothed")
+# The remedy of each must be a way out for a log that is sound, since it becomes the verdict's advice.
+BLOCKING_WARNINGS = (
+    # The draws are not as the config says.
+    "propensity_audit",
+    "unit_undeclared",
+    # The policy may have seen the rows that judge it.
+    "in_sample",
+    "folds_may_have_moved",
+    "fitted_elsewhere",
+    "logger_may_have_learned",
+    # A feature was not known before the decision.
+    "feature_after_action",
+    "feature_gives_feedback",
+    # Some feedback is missing, and not at random.
+    "late_feedback",
+    "feedback_id_spelling",
+    "file_without_feedback",
+    "quarantine_bias",
+    # The rival is weaker than the policy in use.
+    "rival_smoothed",
+    "over_a_mixture",
+)
 
 
 def _failed_rule(finding: Finding) -> Rule:

@@ -8,6 +8,7 @@ from typing import Any
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from crm_spark.estimation.outliers import differs_from_usual
 from crm_spark.estimation.plan import Outcome
 from crm_spark.findings import Finding, info, invalid, warning
 
@@ -69,19 +70,20 @@ def _precision_findings(outcome: Outcome, least: float, most: float) -> Iterator
 
 
 def _files_without(log: Log, name: str) -> Iterator[Finding]:
-    """Yield a warning if some files have no value in this column. A JSON file has no header to show that."""
+    """Yield a warning if some files have no value in this column, and too many rows for that to be chance.
+
+    A JSON file has no header to show that it lacks a column.
+    """
     if FILE not in log.frame.columns:
         return
-    by_file = log.frame.groupBy(FILE).agg(F.count(log.table.column(name)).alias("known"))
-    if lacking := [row[0] for row in by_file.where(F.col("known") == 0).collect()]:
+    counts = F.count(F.lit(1)).alias("rows"), F.count(log.table.column(name)).alias("known")
+    files = log.frame.groupBy(FILE).agg(*counts).collect()
+    usual = sum(file.known for file in files) / (sum(file.rows for file in files if file.known) or 1)
+    lacking = [file[FILE] for file in files if not file.known and differs_from_usual(file.rows, 0, usual, len(files))]
+    if lacking:
         message = f"{len(lacking):,} of the files have no {name!r} in any row, so `missing` fills all of them."
-        yield warning(
-            "file_without_feedback",
-            message,
-            "Check that their feedback was joined.",
-            len(lacking),
-            example_files(lacking),
-        )
+        remedy = "Join their feedback. If they really have none, write that value in their rows."
+        yield warning("file_without_feedback", message, remedy, len(lacking), example_files(lacking))
 
 
 def spelling_findings(actions: Iterable[str]) -> list[Finding]:

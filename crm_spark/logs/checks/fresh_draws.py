@@ -5,15 +5,18 @@ whatever the logger has learned meanwhile. It is less where the last action has 
 once for a user, a day or a session makes it larger, and the propensity audit's bets find that.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 
 from crm_spark.estimation.propensity_audit import CAPS, AuditTotals, UnitSizes, overrepresented_actions
+from crm_spark.findings import Finding, warning
 
 from ..log import Log
+from ..values import shape_of
 
 # Pairs of rows that are this close in time are also tested apart, since a draw may last only for a session or a day.
 GAP_SECONDS = (1800, 86400)
@@ -21,6 +24,9 @@ GAP_SECONDS = (1800, 86400)
 LONG_RUN = 8
 # If all of a unit's rows shared one draw, a variance would grow by at most the mean number of a row's fellows.
 HARMLESS_FELLOWS = 0.05
+# The names of columns that may hold a unit which the config does not name, and about how many rows test one.
+UNIT_NAME = re.compile(r"(?i)(user|customer|client|visitor|member|account|household|session)([\W_]?id)?")
+SAMPLE_ROWS = 200_000
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,13 @@ def are_draws_fresh(groups: Sequence[RepeatSums], fellows: float) -> bool:
     `fellows` is the mean, over rows, of the number of other rows of the same unit. If it is tiny, draws that stick can
     do no harm, so the audit need not have had the power to find them.
     """
-    if any(overrepresented_actions(group.seen, len(groups)) for group in groups):
+    if _do_draws_stick(groups):
         return False
     return fellows <= HARMLESS_FELLOWS or any(overrepresented_actions(group.if_stuck, len(groups)) for group in groups)
+
+
+def _do_draws_stick(groups: Sequence[RepeatSums]) -> bool:
+    return any(overrepresented_actions(group.seen, len(groups)) for group in groups)
 
 
 def has_fresh_draws(log: Log) -> bool:
@@ -51,12 +61,35 @@ def has_fresh_draws(log: Log) -> bool:
         return True
     if not log.actions.is_row_a_draw:
         return False
-    return log.cached_fact("fresh_draws", lambda: _audit(log))
+    return log.cached_fact("fresh_draws", lambda: are_draws_fresh(*_repeat_sums(log.by_slot())))
 
 
-def _audit(log: Log) -> bool:
-    """Take the sums for each slot and group of pairs in one query, and test them."""
-    grouped = _with_previous_draws(log.by_slot()).withColumn("group", F.explode(_groups()))
+def undeclared_unit_findings(log: Log, rows: int) -> list[Finding]:
+    """Return a warning if `logs.unit` is not set, and draws stick within the first column that is named like a user."""
+    table = log.table
+    names = [
+        name
+        for name, alias in table.aliases.items()
+        if UNIT_NAME.fullmatch(name.strip())
+        and alias != table.find(log.settings.id or "")
+        and shape_of(table.type_of(name)) in ("number", "text")
+    ]
+    if log.settings.unit or not names:
+        return []
+    slots = log.by_slot()
+    time = F.col("time") if log.settings.time else F.lit(0.0)
+    frame = slots.frame.withColumns({"unit": table.ids(names[0]), "time": time}).dropna(subset="unit")
+    sample = frame.where(F.pmod(F.xxhash64("unit"), F.lit(rows // SAMPLE_ROWS + 1)) == 0)
+    groups, fellows = _repeat_sums(replace(slots, frame=sample))
+    if fellows <= HARMLESS_FELLOWS or not _do_draws_stick(groups):
+        return []
+    message = f"Rows with the same {names[0]!r} repeat their action beyond chance, so they are not separate draws."
+    return [warning("unit_undeclared", message, f"Set logs.unit to {names[0]!r}.", 1)]
+
+
+def _repeat_sums(log: Log) -> tuple[list[RepeatSums], float]:
+    """Return the sums for each slot and group of pairs, and the mean number of a row's fellows, from one query."""
+    grouped = _with_previous_draws(log).withColumn("group", F.explode(_groups()))
     size = F.col("size")
     repeats = F.col("key") == F.col("last_key")
     rows = (
@@ -70,7 +103,7 @@ def _audit(log: Log) -> bool:
         .collect()
     )
     groups = [RepeatSums(_totals(row, "seen"), _totals(row, "if_stuck")) for row in rows if row.group != "rows"]
-    return are_draws_fresh(groups, max((row.fellows for row in rows if row.group == "rows"), default=0.0))
+    return groups, max((row.fellows for row in rows if row.group == "rows"), default=0.0)
 
 
 def _with_previous_draws(log: Log) -> DataFrame:

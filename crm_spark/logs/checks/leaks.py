@@ -3,7 +3,6 @@
 A policy that read one would look perfect.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +13,9 @@ from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.log import Log
 from crm_spark.logs.values import INFINITY, as_id, shape_of
 
+from .leaking_levels import TELLING_ROWS, always_has_feedback, exploration, leaking_levels
+
 PERFECT_FIT = 0.9999
-# A match is chance until about this many rows could have broken it.
-TELLING_ROWS = 10
-# A coincidence that is less likely than this is taken for a leak.
-BY_CHANCE = 1e-20
 # A list's entries are checked in a sample of at most this size.
 LIST_ENTRIES = 2_000_000
 LIST_ROWS = 5000
@@ -36,7 +33,7 @@ def leak_measures(log: Log, features: Sequence[str]) -> dict[str, Column]:
     measures = {
         "feedback_variation": F.var_pop(log.rewards[0]) * F.count(F.lit(1)),
         "events": F.count_if(F.col("feedback") != 0),
-        "exploration": F.sum(1 - F.col("propensity")),
+        "exploration": F.sum(exploration(log)),
     }
     for index, name in enumerate(features):
         column = log.table.column(name)
@@ -46,6 +43,7 @@ def leak_measures(log: Log, features: Sequence[str]) -> dict[str, Column]:
             value = F.when(F.abs(column.cast("double")) < INFINITY, column.cast("double"))
             is_event = F.col("feedback") != 0
             measures[f"nonzero{index}"] = F.array(F.count_if(value != 0), F.count_if((value != 0) & is_event))
+            measures[f"explored{index}"] = F.sum(F.when(value != 0, exploration(log)))
             measures[f"mean{index}"] = F.avg(value)
             measures[f"fits{index}"] = F.when(F.count(value) > 2 * TELLING_ROWS, _r_squared(value))
         if shape_of(kind) in ("number", "text") and log.actions.is_one_id:
@@ -61,18 +59,25 @@ def leak_findings(log: Log, features: Sequence[str], rows: int, measures: Mappin
     if not features:
         return []
     leaks = _copies(log, features, measures)
-    partial_leaks = []
+    partial_leaks = {}
     for name, count in _features_implying_feedback(features, rows, measures):
         if count < measures["events"]:
-            partial_leaks.append(f"{name!r}, in {count:,} rows")
+            partial_leaks[name] = f"{name!r}, in {count:,} rows"
         elif (repr(name), "feedback") not in leaks:
             leaks.append((repr(name), "feedback"))
+    for name in leaking_levels(log, features, rows, measures):
+        if (repr(name), "feedback") not in leaks:
+            partial_leaks.setdefault(name, repr(name))
 
     findings = []
     if partial_leaks:
-        message = f"Wherever these features are not 0, {log.declared[0].name!r} is not 0 either, whatever the action."
-        remedy = "If they were measured after the decision, take them out of logs.features."
-        findings.append(warning("feature_gives_feedback", message, remedy, len(partial_leaks), partial_leaks[:5]))
+        message = f"These features give away whether {log.declared[0].name!r} is 0, whatever the action."
+        remedy = (
+            "They were probably measured after the decision: take them out of logs.features, and train again. If one "
+            "only marks rows whose feedback was settled before it, leave those rows out with logs.where."
+        )
+        examples = list(partial_leaks.values())
+        findings.append(warning("feature_gives_feedback", message, remedy, len(examples), examples[:5]))
     for feature, role in leaks:
         message = f"{feature} is the {role} under another name, and that is not known before the decision."
         findings.append(invalid(f"feature_is_{role}", message, "Take it out of logs.features.", rows))
@@ -97,14 +102,11 @@ def _features_implying_feedback(
     features: Sequence[str], rows: int, measures: Mapping[str, Any]
 ) -> Iterator[tuple[str, int]]:
     """Yield each feature whose nonzero rows all have nonzero feedback, beyond chance, and the number of those rows."""
-    events = measures["events"]
     for index, name in enumerate(features):
         nonzero, with_feedback = measures.get(f"nonzero{index}") or (0, 0)
-        if with_feedback == nonzero and events < rows:
-            # The chance that so many rows would all have feedback, if the feature said nothing of it.
-            log_chance = nonzero * math.log(max(events, 1) / rows)
-            if log_chance < math.log(BY_CHANCE):
-                yield name, nonzero
+        explored = measures.get(f"explored{index}") or 0.0
+        if always_has_feedback(nonzero, with_feedback, explored, measures["events"] / rows):
+            yield name, nonzero
 
 
 def _leaking_entries(log: Log, name: str) -> list[int]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark.estimation.propensity_audit import overrepresented_actions
@@ -40,7 +40,18 @@ def moved_features(
     }
     if not scalars or len(scalars) * actions > MOST_TESTS:
         return []
-    labels = []  # each begins with its feature's index
+    exploded = replace(log, frame=sample_by_level(log, scalars, rows, measures))
+    by_label = audit_totals(exploded, F.col("level"), len(scalars) * TEXT_HASHES * (TEXT_LEVELS + 1))
+    failed = [label for label, totals in by_label.items() if overrepresented_actions(totals, len(by_label) * actions)]
+    return sorted({features[int(label.split()[0])] for label in failed})
+
+
+def sample_by_level(log: Log, scalars: Mapping[int, str], rows: int, measures: Mapping[str, Any]) -> DataFrame:
+    """Return a sample of the rows, each repeated with a `level` for every way to cut these features, given by index.
+
+    A level is the feature's index, the number of the cut, and unless the value is null its part, with spaces between.
+    """
+    labels = []
     for index, name in scalars.items():
         for number, level in enumerate(_levels(log, name, measures.get(f"mean{index}"))):
             labels.append(F.concat_ws(" ", F.lit(f"{index} {number}"), level))
@@ -50,10 +61,7 @@ def moved_features(
         sample = sample.sample(fraction=MOST_CELLS / rows / len(scalars), seed=0)
     if log.settings.unit:  # now, while each is one row, and not once for every feature
         sample = sample.repartition("unit")
-    exploded = replace(log, frame=sample.withColumn("level", F.explode(F.array(*labels))))
-    by_label = audit_totals(exploded, F.col("level"), len(labels) * (TEXT_LEVELS + 1))
-    failed = [label for label, totals in by_label.items() if overrepresented_actions(totals, len(by_label) * actions)]
-    return sorted({features[int(label.split()[0])] for label in failed})
+    return sample.withColumn("level", F.explode(F.array(*labels)))
 
 
 def _levels(log: Log, name: str, mean: float | None) -> list[Column]:

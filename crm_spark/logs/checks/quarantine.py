@@ -1,5 +1,6 @@
 """Setting bad rows aside, on request and up to a stated share, with an account of what that costs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,6 +26,8 @@ from .role_columns import log_checks
 from .row_check import RowCheck, any_error, run_checks
 
 REASONS = "crm_reasons"
+# Rows that could move a mean reward by no more than this many standard errors are too few to change a verdict.
+HARMLESS_STDERRS = 0.25
 
 
 def quarantine_bad_rows(log: Log, settings: Quarantine, output: Folder) -> Log:
@@ -99,7 +102,7 @@ def _write_bad_rows(log: Log, bad: DataFrame, errors: Sequence[RowCheck], destin
 
 
 def _bias_findings(log: Log, frame: DataFrame, is_bad: Column) -> list[Finding]:
-    """Return warnings if the bad rows differ from the rest in their feedback or actions, or have no usable feedback."""
+    """Return warnings if the bad rows have no usable feedback, or if their feedback or actions could bias a lift."""
     reward = F.when(~is_outside_range(log.rewards[0], 0, 1), log.rewards[0])
     action = F.col("action") if log.actions.is_one_id else F.lit("")
     rows = frame.select(is_bad.alias("bad"), action.alias("action"), reward.alias("reward"))
@@ -107,24 +110,29 @@ def _bias_findings(log: Log, frame: DataFrame, is_bad: Column) -> list[Finding]:
         F.count(F.lit(1)).alias("rows"),
         F.count("reward").alias("with_reward"),
         F.avg("reward").alias("mean_reward"),
+        F.var_pop("reward").alias("variance"),
         F.count("action").alias("with_action"),
     )
     by_badness = {summary.bad: summary for summary in summaries.collect()}
     dropped = by_badness[True]
     kept = by_badness[False]
+    harmless = HARMLESS_STDERRS * math.sqrt(kept.rows * kept.variance)  # as a sum of rewards
 
     differences = []
-    if dropped.with_reward and differs_from_usual(dropped.with_reward, dropped.mean_reward, kept.mean_reward):
+    if _differs(dropped.with_reward, dropped.mean_reward, kept.mean_reward, harmless):
         outcome = log.outcomes[0]
         dropped_mean = outcome.from_reward(dropped.mean_reward)
         kept_mean = outcome.from_reward(kept.mean_reward)
         differences.append(f"{outcome.name!r} averages {dropped_mean:.3g} in them, against {kept_mean:.3g}")
-    differences += _action_differences(rows, dropped.with_action, kept.rows)
+    differences += _action_differences(rows, dropped.with_action, kept.rows, harmless)
 
-    remedy = "Every estimate may be biased. Mend the cause upstream rather than leaving rows out."
+    remedy = (
+        "Mend them upstream, or in the config if a `range` or `missing` is wrong. If what spoils them was settled "
+        "before the decision, leave them out with logs.where."
+    )
     findings = []
     if differences:
-        message = "The rows set aside are not like the rest."
+        message = "The rows set aside are not like the rest, so every estimate may be biased."
         findings.append(warning("quarantine_bias", message, remedy, dropped.rows, tuple(differences[:5])))
     if unknown := dropped.rows - dropped.with_reward:
         message = f"{unknown:,} of the rows set aside have no usable feedback, so it may differ from the rest's."
@@ -132,12 +140,17 @@ def _bias_findings(log: Log, frame: DataFrame, is_bad: Column) -> list[Finding]:
     return findings
 
 
-def _action_differences(rows: DataFrame, dropped: int, kept: int) -> list[str]:
+def _differs(rows: int, mean: float, usual: float, harmless: float, tests: int = 1) -> bool:
+    """Return whether the `mean` of some rows is not the `usual` one, beyond chance and by over `harmless` in all."""
+    return bool(rows) and rows * abs(mean - usual) > harmless and differs_from_usual(rows, mean, usual, tests)
+
+
+def _action_differences(rows: DataFrame, dropped: int, kept: int, harmless: float) -> list[str]:
     """Describe each action whose share of the `dropped` rows with an action is unlike its share of the `kept` rows."""
     counts = rows.dropna(subset="action").groupBy("action").agg(F.count_if("bad").alias("n"), F.count_if(~F.col("bad")))
     actions = counts.orderBy(F.desc("n"), "action").limit(limits.FIXED_ACTIONS).collect()
     return [
         f"action {name[:80]} is {in_dropped / dropped:.1%} of them, against {in_kept / kept:.1%}"
         for name, in_dropped, in_kept in actions
-        if dropped and differs_from_usual(dropped, in_dropped / dropped, max(in_kept, 1) / kept, len(actions))
+        if dropped and _differs(dropped, in_dropped / dropped, max(in_kept, 1) / kept, harmless, len(actions))
     ]

@@ -19,6 +19,7 @@ from crm_spark.results import RowCounts, ValidateResult
 from crm_spark.spark.concurrent_queries import run_in_background
 
 from ..design import known_propensity_floor
+from .audit_by_day import audit_by_day
 from .audit_by_logger_and_slot import audit_by_parts
 from .audit_sums import audit_totals
 from .consistency import consistency_findings, extreme_measures, spelling_findings
@@ -26,6 +27,7 @@ from .declared_design import design_findings, treatment_share_findings
 from .drift import drift_findings
 from .features import input_checks
 from .fingerprint import fingerprint_measures, training_fingerprint
+from .fresh_draws import undeclared_unit_findings
 from .items import check_items, duplicate_id_findings
 from .leaks import leak_findings, leak_measures
 from .post_treatment import after_action_findings, moved_features
@@ -139,6 +141,7 @@ def validate_log(
     if not profile.is_valid:
         return profile
 
+    findings += undeclared_unit_findings(log, scanned.rows)
     log = log.by_slot()
     totals = audit_totals(log)[""]
     action_count = len(totals.by_label) if log.actions.log_action_count() is None else None
@@ -212,11 +215,18 @@ def _propensity_findings(log: Log, features: Sequence[str], totals: AuditTotals,
     if any(finding.check in ("propensity_audit", "propensity_shortfall") for finding in findings):
         findings = treatment_share_findings(log, totals) or findings
     findings = design_findings(log, totals) or findings
-    # Wrong propensities would make every feature look moved by the action.
-    if not any(finding.check == "propensity_audit" or finding.severity == "error" for finding in findings):
-        moved = moved_features(log, features, scanned.rows, len(totals.by_label), scanned.measures)
+    measures = scanned.measures
+    # Wrong propensities would make every day look wrong, and every feature look moved by the action.
+    if log.settings.time and not _refute_propensities(findings):
+        findings += audit_by_day(log, len(totals.by_label), measures["min_time"], measures["max_time"])
+    if not _refute_propensities(findings):
+        moved = moved_features(log, features, scanned.rows, len(totals.by_label), measures)
         findings += after_action_findings(moved, "Take an outcome, or a copy of the action, out of logs.features.")
     return findings
+
+
+def _refute_propensities(findings: Sequence[Finding]) -> bool:
+    return any(finding.check == "propensity_audit" or finding.severity == "error" for finding in findings)
 
 
 def _duplicate_id_findings(log: Log) -> list[Finding]:
