@@ -90,7 +90,6 @@ class Replay:
             "features": ["features"],
             "action": {"column": "action", "kind": "multilabel" if is_multilabel else "fixed"},
             "propensity": "propensity",
-            "fixed_logger": True,
             "loss": {"column": "loss", "range": [0, self.train.labels.shape[1] if is_multilabel else 1]},
         }
 

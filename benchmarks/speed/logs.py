@@ -91,10 +91,10 @@ def write_prices(folder: Path, rows: int) -> dict[str, Any]:
 def write_requests(folder: Path, rows: int) -> dict[str, Any]:
     folder.mkdir()
     world = recommender.World(0)
-    return recommender.write_log(world, world.requests(rows), str(folder / "log.parquet"))[0]
+    return recommender.write_log(world, world.requests(rows), str(folder / "log.parquet"))[0] | {"fixed_logger": True}
 
 
 def _written(folder: Path, log: pd.DataFrame) -> dict[str, Any]:
     folder.mkdir()
     log.rename_axis("id").reset_index().to_parquet(path := str(folder / "log.parquet"), row_group_size=1 << 16)
-    return {"path": path, "id": "id"}
+    return {"path": path, "id": "id", "fixed_logger": True}
