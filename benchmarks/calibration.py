@@ -1,26 +1,27 @@
 """How often the gate promotes in simulated worlds whose true lift is known, beside a normal test.
 
-python -m benchmarks.calibration [--tables errors power kinds years advice] [--logs 2000] [--write]
+python -m benchmarks.calibration [--tables errors power kinds shops campaigns readout advice] [--logs 2000] [--write]
 """
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 from tests.simulation.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
+from tests.simulation.forward import Schedule, mean_true_lift, shop_rates
 from tests.simulation.gates import promotion_rates
+from tests.simulation.named_shops import BETTER_SHOPS, NULL_SHOPS
 from tests.simulation.named_worlds import BETTER_WORLDS, NULL_WORLDS
 from tests.simulation.other_worlds import OTHER_BETTER_WORLDS, OTHER_NULL_WORLDS, SEASONS, OtherWorld, other_rates
+from tests.simulation.shop import Shop
 from tests.simulation.world import World
-from tests.simulation.years import year_rates
 
+from .campaigns.rolling import proof_rates
 from .tables import publish
 
 Table = Iterator[list[str]]  # its header first
 
-ROWS_A_DAY = 5000
 # Advice is worked out for each log, which takes longer.
 ADVISED_SHARE = 0.15
 
@@ -51,13 +52,26 @@ def _kinds(logs: int, seed: int) -> Table:
     return _by_world((*OTHER_NULL_WORLDS, *OTHER_BETTER_WORLDS, SEASONS), logs, seed, other_rates)
 
 
-def _years(years: int, seed: int) -> Table:
-    yield ["Policy", "Schedule", "15 nights", "45 nights", "365 nights"]
-    better = BETTER_WORLDS[1]
-    equal = replace(better, rewards=(0.8,) * 4)
-    for name, world in (("Equal", equal), ("Equal, days differ", replace(equal, day_spread=0.02)), ("Better", better)):
-        for schedule, rates in year_rates(world, ROWS_A_DAY, years, seed).items():
-            yield [name, schedule, *_figures(rates)]
+def _shop_row(case: tuple[Shop, str, Schedule], logs: int, seed: int) -> list[str]:
+    shop, title, schedule = case
+    lift = f"{mean_true_lift(shop, seed):.4f}" if shop.lift else "0"
+    return [shop.name, title, lift, *_figures(list(shop_rates(shop, schedule, logs, seed)))]
+
+
+def _shops(logs: int, seed: int) -> Table:
+    yield ["Shop", "Schedule", "Learned lift", "**Promoted, no better**", "Promoted, better"]
+    with ProcessPoolExecutor() as pool:
+        yield from pool.map(partial(_shop_row, logs=logs, seed=seed), (*NULL_SHOPS, *BETTER_SHOPS))
+
+
+def _campaigns(logs: int, seed: int) -> Table:
+    yield ["Campaign", "Learned lift", "Gate fold alone", "**Rolling fits**", "Bound above the lift"]
+    names = ("steps", "interactions", "alike")
+    with ProcessPoolExecutor() as pool:
+        for name, (lift, *rates) in zip(
+            names, pool.map(partial(proof_rates, logs=logs, seed=seed), names), strict=True
+        ):
+            yield [name, f"{lift:.4f}", *_figures(rates)]
 
 
 def _advice(logs: int, seed: int) -> Table:
@@ -79,7 +93,8 @@ TABLES: dict[str, Callable[[int, int], Table]] = {
     "errors": _errors,
     "power": _power,
     "kinds": _kinds,
-    "years": _years,
+    "shops": _shops,
+    "campaigns": _campaigns,
     "advice": _advice,
 }
 

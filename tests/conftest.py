@@ -78,6 +78,7 @@ def configure(tmp_path_factory, tracking_uri):
             "name": folder.name,
             "output": str(folder / "out"),
             "logs": {"path": path and str(path), "action": "item", "propensity": "p", "reward": "click"},
+            "split": {"rolling": False},
             "policy": {"hidden": [16]},
             "train": {"epochs": 8, "learning_rate": 0.02, "workers": 1, "input_noise": 0, "weight_decay": 0.1}
             | {"refit": False},

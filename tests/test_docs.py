@@ -62,7 +62,7 @@ def test_the_worked_example_has_the_products_estimates():
         f"IPS = ({total(clicks)}) / {policy.rows} = {policy.ips.value:g}\n",
         f"S = ({total(rows)}) / {policy.rows} = {policy.normaliser.value:g}\n",
         f"ESS = {rows @ weight:g}² / ({total(rows, '²')}) = {policy.ess:.0f}\n",
-        f"lift = {policy.ips.value:g} − {policy.logged.value:g} = {policy.lift.value:g}\n",
+        f"lift = {policy.ips.value:g} − {policy.logged.value:g} = {policy.lift.ips.value:g}\n",
     ):
         assert line in page
 

@@ -13,7 +13,7 @@ import sklearn
 import torch
 from pytest import approx
 
-from crm_spark import advance, gate, load_config, recompute
+from crm_spark import CrmSparkError, advance, gate, load_config, promote, recompute
 from crm_spark.commands.evaluate.stored_statistics import Ledger
 from crm_spark.commands.recompute import read_decision
 from crm_spark.estimation.statistics import merge_cells
@@ -33,6 +33,7 @@ LEARNERS = [
     "banditnet", "doubly_robust", "reward_model", "additive", "single_action", "trees", "linear", "bilinear",
     "position-based",
 ]  # fmt: skip
+VOUCHED = {"logs": {"fixed_logger": True}, "gate": {"held_out": True}}
 PICKLED_BY = "1.9"  # the scikit-learn of 0.2.0's foreign model
 # Folders of 0.2.0 that hold a model, its log and its decision.
 GATED = [*(f"kinds/{kind}" for kind in KINDS), "registered/rule", "registered/foreign", "registered/constant"]
@@ -86,12 +87,24 @@ def test_its_model_gives_the_same_probabilities_with_its_own_code_and_with_today
     assert model.reward_model is not None and model.seen_rows
 
 
-def test_its_decision_and_its_statistics_give_the_same_verdict_and_bound(kept):
+def is_kept(stored, now):
+    if isinstance(stored, dict):
+        return all(is_kept(value, now[key]) for key, value in stored.items())
+    return all(map(is_kept, stored, now)) if isinstance(stored, list) else stored == now
+
+
+def assert_opens_whole_and_is_shown_as_stored(path):
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    assert is_kept(stored, read_decision(path).model_dump(mode="json"))
+    shown = recompute(path)
+    assert is_kept(stored["judgement"], shown.model_dump(mode="json"))
+    assert "It was not derived again" in shown.note
+
+
+def test_its_decision_opens_whole_and_its_statistics_are_the_decisions(kept):
     (path,), (statistics,) = (kept / "decisions").iterdir(), kept.glob("statistics/gate-*")
-    stored, decision = json.loads(path.read_text())["judgement"], read_decision(path)
-    recomputed = recompute(path)
-    assert recomputed.verdict == stored["verdict"] == "promote"
-    assert recomputed.policy.lift.lower == approx(stored["policy"]["lift"]["lower"])
+    assert_opens_whole_and_is_shown_as_stored(path)
+    decision = read_decision(path)
     cells, plans, _ = statistics_from_parquet(statistics.read_bytes())
     total, segments = merge_cells(cells)
     assert (plans["candidate"], len(segments)) == (decision.evidence.plan, 3)
@@ -116,23 +129,21 @@ def test_its_checkpoints_resume_to_the_sweep_that_it_finished(kept, tmp_path):
     assert finished.policies[0].baseline is finished.reward_models[0]
 
 
-def test_its_model_of_each_kind_serves_as_it_did_and_its_decision_recomputes(of_kind):
+def test_its_model_of_each_kind_serves_as_it_did_and_its_decision_opens_whole(of_kind):
     expected, rows = json.loads((of_kind / "probabilities.json").read_text()), pd.read_parquet(of_kind / "log.parquet")
     policy = load_model(of_kind / "model").policy.in_double_precision()
     assert np.stack(predict(policy, rows[:20])["probabilities"]) == approx(np.array(expected), rel=1e-6)
-    stored, recomputed = read_decision(of_kind / "decision.json"), recompute(of_kind / "decision.json")
-    assert (stored.evidence.rule_set, recomputed.verdict) == (1, stored.judgement.verdict)
-    assert [one.observed for one in recomputed.findings] == approx([one.observed for one in stored.judgement.findings])
+    assert_opens_whole_and_is_shown_as_stored(of_kind / "decision.json")
 
 
 @pytest.mark.slow
 def test_its_model_of_each_kind_gets_the_same_decision_from_todays_gate(of_kind, spark, client, enter):
     config, run_id = enter(of_kind, of_kind.name)
     client.create_model_version(config.name, str(of_kind / "model"), run_id)
-    found, stored = gate(config, spark), read_decision("decision.json").judgement
+    found, stored = gate(load_config(config, VOUCHED), spark), read_decision("decision.json").judgement
     assert (found.verdict, found.policy.rows) == (stored.verdict, stored.policy.rows)
-    assert found.policy.lift.value == approx(stored.policy.lift.value)
-    # The newer rule set also bets on control variates, which tighten the bound where the context predicts the reward.
+    assert found.policy.lift.ips.value == approx(stored.policy.lift.value)
+    # Today's gate also bets on control variates, which tighten the bound where the context predicts the reward.
     assert stored.policy.lift.lower < found.policy.lift.lower < found.policy.lift.value
 
 
@@ -146,9 +157,8 @@ def test_each_model_of_0_2_0_serves_as_it_did(name, unpacked):
 
 
 @pytest.mark.parametrize("name", GATED)
-def test_each_decision_of_0_2_0_recomputes(name, unpacked):
-    stored = read_decision(path := unpacked / "0.2.0" / name / "decision.json").judgement
-    assert [one.observed for one in recompute(path).findings] == approx([one.observed for one in stored.findings])
+def test_each_decision_of_0_2_0_opens_whole(name, unpacked):
+    assert_opens_whole_and_is_shown_as_stored(unpacked / "0.2.0" / name / "decision.json")
 
 
 @pytest.mark.slow
@@ -157,13 +167,13 @@ def test_a_model_of_0_2_0_gets_the_same_decision_from_todays_gate(name, unpacked
     skip_if_pickled_by_another_version(folder := unpacked / "0.2.0" / name)
     config, run_id = enter(folder, f"released {folder.name}")
     client.create_model_version(config.name, str(folder / "model"), run_id)
-    found, stored = gate(config, spark), read_decision("decision.json").judgement
+    found, stored = gate(load_config(config, VOUCHED), spark), read_decision("decision.json").judgement
     assert (found.verdict, found.policy.rows) == (stored.verdict, stored.policy.rows)
-    assert found.policy.lift.lower == approx(stored.policy.lift.lower)
+    assert found.policy.lift.ips.value == approx(stored.policy.lift.value)
 
 
 @pytest.mark.slow
-def test_a_trial_of_0_2_0_goes_on_with_its_evidence(unpacked, spark, client, enter):
+def test_a_trial_of_0_2_0_starts_again(unpacked, spark, client, enter):
     config, run_id = enter(unpacked / "0.2.0/trial", "trial")
     stored = Path("tags.json").read_text()
     for path in (Path("tags.json"), *Path("run/trial").iterdir()):  # a store cannot be told a run's id
@@ -174,8 +184,25 @@ def test_a_trial_of_0_2_0_goes_on_with_its_evidence(unpacked, spark, client, ent
     client.set_registered_model_tag("trial", *tags["model"].popitem())
     for day in (1, 2, 3):
         worlds.write(Path(f"days/{day}.parquet"), day_of_the_trial(day))
-    found = advance(config, spark)
-    assert (found.action, found.rows, found.alpha) == ("gathered", before["rows"] + 1500, before["alpha"])
+    retired, again = advance(config, spark), advance(config, spark)
+    assert (retired.action, retired.rows, "earlier release" in retired.message) == ("retired", before["rows"], True)
+    assert (again.action, again.candidate, again.rows) == ("trained", 2, 0)
+
+
+def test_a_pass_under_the_rules_of_0_2_0_is_not_enough_to_promote(unpacked, client, enter):
+    folder = unpacked / "0.2.0/kinds/fixed"
+    config, run_id = enter(folder, "passed long ago")
+    (path,) = (unpacked / "0.2.0/decisions").iterdir()
+    decision = json.loads(path.read_text(encoding="utf-8"))
+    decision["lineage"]["model_uri"] = f"models:/{config.name}/1"
+    assert decision["judgement"]["verdict"] == "promote"
+    client.log_dict(run_id, decision, "decision.json")
+    client.create_model_version(
+        config.name, str(folder / "model"), run_id, {"decision": f"runs:/{run_id}/decision.json"}
+    )
+    client.set_registered_model_alias(config.name, "challenger", "1")
+    with pytest.raises(CrmSparkError, match=r"earlier release's rules\. Run `gate` on it again"):
+        promote(config)
 
 
 def test_a_graph_of_0_2_0_gives_its_models_probabilities(unpacked):
@@ -187,11 +214,6 @@ def test_a_graph_of_0_2_0_gives_its_models_probabilities(unpacked):
 
 @pytest.mark.parametrize("release", ["0.1.0-5a9bd4f", "0.2.0"])
 def test_its_results_open_with_every_key(release, unpacked):
-    def is_kept(stored, now):
-        if isinstance(stored, dict):
-            return all(is_kept(value, now[key]) for key, value in stored.items())
-        return all(map(is_kept, stored, now)) if isinstance(stored, list) else stored == now
-
     types = {"run": RunResult, "readout": ReadoutResult, "promote": MoveResult, "evaluate": EvaluateResult}
     for step, result in types.items():
         text = (unpacked / release / "results" / f"{step}.json").read_text(encoding="utf-8")

@@ -1,6 +1,9 @@
 """A gate's decision, stored with the evidence from which it can be recomputed."""
 
 import json
+from typing import Any
+
+from pydantic import model_validator
 
 from crm_spark.errors import ConfigError
 from crm_spark.findings import Record
@@ -95,6 +98,16 @@ class Decision(Record):
     evidence: Evidence
     judgement: Judgement
     explanation: Explanation | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_version_1(cls, stored: Any) -> Any:
+        """Add the key that the plans of format version 1 lack: their bets were preset."""
+        if not isinstance(stored, dict) or stored.get("format_version") != 1:
+            return stored
+        evidence = dict(stored.get("evidence", {}))
+        evidence["plan"] = {"betting": "preset"} | dict(evidence.get("plan", {}))
+        return stored | {"evidence": evidence}
 
     @classmethod
     def from_json(cls, content: bytes, name: str) -> "Decision":

@@ -70,7 +70,8 @@ def compute_statistics(
         entries = np.column_stack(list(sums.values())).tolist()
         return {int(value): dict(zip(sums, entry, strict=True)) for value, entry in zip(values, entries, strict=True)}
 
-    return statistics.model_copy(update={"tables": {name: table(name) for name in keys}})
+    tables = {name: table(name) for name in keys if totals_kept_in_table(name, plan, totals)}
+    return statistics.model_copy(update={"tables": tables})
 
 
 def _totals_by_unit(plan: Plan, terms: RowTerms, labels: Array) -> _UnitTotals:

@@ -176,8 +176,11 @@ def test_two_runs_at_once_leave_one_version(spark, configure, client, tmp_path, 
     assert len(client.search_model_versions(f"name = '{config.name}'")) == 1
 
 
-def test_units_that_are_split_by_time_are_said_to_be_only_the_new_ones(spark, configure):
-    log = LOG | {"at": np.datetime64("2026-03-01") + LOG["id"] // 200, "user": np.where(LOG["id"] % 4, LOG["id"], 0)}
+def test_units_that_keep_their_action_and_are_split_by_time_are_said_to_be_only_the_new_ones(spark, configure):
+    user = np.where(LOG["id"] % 4, LOG["id"], LOG["id"] % 400)
+    item = LOG["item"][user]
+    log = LOG | {"at": np.datetime64("2026-03-01") + LOG["id"] // 200, "user": user, "item": item}
+    log["click"] = 1 * (item == BIT)
     config = configure(log, GREEDY, {"split": {"by": "time"}}, id="id", features="bit", time="at", unit="user")
     found = {rule.check: rule.on_failure for rule in run(config, spark).findings if not rule.passed}
     assert found["new_units_only"] == "warning"

@@ -13,7 +13,7 @@ from crm_spark.estimation.bounds.wealth import EXACT_BETS, StakeSums, highest_be
 from crm_spark.estimation.in_memory import compute_statistics
 from crm_spark.estimation.plan import Comparison, Control, Outcome, Plan
 from crm_spark.estimation.rows import Rows
-from crm_spark.estimation.statistics import BUCKET
+from crm_spark.estimation.statistics import BUCKET, merge_in_order
 from tests import oracle
 
 
@@ -106,14 +106,12 @@ def test_aimed_bets_come_closer_than_a_grid_of_them():
     assert 0.05 - aimed < 0.75 * (0.05 - averaged)
 
 
-def test_a_later_look_leaves_the_earlier_bets_as_they_were():
+def test_an_earlier_fits_rows_are_all_bet_on_before_a_later_ones():
     plan = Plan(betting="aimed")
-    first, second = coin(1000, 0, 0, plan).as_look(0, 3.0), coin(5000, 0, 1, plan).as_look(1, 0.0)
-    before, after = (betting_rounds(one, "gain:logger0") for one in (first, first + second))
-    assert [(one.total, to_come) for one, to_come in after[: len(before)]] == [
-        (one.total, to_come) for one, to_come in before
-    ]
-    assert (before[0][1], after[len(before)][1]) == (4000, 5000)
+    first, second = coin(1000, 0, 0, plan), coin(5000, 0, 1, plan)
+    before, after = (betting_rounds(rows, "gain:logger0") for rows in (first, merge_in_order([first, second])))
+    assert [stakes.total for stakes, _ in after[: len(before)]] == [stakes.total for stakes, _ in before]
+    assert (after[0][1], after[len(before)][1]) == (6000, 5000)
 
 
 def test_a_unit_counts_for_no_more_than_the_cap():

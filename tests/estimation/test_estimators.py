@@ -35,7 +35,8 @@ def test_every_estimator_matches_the_oracle(is_loss, weighted, clustered):
     for name, pair in oracle.estimates(w, y, q_logged, q_policy, 3, weight, unit).items():
         assert (getattr(found, name).value, getattr(found, name).stderr) == approx(pair, rel=1e-9), name
     gain = (w - 1) * (7 - y if is_loss else y + 3)
-    assert (found.lift.value, found.lift.stderr) == approx(oracle.mean_and_stderr(gain, weight, unit))
+    assert (found.lift.ips.value, found.lift.ips.stderr) == approx(oracle.mean_and_stderr(gain, weight, unit))
+    assert found.lift.value == found.lift.beta_ips.value and found.lift.stderr < found.lift.ips.stderr
     smoothed = np.average(np.log(1 + 0.05 * w * r) / 0.05, weights=weight)
     assert found.log_smoothing.value == approx(7 - 10 * smoothed if is_loss else 10 * smoothed - 3)
     assert found.crm_penalty == approx(oracle.mean_and_stderr(-r * np.minimum(w, 3), weight, unit)[1])

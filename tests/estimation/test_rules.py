@@ -42,7 +42,7 @@ BETTER, WORSE = coin((0.3, 0.6)), coin((0.6, 0.3))
         (BETTER, {"min_lift": 0.11}, ("inconclusive", {"lift"})),
         (BETTER, {"min_ess": 1e4}, ("inconclusive", {"ess"})),
         (WORSE, {"min_ess": 1e4}, ("inconclusive", {"ess", "lift"})),
-        (coin((0.5, 0.5), policy=(0.3, 0.9)), {}, ("inconclusive", {"normaliser_high", "lift_normalised"})),
+        (coin((0.5, 0.5), policy=(0.3, 0.9)), {}, ("inconclusive", {"normaliser_high", "lift"})),
         (coin((0.1, 0.9), policy=(0.0, 0.9)), {}, ("promote", {"normaliser_low"})),
         # Half the probability is on an action that the log never shows, which may be the best of all.
         (coin((0.5, 0.5), policy=(0.25, 0.25)), {}, ("inconclusive", {"lift", "normaliser_low"})),
@@ -79,7 +79,8 @@ def test_a_giant_unit_cannot_hide_its_harm_behind_the_cap():
     harmed = coin((0.9, 0.1))
     rows = Rows(np.append(BETTER.ratio, harmed.ratio), (np.append(BETTER.rewards[0], harmed.rewards[0]),))
     judgement, outcome = decide(rows, Plan(unit_cap=1), np.minimum(np.arange(10_000), 5000), min_ess=0)
-    assert outcome == ("inconclusive", {"lift_uncapped"})
+    assert outcome == ("inconclusive", {"lift", "lift_uncapped"})
+    assert judgement.policy.lift.lower < judgement.policy.lift.value < 0
     assert judgement.policy.capped_share == approx(4999 / 10_000)
 
 

@@ -134,6 +134,13 @@ def true_lift(history: History, model: ShopFit, end: int) -> float:
     return round(history.shop.value(model.policy) - history.shop.value(history.loggers[end - 1]), 12)
 
 
+def mean_true_lift(shop: Shop, seed: int) -> float:
+    """Return the mean true lift, over the last logger, of a fit on 28 days."""
+    rng = np.random.default_rng(seed)
+    histories = (shop.live(WINDOW_DAYS, rng) for _ in range(200))
+    return float(np.mean([true_lift(history, fit(history, 0, WINDOW_DAYS), WINDOW_DAYS) for history in histories]))
+
+
 # Each schedule returns the true lift of the first policy that it promotes, or None.
 Schedule = Callable[[Shop, np.random.Generator], float | None]
 

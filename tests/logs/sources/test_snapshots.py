@@ -6,11 +6,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from crm_spark.commands.advance.time_windows import restrict_to_window
 from deltalake import DeltaTable, write_deltalake
 from pytest import approx
 
 from crm_spark import CrmSparkError, evaluate, run, train
-from crm_spark.commands.advance.time_windows import restrict_to_window
 from crm_spark.logs.sources.changes import with_checksum_check
 from crm_spark.logs.table import Table
 from crm_spark.stages.job import open_job
