@@ -73,7 +73,8 @@ def key_name(log: Log) -> str:
 
 def key_fraction(log: Log, salt: str, by_file_name: bool = False) -> Column:
     """Return a pseudo-random number in [0, 1) for each unit, or else each row, the same under any partitioning."""
-    key_name(log)  # it raises if there is no key
+    if not has_key(log):
+        key_name(log)  # it raises if nothing identifies the rows
     if by_file_name:
         key = [F.substring_index(FILE, "/", -1), F.col(POSITION)]
     elif roles := log.roles_among("unit", "id"):

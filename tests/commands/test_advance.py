@@ -168,7 +168,7 @@ def test_an_action_that_only_sells_sooner_does_not_pass(spark, configure, tmp_pa
 
     assert night(3).action == "trained"  # on days when only item 0 has sold
     waiting, last = night(7), night(3)
-    assert (waiting.action, last.action, last.rows) == ("gathered", "retired", 7 * 3000)
+    assert (waiting.action, last.action, last.rows) == ("waiting", "retired", 7 * 3000)
     assert abs(last.looks[-1].lift) < 0.02
     assert "advance" not in recompute(last.decision).next_step.message
 
