@@ -134,7 +134,7 @@ def read_online_test(job: Job, config: Config, whole_days_only: bool = True) -> 
     job.require_unchanged()
 
     result = ReadoutResult(
-        **dict(found) | {"days": days.count if days else None},
+        **dict(found.model_copy(update={"days": days.count if days else None})),
         source=job.source,
         model_uri=challenger_uri,
         champion_uri=champion_uri,

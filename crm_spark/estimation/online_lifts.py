@@ -110,7 +110,7 @@ def online_terms(
     in_arm = dict(zip(ARMS, (treated, 1 - treated), strict=True))
     part = rows / unit_rows
     figures = {"units": 1.0, "rows": rows}
-    wealths = {}
+    wealths: dict[str, Array] = {}
     for number, (index, metric) in enumerate(design.metrics):
         values = {"y": totals[index] / unit_rows if metric == "unit_mean" else totals[index]}
         values["n"] = rows if metric == "row_mean" else part
@@ -131,7 +131,7 @@ def _wealth_terms(
     baselines = {"constant": design.baselines[index]}
     if index == 0 and design.has_predictions:
         baselines["model"] = q
-    terms = {}
+    terms: dict[str, Array] = {}
     for name, baseline in baselines.items():
         stake = (treated / design.share - (1 - treated) / (1 - design.share)) * (reward - baseline)
         for side, sign in (("up", 1), ("down", -1)):

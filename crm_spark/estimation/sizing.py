@@ -1,15 +1,15 @@
-"""An online test's design and size. The size is found by simulating the readout that will be used."""
+"""An online test's design and size. The size is found from the margins of the readout that will be used."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.special import logsumexp, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from crm_spark.findings import Record
 
 from .bounds.across_days import margin_across_days
+from .bounds.fixed_bets import mean_lower_bound
 from .estimators import Estimators
 from .estimators.base import REWARD
 from .online import WEEK_DAYS, OnlinePlan, weekly_alpha
@@ -76,24 +76,9 @@ def build_readout_design(
     )
 
 
-@dataclass(frozen=True)
-class _Forecast:
-    """What an online test is expected to show in one outcome of a unit, as a reward on [0, 1]."""
-
-    control: float  # the control arm's mean
-    lift: float
-    stderr: float  # of that lift, which is only an estimate
-    dispersion: float  # the variance, as a share of a 0/1 outcome's with the same mean
-
-
-def _normal_quantiles() -> Array:
-    """Return a standard normal value for each simulated test: evenly spaced quantiles, which add no sampling noise."""
-    return ndtri((np.arange(SIMULATED_TESTS) + 0.5) / SIMULATED_TESTS)
-
-
 @cache
 def _normal_margins(days: int, alpha: float) -> Array:
-    """Return each simulated test's normal margin, in standard errors. `days` is 0 for a test that has none."""
+    """Return the normal margins, in standard errors, of simulated tests of so many like `days`, or of none."""
     if not days:
         return -ndtri(alpha)
     day_lifts = np.random.default_rng(1).normal(0, math.sqrt(days), (SIMULATED_TESTS, days))
@@ -120,7 +105,6 @@ class OnlineTestSizer:
         if self._weeks:
             self._alpha = weekly_alpha(settings.confidence, self._weeks)
         self._margins = _normal_margins(self._weeks * WEEK_DAYS, self._alpha)
-        self._rows_per_unit = self._online.rows_per_unit
 
     def advised_size(self, lower: float) -> OnlineTestSize | None:
         """Return the size that gives the wanted power, or None if no size would.
@@ -142,7 +126,7 @@ class OnlineTestSizer:
         larger_share = max(self._design.share, 1 - self._design.share)
 
         def rows_per_arm(units: int) -> int:
-            return math.ceil(units * larger_share * self._rows_per_unit)
+            return math.ceil(units * larger_share * self._online.rows_per_unit)
 
         units_at_lower_bound = self._units_needed(lower)
         return OnlineTestSize(
@@ -151,7 +135,7 @@ class OnlineTestSizer:
             lift=lift,
             power=self._evidence.settings.power,
             rows_per_arm_at_lower_bound=None if units_at_lower_bound is None else rows_per_arm(units_at_lower_bound),
-            rows=math.ceil(units * self._rows_per_unit),
+            rows=math.ceil(units * self._online.rows_per_unit),
             weeks=self._weeks or None,
         )
 
@@ -170,53 +154,57 @@ class OnlineTestSizer:
         return math.ceil(math.exp(high))
 
     def _power(self, units: float, lift: float, stderr: float) -> float:
-        """Return the share of simulated tests that say go, if the true lift is normal with this mean and `stderr`."""
-        rng = np.random.default_rng(0)
+        """Return the probability of a go, if the true lift is normal with this mean and `stderr`."""
         online = self._online
-        passes = self._simulate_passes(0, self._forecast(0, lift, stderr), units, rng)
-        for outcome in range(1, len(self._design.outcomes)):
-            guardrail_lift = self._estimated_lift(self._comparison_with_control_arm(outcome))
-            passes &= self._simulate_passes(outcome, self._forecast(outcome, guardrail_lift, 0.0), units, rng)
+        chances = self._chances_of_passing(0, units, lift, stderr)
         if (0, "unit_total") in self._design.metrics[1:]:
             variance = (online.unit_total_variance or 0.0) / (units * online.share * (1 - online.share))
-            noise = math.sqrt(variance) / self._rows_per_unit
-            observed_lifts = lift + math.hypot(stderr, noise) * _normal_quantiles()
-            passes &= observed_lifts - self._margins * noise > online.min_lift
-        return float(passes.mean())
+            noise = math.sqrt(variance) / online.rows_per_unit
+            room = lift - online.min_lift - self._margins * noise
+            chances = np.minimum(chances, ndtr(room / math.hypot(stderr, noise, 1e-12)))
+        power = np.mean(chances)
+        for index in range(1, len(self._design.outcomes)):
+            guardrail_lift = self._estimated_lift(self._comparison_with_control_arm(index))
+            power *= np.mean(self._chances_of_passing(index, units, guardrail_lift, 0.0))
+        return float(power)
 
-    def _simulate_passes(self, index: int, forecast: _Forecast, units: float, rng: np.random.Generator) -> Array:
-        """Return whether both bounds on outcome `index` clear its limit, in each simulated test of so many units.
+    def _chances_of_passing(self, index: int, units: float, lift: float, stderr: float) -> Array:
+        """Return, for each of the normal margins, the probability that both bounds on an outcome clear its limit.
 
-        An arm's outcomes take only two values, which are set to give its mean and variance. So one binomial draw
-        simulates the arm, however large it is.
+        `lift` and `stderr` are for each row, in the outcome's own units. The bets' log-wealth is taken to second order.
         """
         design = self._design
-        treated = rng.binomial(round(units), design.share, SIMULATED_TESTS)
-        true_lifts = forecast.lift + forecast.stderr * _normal_quantiles()
-        arms = (
-            (treated, forecast.control + true_lifts, 1 / design.share),
-            (round(units) - treated, forecast.control, -1 / (1 - design.share)),
-        )
-        bets = np.array(BETS)[:, None]
+        span = design.outcomes[index].span
+        scale = 1 / span
+        control = baseline = design.baselines[index]
+        if index == 0 and design.is_capped:
+            scale *= self._online.rows_per_unit
+        else:
+            over_logger = self._estimated_lift(self._evidence.plan.comparisons[index])
+            control += (over_logger - self._estimated_lift(self._comparison_with_control_arm(index))) * scale
+        means = np.clip([control + lift * scale, control], 0, 1)
+        squares = self._dispersion(index) * means * (1 - means) + (means - baseline) ** 2
+        variance = max(0.0, squares @ [1 / design.share, 1 / (1 - design.share)] - (lift * scale) ** 2)
+
         max_loss = design.max_loss(index, 1)
-        # Most units lie at the end of the range that is nearer to the mean. The rest lie one `step` away from it.
-        usual_value = 1.0 if forecast.control > 0.5 else 0.0
-        log_wealths = np.zeros((len(BETS), SIMULATED_TESTS))
-        stakes, squares = np.zeros((2, SIMULATED_TESTS))
-        for arm_units, mean, stake_factor in arms:
-            mean_distance = np.clip(np.abs(mean - usual_value), 1e-12, 1)
-            step = mean_distance + forecast.dispersion * (1 - mean_distance)
-            unusual = rng.binomial(arm_units, mean_distance / step)
-            for count, value in ((unusual, np.abs(usual_value - step)), (arm_units - unusual, usual_value)):
-                stake = stake_factor * (value - design.baselines[index])
-                log_wealths += count * np.log1p(bets * stake / max_loss)
-                stakes += count * stake
-                squares += count * stake**2
-        limit = design.limits[index] / design.outcomes[index].span
-        against_limit = log_wealths - round(units) * np.log1p(bets * max(-1.0, limit / max_loss))
+        log_wealths = {bet: -units * (bet / max_loss) ** 2 * variance / 2 for bet in BETS}
         bet_alpha = self._alpha if design.looks else 1 - design.confidence
-        bets_pass = logsumexp(against_limit, 0) >= math.log(len(BETS) / bet_alpha)
-        return bets_pass & (stakes - self._margins * np.sqrt(squares) > limit * round(units))
+        bet_margin = -max_loss * mean_lower_bound(log_wealths, round(units), bet_alpha)
+        noise = math.sqrt(variance / units)
+        room = lift * scale - design.limits[index] / span - np.maximum(bet_margin, self._margins * noise)
+        return ndtr(room / math.hypot(stderr * scale, noise, 1e-12))
+
+    def _dispersion(self, index: int) -> float:
+        """Return a unit's variance in an outcome, as a share of a 0/1 outcome's with its mean; or 1 if unmeasured."""
+        statistics = self._evidence.statistics
+        variance = None
+        if index == 0 and self._online.looks:
+            measured = self._online.unit_total_variance if self._design.is_capped else self._online.unit_mean_variance
+            variance = None if measured is None else measured / self._design.outcomes[0].span ** 2
+        elif index == 0 and "size" not in statistics.means:
+            variance = (statistics.mean({REWARD: 1}).variance or 0.0) * statistics.units
+        mean = self._design.baselines[index]
+        return 1.0 if variance is None else min(1.0, variance / max(mean * (1 - mean), 1e-12))
 
     def _comparison_with_control_arm(self, outcome: int) -> Comparison:
         """Return the comparison with what the control arm will serve: the champion, or else the logger."""
@@ -225,23 +213,3 @@ class OnlineTestSizer:
 
     def _estimated_lift(self, comparison: Comparison) -> float:
         return self._estimators.controlled_lift(comparison).value or 0.0
-
-    def _forecast(self, outcome: int, lift: float, stderr: float) -> _Forecast:
-        """Return what the test should show in an outcome, given a `lift` for each row in the outcome's own units."""
-        plan = self._evidence.plan
-        statistics = self._evidence.statistics
-        span = self._design.outcomes[outcome].span
-        logged = control = self._design.baselines[outcome]
-        variance = logged * (1 - logged)  # the most that the mean allows, unless it was measured
-        if outcome == 0 and self._online.looks:
-            measured = self._online.unit_total_variance if self._design.is_capped else self._online.unit_mean_variance
-            variance = variance if measured is None else measured / span**2
-        elif outcome == 0 and "size" not in statistics.means:
-            variance = (statistics.mean({REWARD: 1}).variance or 0.0) * statistics.units
-        if outcome == 0 and self._design.is_capped:
-            span /= self._rows_per_unit
-        else:
-            over_logger = self._estimated_lift(plan.comparisons[outcome])
-            control += (over_logger - self._estimated_lift(self._comparison_with_control_arm(outcome))) / span
-        dispersion = min(1.0, max(0.0, variance) / max(logged * (1 - logged), 1e-12))
-        return _Forecast(min(1.0, max(0.0, control)), lift / span, stderr / span, dispersion)
