@@ -76,15 +76,25 @@ def undeclared_unit_findings(log: Log, rows: int) -> list[Finding]:
     ]
     if log.settings.unit or not names:
         return []
+    unit = table.ids(names[0])
+    log = log.where(unit.isNotNull() & (F.pmod(F.xxhash64(unit), F.lit(rows // SAMPLE_ROWS + 1)) == 0))
+    if not _do_most_keep_one_action(log, unit):
+        return []
     slots = log.by_slot()
     time = F.col("time") if log.settings.time else F.lit(0.0)
-    frame = slots.frame.withColumns({"unit": table.ids(names[0]), "time": time}).dropna(subset="unit")
-    sample = frame.where(F.pmod(F.xxhash64("unit"), F.lit(rows // SAMPLE_ROWS + 1)) == 0)
-    groups, fellows = _repeat_sums(replace(slots, frame=sample))
+    groups, fellows = _repeat_sums(replace(slots, frame=slots.frame.withColumns({"unit": unit, "time": time})))
     if fellows <= HARMLESS_FELLOWS or not _do_draws_stick(groups):
         return []
     message = f"Rows with the same {names[0]!r} repeat their action beyond chance, so they are not separate draws."
     return [warning("unit_undeclared", message, f"Set logs.unit to {names[0]!r}.", 1)]
+
+
+def _do_most_keep_one_action(log: Log, unit: Column) -> bool:
+    """Return whether most units with several rows have a single action. That is much quicker to see than the audit."""
+    action = F.xxhash64("action")
+    units = log.frame.groupBy(unit).agg(F.count(action).alias("rows"), (F.min(action) == F.max(action)).alias("keeps"))
+    returning, keeping = units.where(F.col("rows") > 1).agg(F.count("keeps"), F.count_if("keeps")).collect()[0]
+    return bool(2 * keeping > returning)
 
 
 def _repeat_sums(log: Log) -> tuple[list[RepeatSums], float]:
