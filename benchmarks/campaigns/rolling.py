@@ -1,16 +1,21 @@
-"""How often the gate proves a gain over the best single action in one campaign, with a quick ridge learner.
+"""How often the gate proves a gain over the best single action, in one campaign whose actions were drawn evenly.
 
-The campaign's actions are drawn evenly. Its rows are in the hash's order, since they are drawn at random.
+python -m benchmarks.campaigns.rolling [--seeds 10] [--resume FILE] [--write]
+
+That runs the product itself. `proof_rates` has a quick ridge learner instead, for `benchmarks.calibration`.
 """
 
+import argparse
+import tempfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import combinations, pairwise
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+import crm_spark
 from crm_spark.estimation.betting_stakes import clipped_probability_gain
 from crm_spark.estimation.bounds.betting import bucket_of
 from crm_spark.estimation.bounds.choosing_controls import place_bets
@@ -23,6 +28,9 @@ from crm_spark.logs.freezes import EARLIER_SHARES
 from tests.simulation.gates import ALPHA, pilot_plan
 from tests.simulation.world import Floats, Integers
 
+from ..finished import Finished
+from ..pipeline import quiet_session
+from ..tables import publish
 from .worlds import ACTIONS, WORLDS
 
 ROWS = 60_000
@@ -51,7 +59,7 @@ def _population(name: str) -> tuple[Floats, Integers, Floats]:
 
 @dataclass(frozen=True)
 class DrawnCampaign:
-    """A log's rows: each one's kind of customer, action and reward."""
+    """A log's rows: each one's kind of customer, action and reward. Their order is random, as the hash's is."""
 
     inputs: Floats
     kind: Integers
@@ -120,3 +128,41 @@ def proof_rates(name: str, logs: int, seed: int = 0) -> list[float]:
         lift = rates[np.arange(POPULATION), fits[-1].argmax(1)[kinds]].mean() - rates.mean(0).max()
         results.append((lift, alone > 0, rolling > 0, rolling > lift))
     return list(np.mean(results, axis=0))
+
+
+def run_product(name: str, seed: int) -> list[float]:
+    """Return the estimate of the gain over the best single action, its bound, and the rows judged, from a default run."""
+    world = WORLDS[name]
+    rng = np.random.default_rng([seed, *name.encode()])
+    people = world.customers(ROWS, rng, Path())
+    action = rng.integers(len(ACTIONS), size=ROWS)
+    reward = rng.random(ROWS) < world.rates(people)[np.arange(ROWS), action]
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/log.parquet"
+        people.assign(action=np.array(ACTIONS)[action], reward=reward * 1).to_parquet(path)
+        logs = {"path": path, "features": list(people), "action": "action", "reward": "reward", "allow_missing": True}
+        logs["propensity"] = {"uniform": len(ACTIONS)}
+        result = crm_spark.run({"name": name, "output": f"{folder}/out", "logs": logs}, quiet_session())
+    assert result.baseline_lift is not None and result.policy is not None
+    return [result.baseline_lift.value or 0.0, result.baseline_lift.lower or 0.0, result.policy.rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=0, help="the design was tried on seeds from 100")
+    Finished.add_flag(parser)
+    parser.add_argument("--write", action="store_true", help="update the table in the docs")
+    arguments = parser.parse_args()
+    finished = Finished(arguments.resume)
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    table = []
+    for name in ("steps", "interactions"):
+        runs = [finished.result(f"{name} {seed}", partial(run_product, name, seed)) for seed in seeds]
+        estimates, bounds, _ = np.transpose(runs)
+        table.append([name, f"{estimates.mean():.4f}", f"{(bounds > 0).sum()} of {len(runs)}"])
+    publish("rolling fits", ["Campaign", "Mean estimate", "Proven"], table, arguments.write)
+
+
+if __name__ == "__main__":
+    main()

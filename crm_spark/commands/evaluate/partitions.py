@@ -121,7 +121,7 @@ def _audits_to_store(rows: Log, profile: LogProfile, labels: list[str]) -> dict[
     """Return the propensity audit's sums for each partition, or none if there are too many actions to store."""
     if (profile.actions or 1) > STORED_AUDIT_ACTIONS:
         return {}
-    return audit_totals(rows, F.col("table_partition"), len(labels))
+    return audit_totals(rows, F.col("table_partition"), len(labels), keys=profile.audited_actions)
 
 
 def _why_full_scan(scanner: Scanner, log: Log) -> str | None:

@@ -27,7 +27,8 @@ def audit_by_day(log: Log, actions: int, earliest: float, latest: float) -> list
         return []
     width = math.ceil(days / max(2, MOST_SUMS // actions))
     period = F.floor((F.col("time") - first_day * DAY_SECONDS) / (width * DAY_SECONDS))
-    by_period = {int(part): totals for part, totals in audit_totals(log, period, math.ceil(days / width)).items()}
+    by_part = audit_totals(log, period, math.ceil(days / width), keys=actions)
+    by_period = {int(part): totals for part, totals in by_part.items()}
     numbers = sorted(by_period)
 
     def recount(start: int, stop: int) -> AuditTotals:

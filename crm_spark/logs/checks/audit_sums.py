@@ -22,24 +22,24 @@ def unit_weights(log: Log, *by: str) -> DataFrame:
 
 
 def audit_totals(
-    log: Log, by: Column | None = None, parts: int = 1, test: AuditTest | None = None
+    log: Log, by: Column | None = None, parts: int = 1, test: AuditTest | None = None, keys: int = limits.FIXED_ACTIONS
 ) -> dict[str, AuditTotals]:
     """Return the propensity audit's sums for each value of `by`, or without it for all rows under the key "".
 
     `by` has at most `parts` values. `test` replaces the test that the kind of action defines. Only the commonest
-    actions are listed.
+    actions are listed, about `keys` for each part. Spark sets memory aside for them all, so many parts need few.
     """
     test = test or log.actions.audit_test()
     log = replace(log, frame=log.frame.withColumn("part", F.lit("") if by is None else by))
     totals = _sums_by_key(log, test, ["key"] if by is None else ["part", "key"])
     if by is None:
         totals = totals.withColumn("part", F.lit(""))
-    commonest = totals.orderBy(F.desc("size"), "label").limit((limits.FIXED_ACTIONS + 1) * parts).collect()
+    commonest = totals.orderBy(F.desc("size"), "label").limit((keys + 1) * parts).collect()
     by_part = defaultdict(list)
     for row in commonest:
         by_part[row.part].append(row)
 
-    if log.is_clustered or len(commonest) > limits.FIXED_ACTIONS:
+    if log.is_clustered or len(commonest) > min(limits.FIXED_ACTIONS, keys * parts):
         sizes = _unit_sizes_by_part(log)
     else:  # each row is a unit of weight 1, and the list holds them all
         counts = {part: sum(row.size for row in rows) for part, rows in by_part.items()}
