@@ -131,7 +131,7 @@ def proof_rates(name: str, logs: int, seed: int = 0) -> list[float]:
 
 
 def run_product(name: str, seed: int) -> list[float]:
-    """Return the estimate of the gain over the best single action, its bound, and the rows judged, from a default run."""
+    """Return the gain over the best single action that a default run finds, its bound, and the rows judged."""
     world = WORLDS[name]
     rng = np.random.default_rng([seed, *name.encode()])
     people = world.customers(ROWS, rng, Path())

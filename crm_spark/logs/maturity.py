@@ -13,6 +13,7 @@ from crm_spark.config.logs import Logs
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, info, invalid
 
+from .checks.feedback_ids import misspelt_id_findings
 from .checks.row_check import EXAMPLES, RowCheck, malformed_checks, run_checks
 from .table import Table
 from .values import LATEST_SECOND, as_number
@@ -64,6 +65,7 @@ def _match_findings(log: DataFrame, by_id: DataFrame, may_repeat: bool) -> list[
         finding = invalid("feedback_repeated", message, remedy, repeated)
         findings.append(finding.model_copy(update={"examples": examples(is_repeated)}))
     if stray:
+        findings += misspelt_id_findings(log, matched.where(is_stray))
         findings.append(
             Finding(
                 check="feedback_unmatched",

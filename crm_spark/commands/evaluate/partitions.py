@@ -10,6 +10,7 @@ from crm_spark.config.logs import Logs
 from crm_spark.config.schema import Evaluate, Partitions
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation import propensity_audit
+from crm_spark.estimation.audit_by_time import audit_periods
 from crm_spark.findings import Finding, info
 from crm_spark.logs.checks.audit_sums import audit_totals
 from crm_spark.logs.checks.validation import LogProfile
@@ -106,10 +107,11 @@ def _window_findings(
     """Return the findings on the wanted partitions as a whole, such as their merged audit, from any one ledger."""
     findings = [*log.table.notes]
     findings += unit_cap_findings(ledger.plan.unit_cap if ledger.plan else None, scanner.settings.max_unit_weight)
-    if totals := [ledger.audits[label] for label in sorted(wanted) if label in ledger.audits]:
-        findings += propensity_audit.audit_propensities(
-            propensity_audit.merge_totals(totals), known_propensity_floor(log)
-        )
+    if by_partition := {label: ledger.audits[label] for label in sorted(wanted) if label in ledger.audits}:
+        totals = propensity_audit.merge_totals(list(by_partition.values()))
+        findings += propensity_audit.audit_propensities(totals, known_propensity_floor(log))
+        if not any(finding.check == "propensity_audit" for finding in findings):
+            findings += audit_periods(by_partition)
     rows = sum(cell.statistics.rows for cell in ledger.cells if cell.group in wanted and not cell.segment)
     if log.settings.id and rows_scanned < rows:
         message = "Ids were checked for repeats within each scan, but not against the stored partitions."

@@ -146,3 +146,11 @@ def test_a_catalog_table_is_scanned_in_part_unless_its_files_cannot_be_listed(sp
     result = evaluate(load_config(config, {"logs": {"table": "nightly_view"}}), spark)
     assert (result.rows_scanned, result.policies["flat"].ips.value) == (100, approx(0.25))
     assert "cannot be listed" in next(one.message for one in result.findings if one.check == "full_scan")
+
+
+def test_a_split_that_changed_between_stored_partitions_is_found(spark, configure, tmp_path):
+    rng = np.random.default_rng(0)
+    config = configure(tmp_path, {"evaluate": {"policies": {"flat": {"uniform": 2}}, "partitions": "day"}})
+    for day, share in enumerate((0.25, 0.75)):
+        worlds.write(tmp_path / f"day={day}/part.parquet", worlds.bits(1000) | {"item": 1 * (rng.random(1000) < share)})
+    assert "propensity_audit" in [finding.check for finding in evaluate(config, spark).findings]
