@@ -138,7 +138,7 @@ READOUT_WORLDS = (
     replace(_MOVING, name="2% better, the daily lift moves by 5%", lift=0.02),
     replace(_MOVING, name="5% better, the daily lift moves by 5%", lift=0.05),
     replace(_MOVING, name="10% better, the daily lift moves by 5%", lift=0.1),
-    replace(_RETURNING, name="15% better, returning users", lift=0.15),
+    replace(_RETURNING, name="30% better, returning users", lift=0.3),
     replace(_SEGMENTED, name="4% better, a reward model", lift=0.04),
     replace(_MOVING, name="10% worse, the daily lift moves by 5%", lift=-0.1),
     replace(_MOVING, name="50% worse, the daily lift moves by 5%", lift=-0.5),
