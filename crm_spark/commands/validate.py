@@ -3,6 +3,7 @@
 import crm_spark.tracking.runs  # noqa: F401 - needed only at the end, but the command line imports it as Spark starts
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.errors import InvalidDataError
+from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.results import ValidateResult
 from crm_spark.stages.job import Data, Progress, Spark, failed_validation_result, open_job
 
@@ -14,6 +15,7 @@ def validate(
     try:
         with open_job(load_config(config), spark, data, on_progress) as job:
             result = job.run_validation(fingerprint=False).result()
+            result = result.model_copy(update={"findings": (*result.findings, *late_feedback_findings(job.log))})
             job.require_unchanged()
             return job.report_validation(result)
     except InvalidDataError as error:

@@ -88,7 +88,8 @@ class Job:
         return log
 
     @property
-    def _has_read_log(self) -> bool:
+    def has_read_log(self) -> bool:
+        """Whether the log has been used."""
         return "log" in vars(self)
 
     @cached_property
@@ -123,13 +124,13 @@ class Job:
     def source(self) -> str:
         """Where the log comes from, with its version once it has been read."""
         place = "a DataFrame" if self.data is not None else describe_source(self.reading.logs)
-        if self._has_read_log and self.log.table.version:
+        if self.has_read_log and self.log.table.version:
             return f"{place} ({self.log.table.version})"
         return place
 
     def require_unchanged(self) -> None:
         """Raise if a table of the log has changed since it was read. Call it before storing what was learned."""
-        if self._has_read_log:
+        if self.has_read_log:
             self.log.table.require_unchanged()
 
     def report_validation(self, result: ValidateResult) -> ValidateResult:

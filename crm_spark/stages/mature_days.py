@@ -29,6 +29,7 @@ class MatureDays:
 
     until: float  # a midnight in UTC, in seconds; at or before the first row if no day counts
     findings: tuple[Finding, ...] = ()
+    days_waiting: int = 0  # whole days after `until`, whose feedback is not complete yet
 
 
 def mature_days(job: Job) -> MatureDays:
@@ -46,7 +47,7 @@ def mature_days(job: Job) -> MatureDays:
     if left_out := round(totals.rows[totals.days >= end].sum()):
         message = f"{left_out:,} rows from {date_of(end)} on do not count yet, until their days are whole and mature."
         findings.append(info("immature_days", message, count=left_out))
-    return MatureDays(float(end * DAY_SECONDS), tuple(findings))
+    return MatureDays(float(end * DAY_SECONDS), tuple(findings), max(0, log_end - end))
 
 
 def record_feedback_totals(job: Job) -> None:

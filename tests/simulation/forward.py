@@ -121,11 +121,12 @@ def rolling_fits(history: History, first: int, end: int, last: int, rng: np.rand
     needed = CLEAR_STDERRS * np.sqrt(select_rows / (history.rows[last:end].sum() or select_rows))
     freezes = [last]
     if stderrs_of_lift(select, [ShopFit(*trained, first)], last) <= needed:
-        freezes = [*earlier_freezes(_rows_by_day(history, first, end), end, last), last]
+        freezes = [*earlier_freezes(rows_by_day(history, first, end), end, last), last]
     return [fit(history, first, day) for day in freezes]
 
 
-def _rows_by_day(history: History, first: int, end: int) -> dict[int, int]:
+def rows_by_day(history: History, first: int, end: int) -> dict[int, int]:
+    """Return the number of rows on each day from `first` up to `end`."""
     return dict(enumerate(history.rows[first:end].sum((1, 2)).tolist(), start=first))
 
 
@@ -147,7 +148,7 @@ Schedule = Callable[[Shop, np.random.Generator], float | None]
 
 def run_on(history: History, first: int, end: int, rng: np.random.Generator, attempts: int = 0) -> float | None:
     """Run once on the days from `first` up to `end`, after so many earlier `attempts` on the judged rows."""
-    last = last_freeze(_rows_by_day(history, first, end), end, Split().gate)
+    last = last_freeze(rows_by_day(history, first, end), end, Split().gate)
     assert last is not None
     fits = rolling_fits(history, first, end, last, rng)
     has_passed = passes(history, fits, first, end, alpha_share=retry_share(attempts))

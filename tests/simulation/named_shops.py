@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from .forward import Schedule, nightly_runs, one_run, trials
+from .late_feedback import late_run, late_trial
 from .shop import Shop
 
 _calm = Shop("calm days")
@@ -15,6 +16,8 @@ _lasting = replace(_rough, name="days 10%, ρ = 0.8", correlation=0.8)
 _imitator = Shop("a nightly logger and a learner that both imitate", learns_from=1, imitates=True)
 _launch = Shop("the logger launches a better action on day 26", lift=0.012, launch=25)
 _caught_up = Shop("the logger learns as much from day 25", lift=0.02, learns_from=24, exploration=0.2)
+_sooner = Shop("one of two actions only sells sooner", actions=2, delays=(2.0, 3.0))
+_partly_late = Shop("30% of one action's sales come a week late", actions=2, delays=(0.01, 7.0), late_share=0.3)
 _returning = Shop("returning users", users=20_000)
 _nightly = Shop("a nightly logger, lift 0.03", lift=0.03, learns_from=1)
 
@@ -22,6 +25,8 @@ RUN: tuple[str, Schedule] = ("`run`", one_run)
 SHORT_RUN: tuple[str, Schedule] = ("`run` on 14 days", partial(one_run, days=14))
 MONTH: tuple[str, Schedule] = ("`run` on 30 nights", nightly_runs)
 TRIAL: tuple[str, Schedule] = ("one trial", trials)
+LATE_RUN: tuple[str, Schedule] = (RUN[0], late_run)
+LATE_TRIAL: tuple[str, Schedule] = (TRIAL[0], late_trial)
 YEAR: tuple[str, Schedule] = ("a year of `advance`", partial(trials, nights=365))
 
 # A policy that is learned here is seldom or never better than the last logger.
@@ -30,6 +35,7 @@ NULL_SHOPS = (
     *((shop, *SHORT_RUN) for shop in (_alike, _busy)),
     *((shop, *MONTH) for shop in (_calm, _alike, _busy)),
     *((shop, *TRIAL) for shop in (_imitator, _returning, _alike)),
+    *((shop, *schedule) for shop in (_sooner, _partly_late) for schedule in (LATE_RUN, LATE_TRIAL)),
     *((shop, *YEAR) for shop in (_calm, _rough, _cut, _alike, _busy)),
 )
 BETTER_SHOPS = (

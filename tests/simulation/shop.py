@@ -29,7 +29,8 @@ class Shop:
     exploration: float = 0.01  # of the learned policy
     imitates: bool = False  # the logger and the learner repeat the rewarded actions, and fit no reward model
     launch: int | None = None  # from this day, the logger gives a new and better action to half of the segments
-    delays: tuple[float, ...] = ()  # each action's mean delay of a sale, in days
+    delays: tuple[float, ...] = ()  # each action's mean delay of a late sale, in days
+    late_share: float = 1.0  # of the sales
 
     @cached_property
     def rates(self) -> Floats:

@@ -26,7 +26,8 @@ def advance(
         raise ConfigError("`advance` tells new rows from old by their time. Set logs.time to that column.")
     with open_job(config, spark, data, on_progress, exclusive=True) as job:
         result = _take_step(job, config)
-        record_feedback_totals(job)
+        if job.has_read_log:
+            record_feedback_totals(job)
         champion = version_with_alias(job.store, CHAMPION)
         result = result.model_copy(update={"champion_uri": version_uri(champion) if champion else None})
         job.output.write_result("advance", result)

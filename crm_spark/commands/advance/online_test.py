@@ -25,6 +25,7 @@ from crm_spark.tracking.trials import mark_retired
 
 from ..promote import promote
 from ..readout import online_test_config, read_online_test
+from .trial import EARLIER_RULES
 
 
 def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champion_uri: str | None) -> AdvanceResult:
@@ -40,6 +41,8 @@ def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champ
             update={"action": "retired", "verdict": "stop", "message": f"{uri} was withdrawn. {why}"}
         )
 
+    if decision is not None and not decision.is_current:
+        return withdraw(EARLIER_RULES)
     if decision is not None and decision.lineage.champion_uri != champion_uri:
         return withdraw("The champion has changed since it passed the gate.")
     if config.online and readout_tags_against(challenger, champion_uri).get(ONLINE_VERDICT_TAG) != "go":
@@ -83,7 +86,8 @@ def _time_of_passing(decision: Decision | None, config: Config) -> float | None:
         return None
     # Its last look read only the rows that were mature by then.
     maturity = config.logs.maturity.seconds if config.logs.maturity else 0.0
-    return trial.looks[-1].until + maturity
+    look = trial.looks[-1]
+    return look.until + look.days_waiting * DAY_SECONDS + maturity
 
 
 def _read_if_begun(

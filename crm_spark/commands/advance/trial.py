@@ -118,7 +118,7 @@ class Trials:
             judgement=judge(planned),
             explanation=explanation_of(log, policy),
         )
-        return self._record_look(frozen, planned, trial.frozen_at, inputs)
+        return self._record_look(frozen, planned, MatureDays(trial.frozen_at), inputs)
 
     def resume(self, record: TrialRecord) -> AdvanceResult:
         """Judge an open trial again if there is a new day, or finish its last look, or retire it, or wait."""
@@ -149,7 +149,7 @@ class Trials:
             return self._retire(record, decision, why)
         if plan.ignores_units and not has_fresh_draws(inputs.log):
             return self._retire(record, decision, "The logger has begun to repeat a unit's action since it was frozen.")
-        return self._record_look(decision, self._measure(decision, inputs, days), days.until, inputs)
+        return self._record_look(decision, self._measure(decision, inputs, days), days, inputs)
 
     def _measure(self, decision: Decision, inputs: GateInputs, days: MatureDays) -> Evidence:
         """Return the evidence of every whole day since the freeze, as the log and the rival now stand."""
@@ -178,15 +178,15 @@ class Trials:
             return "The gate's settings, or the columns' roles, have changed since it was frozen."
         return None
 
-    def _record_look(self, before: Decision, evidence: Evidence, until: float, inputs: GateInputs) -> AdvanceResult:
-        """Judge the evidence as the trial's look at the time `until`, and store and publish the new decision."""
+    def _record_look(self, before: Decision, evidence: Evidence, days: MatureDays, inputs: GateInputs) -> AdvanceResult:
+        """Judge the evidence as the trial's look at these days, and store and publish the new decision."""
         inputs.job.require_unchanged()
         trial = _trial_of(before)
 
         def with_look(look: Look) -> Evidence:
             return evidence.model_copy(update={"trial": trial.model_copy(update={"looks": (*trial.looks, look)})})
 
-        look = Look(until=until, rows=evidence.statistics.rows)
+        look = Look(until=days.until, rows=evidence.statistics.rows, days_waiting=days.days_waiting)
         judgement = judge(with_look(look))
         if judgement.policy and look.rows:
             lift = judgement.policy.champion_lift or judgement.policy.lift
@@ -194,7 +194,7 @@ class Trials:
             look = look.model_copy(update={"lift": lift.value, "lower": lower})
         lineage = inputs.lineage(before.lineage.folds | {"gate": evidence.own_statistics.rows}, 0)
         decision = before.model_copy(update={"evidence": with_look(look), "judgement": judgement, "lineage": lineage})
-        attempt = digest(lineage.model_uri, trial.number, until)
+        attempt = digest(lineage.model_uri, trial.number, days.until)
         # From here on the look has happened, and whatever is cut short is finished by the next call.
         record = TrialRecord.record_look(self.job.store, decision, attempt)
         return self.publish_look(record)

@@ -15,6 +15,7 @@ from crm_spark.logs.checks.policy_inputs import check_policy_inputs
 from crm_spark.logs.checks.role_columns import LARGEST
 from crm_spark.logs.checks.row_check import RowCheck
 from crm_spark.logs.checks.validation import LogProfile, validate_log
+from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import with_row_keys
 from crm_spark.logs.table import Table
@@ -103,6 +104,7 @@ class Scanner:
         """
         job = self.job
         evaluate = self.settings.evaluate
+        late_findings = late_feedback_findings(log) if group is None else []  # a stored partition is only a part
         log = balance_if_declared(job, log, profile.actions)
         targets = {name: source.weights(log.by_slot(), profile.actions) for name, source in self.sources.items()}
         reward_models = []
@@ -155,6 +157,7 @@ class Scanner:
             *profile.findings,
             *plans.unit_cap_findings(cap, self.settings.max_unit_weight),
             *smoothed_rival_findings(targets.get(evaluate.champion or "")),
+            *late_findings,
             *logger_notes,
             *balance_notes,
         )

@@ -15,6 +15,7 @@ from crm_spark.findings import Finding, warning
 from crm_spark.logs.checks.policy_inputs import check_policy_inputs
 from crm_spark.logs.checks.row_check import run_checks
 from crm_spark.logs.checks.validation import LogProfile
+from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import with_folds
 from crm_spark.stages.balanced_ips import balance_if_declared
@@ -147,10 +148,9 @@ class GateInputs:
         return tuple(fits)
 
     def findings(self, days: MatureDays | None) -> tuple[Finding, ...]:
-        """Return validation's findings. Those on late feedback are replaced by the ones on the `days` that count."""
-        if days is None:
-            return self.profile.findings
-        return (*(finding for finding in self.profile.findings if finding.check != "late_feedback"), *days.findings)
+        """Return the findings on the log, and on its feedback's delay: for the `days` that count, or else for all."""
+        late = late_feedback_findings(self.job.log) if days is None else days.findings
+        return (*self.profile.findings, *late)
 
     def days_between(self, start: float, end: float) -> int:
         """Return the number of whole days from one time to another that the log covers."""

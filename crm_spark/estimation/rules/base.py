@@ -55,7 +55,8 @@ class Look(Record):
     until: float  # in seconds since 1970
     rows: int  # of evidence, counting the earlier looks'
     lift: float | None = None  # the estimate, over the policy in use
-    lower: float | None = None  # its lower bound
+    lower: float | None = None  # its lower bound, once there are enough days for one
+    days_waiting: int = 0  # whole days after `until` that were in the log, but whose feedback was not complete
 
 
 class Trial(Record, extra="allow"):
