@@ -13,6 +13,7 @@ from tests.simulation.forward import Schedule, mean_true_lift, shop_rates
 from tests.simulation.gates import promotion_rates
 from tests.simulation.named_shops import BETTER_SHOPS, NULL_SHOPS
 from tests.simulation.named_worlds import BETTER_WORLDS, NULL_WORLDS
+from tests.simulation.online_tests import READOUT_WORLDS, readout_rates
 from tests.simulation.other_worlds import OTHER_BETTER_WORLDS, OTHER_NULL_WORLDS, SEASONS, OtherWorld, other_rates
 from tests.simulation.shop import Shop
 from tests.simulation.world import World
@@ -74,6 +75,14 @@ def _campaigns(logs: int, seed: int) -> Table:
             yield [name, f"{lift:.4f}", *_figures(rates)]
 
 
+def _readout(logs: int, seed: int) -> Table:
+    yield ["Challenger", "**Go**", "Stop"]
+    with ProcessPoolExecutor() as pool:
+        rates = pool.map(partial(readout_rates, logs=logs, seed=seed), READOUT_WORLDS)
+        for world, (go, stop) in zip(READOUT_WORLDS, rates, strict=True):
+            yield [world.name, *_figures([go, stop])]
+
+
 def _advice(logs: int, seed: int) -> Table:
     yield ["World", "Promoted with `rows_needed`", "Go at the advised size"]
     names = (
@@ -95,6 +104,7 @@ TABLES: dict[str, Callable[[int, int], Table]] = {
     "kinds": _kinds,
     "shops": _shops,
     "campaigns": _campaigns,
+    "readout": _readout,
     "advice": _advice,
 }
 

@@ -87,6 +87,8 @@ def _advise_online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
         f"Test the challenger online against the {control}: with {size}, and a lift of about {test.lift:.3g}, "
         f"`readout` says go {test.power:.0%} of the time."
     )
+    if test.weeks:
+        message += f" Spread those rows over {test.weeks} whole weeks, or more if days differ."
     return Advice(message=message, online_test=test)
 
 

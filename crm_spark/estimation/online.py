@@ -9,11 +9,11 @@ from scipy.special import betaln
 
 from crm_spark.findings import Record
 
+from .days import WEEK_DAYS
 from .online_lifts import ARMS, OnlineLift, OnlineTotals, ReadoutDesign, Sums, online_lifts
 
 OnlineVerdict = Literal["go", "stop", "wait"]
 
-WEEK_DAYS = 7
 # A test's first day is whole if it has this share of the rows of an average day of the week that it begins.
 WHOLE_DAY_SHARE = 0.75
 # A harm is gross beyond this share of the control's mean, which the luck of a few days seldom reaches.

@@ -10,9 +10,10 @@ from crm_spark.findings import Record
 
 from .bounds.across_days import margin_across_days
 from .bounds.fixed_bets import mean_lower_bound
+from .days import WEEK_DAYS
 from .estimators import Estimators
 from .estimators.base import REWARD
-from .online import WEEK_DAYS, OnlinePlan, weekly_alpha
+from .online import OnlinePlan, weekly_alpha
 from .online_lifts import BETS, EXCESS_FACTOR, ReadoutDesign
 from .plan import Comparison, Outcome
 from .rows import Array

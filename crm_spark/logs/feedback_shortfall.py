@@ -10,11 +10,11 @@ WINDOWS = (1, 2, 4, 7)
 USUAL_DAYS = 28
 FALSE_ALARM_RATE = 0.01
 # In a large log every fall is beyond chance, so the newest days must also have less than this share of the usual.
-SHORT_SHARE = 0.75
+SHORT_SHARE = 0.85
 # A day with no more than this share of the log's rate has no outcomes to speak of.
 EMPTY_SHARE = 0.05
 # A day's true rate is taken to move by at least this share of itself.
-DAY_NOISE = 0.1
+DAY_NOISE = 0.05
 # A weekday that the earlier days lack may be this much quieter than they are.
 UNSEEN_WEEKDAY_SHARE = 0.75
 # A weekday's rate is shrunk towards that of all days, as if by this many events.

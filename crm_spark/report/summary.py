@@ -106,7 +106,10 @@ def _what_to_do(decision: Decision) -> str:
             return "Keep what is in use: nothing here is shown to be better."
         return f"Ship that single action: {HOW_TO_SHIP_BASELINE}."
     if judgement.verdict == "promote":
-        size = f", with {advice.online_test.rows_per_arm:,} decisions in each arm" if advice.online_test else ""
+        test = advice.online_test
+        size = f", with {test.rows_per_arm:,} decisions in each arm" if test else ""
+        if test and test.weeks:
+            size += f", over {test.weeks} weeks or more"
         return f"Test it online against what is in use{size}."
     if judgement.verdict == "inconclusive" and advice.rows_needed:
         return f"Keep what is in use for now: about {advice.rows_needed.more_rows:,} more logged rows would settle it."

@@ -61,7 +61,7 @@ ELSEWHERE = (
     "train.allow_unencrypted",
 )
 UNREAD = {
-    "train": (*ELSEWHERE, *WHICH_ROWS, "gate", "evaluate", "online"),
+    "train": (*ELSEWHERE, *WHICH_ROWS, "gate", "evaluate", "online", "logs.fixed_logger"),
     # It is given the model, whose training fixed the split.
     "gate": (
         *ELSEWHERE, *WHICH_ROWS, "name", "seed", "split", "policy", "train", "gate.model", "evaluate.policies",
@@ -71,7 +71,7 @@ UNREAD = {
     "evaluate": (
         *ELSEWHERE, "name", "gate.guardrails.margin", "gate.guardrails.bound", "gate.protected.values",
         "gate.protected.margin", "gate.confidence", "gate.min_lift", "gate.min_ess", "gate.normaliser_tolerance",
-        "gate.normaliser_stderrs", "gate.model", "gate.power", "gate.detectable_lift", "gate.bound", "gate.across_days",
+        "gate.normaliser_stderrs", "gate.model", "gate.power", "gate.detectable_lift", "gate.bound", "gate.held_out",
         "online",
     ),
 }  # fmt: skip

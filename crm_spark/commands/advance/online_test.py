@@ -10,9 +10,8 @@ from crm_spark.config import Config
 from crm_spark.config.serving import Online
 from crm_spark.config.stages import ReadSettings
 from crm_spark.errors import ConfigError, InvalidDataError, MissingPathError
-from crm_spark.estimation.days import DAY_SECONDS
+from crm_spark.estimation.days import DAY_SECONDS, WEEK_DAYS
 from crm_spark.estimation.decision import Decision
-from crm_spark.estimation.online import WEEK_DAYS
 from crm_spark.policy.serving.arms import CHALLENGER_ARM
 from crm_spark.results import AdvanceResult, ReadoutResult
 from crm_spark.stages.job import Job
