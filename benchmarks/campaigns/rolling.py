@@ -122,11 +122,12 @@ def proof_rates(name: str, logs: int, seed: int = 0) -> list[float]:
             log.measure(plan, fit, baseline, slice(*rows)) for fit, rows in zip(fits, pairwise(ends), strict=True)
         ]
         alone, rolling = (
-            LiftBounds(plan, statistics, plan.comparisons[0], Standard(ALPHA)).lower
+            LiftBounds(plan, statistics, plan.comparisons[0], Standard(ALPHA))
             for statistics in (blocks[-1], merge_in_order(blocks))
         )
         lift = rates[np.arange(POPULATION), fits[-1].argmax(1)[kinds]].mean() - rates.mean(0).max()
-        results.append((lift, alone > 0, rolling > 0, rolling > lift))
+        is_proven = rolling.lower > 0 and (alone.estimate.value or 0.0) > 0
+        results.append((lift, alone.lower > 0, is_proven, rolling.lower > lift))
     return list(np.mean(results, axis=0))
 
 

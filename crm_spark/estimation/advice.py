@@ -133,6 +133,8 @@ def _advise_inconclusive(evidence: Evidence, rules: list[Rule], log_rows: int) -
 def _obstacles(evidence: Evidence, failed: set[str]) -> list[str]:
     """Return a sentence for each failure that more rows alone would not mend."""
     sentences = [advice for check, advice in OBSTACLES.items() if check in failed]
+    if any(check.endswith("_own") and check.removesuffix("_own") not in failed for check in failed):
+        sentences.append("Earlier fits gained, but this model's own rows do not suggest it. Log more, and train again.")
     fails_across_days = any(check.endswith("across_days") for check in failed)
     fails_on_rows = any(required.check in failed for required in requirements(evidence))
     if fails_across_days and not (fails_on_rows or "days" in failed):
@@ -161,7 +163,7 @@ def _rows_needed(evidence: Evidence, failed: set[str], log_rows: int) -> RowsNee
         return None
     needs = []
     if "ess" in failed:
-        ess = Estimators(evidence.plan, evidence.statistics).usable_ess()
+        ess = Estimators(evidence.plan, evidence.own_statistics).usable_ess()
         growth = evidence.settings.min_ess / ess if ess else MAX_GROWTH
         needs.append(_RuleNeed(growth, "ess", assumed_lift(required_lifts[0], evidence)))
     for required in required_lifts:

@@ -31,7 +31,7 @@ class Baseline(Record):
 
     action: str
     shares: dict[str, float]  # under a budget that it alone would break, it goes to a random share of the rows
-    policy: PolicySummary  # its estimates on the judged rows
+    policy: PolicySummary  # its estimates on the rows that judge the model itself
     is_as_good: bool  # the log does not even suggest that personalising adds to it
 
 
@@ -65,6 +65,7 @@ class Judgement(Record):
 
     verdict: Verdict
     policy: PolicySummary | None = None  # the candidate's estimates; None if no rows could be judged
+    last_fit: PolicySummary | None = None  # the model's own part of them, where earlier fits of its recipe have one
     findings: tuple[Rule, ...] = ()  # the gate's rules, passed and failed
     next_step: Advice
     segments: tuple[SegmentSummary, ...] = ()
@@ -154,9 +155,11 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
             message += f"To ship that instead, {HOW_TO_SHIP_BASELINE}. As for this model: "
         message += advice.message
         advice = advice.model_copy(update={"message": message})
+    policy, last_fit = _summarise_policy(evidence)
     return Judgement(
         verdict=verdict,
-        policy=_summarise_policy(evidence),
+        policy=policy,
+        last_fit=last_fit,
         findings=tuple(rules),
         next_step=advice,
         baseline=baseline,
@@ -173,14 +176,14 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
     )
 
 
-def _summarise_policy(evidence: Evidence) -> PolicySummary:
-    """Summarise the judged rows as the rules read them: the guardrails and the cost are of the model's own rows."""
+def _summarise_policy(evidence: Evidence) -> tuple[PolicySummary, PolicySummary | None]:
+    """Summarise the judged rows, and the model's own if they are fewer. The guardrails and the cost are of its own."""
     confidence = evidence.settings.confidence
     summary = summarise(evidence.plan, evidence.statistics, confidence, evidence.standard())
     if evidence.last_fit is None:
-        return summary
+        return summary, None
     own = summarise(evidence.plan, evidence.last_fit, confidence, evidence.standard())
-    return summary.model_copy(update={"guardrails": own.guardrails, "cost": own.cost})
+    return summary.model_copy(update={"guardrails": own.guardrails, "cost": own.cost}), own
 
 
 def _judge_baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:

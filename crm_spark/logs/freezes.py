@@ -8,6 +8,8 @@ from crm_spark.estimation.days import WEEK_DAYS
 EARLIER_SHARES = (0.3, 0.6)
 # An earlier fit on less than this share would be too weak to speak for the recipe.
 LEAST_SHARE = 0.2
+# A freeze must leave this share of the rows to judge, or a campaign would be judged on its stragglers.
+LEAST_JUDGED_SHARE = 0.05
 # A log with rows on few days, such as that of a weekly mailing, leaves more weeks to judge, so as to have this many.
 DAYS_WITH_ROWS = 4
 
@@ -34,6 +36,7 @@ def last_freeze(rows_by_day: Mapping[int, int], end: int, gate_share: float) -> 
     """
     shares = _shares_before_weeks(rows_by_day, end)
     options = [day for day, share in shares.items() if round(share, 1) >= EARLIER_SHARES[0]]
+    options = [day for day in options if shares[day] <= 1 - LEAST_JUDGED_SHARE]
     if not options:
         return None
     enough_days = sorted(day for day in rows_by_day if day < end)[-DAYS_WITH_ROWS:][0]

@@ -180,10 +180,21 @@ def _first_time(log: Log) -> Column:
     return F.min("time").over(Window.partitionBy("unit")) if log.settings.unit else F.col("time")
 
 
+def _key_under(log: Log, rule: SplitRule) -> str:
+    """Return in words what a rule of this kind would draw on in this log."""
+    return key_name(log) if rule.by == "hash" else _time_key(log.without_units() if rule.is_forward else log)
+
+
+def has_key_of(log: Log, rule: SplitRule) -> bool:
+    """Return whether the log has the key that a stored rule draws on."""
+    key = _key_under(log, rule)
+    return key == rule.key or (key, rule.key) == (BY_PLACE, BY_FILE_NAME)
+
+
 def with_folds(log: Log, rule: SplitRule) -> Log:
     """Return the log with the column `fold`. Raise `ConfigError` if a stored model's rule draws on another key."""
-    key = key_name(log) if rule.by == "hash" else _time_key(log.without_units() if rule.is_forward else log)
-    if key != rule.key and (key, rule.key) != (BY_PLACE, BY_FILE_NAME):
+    if not has_key_of(log, rule):
+        key = _key_under(log, rule)
         raise ConfigError(
             f"The model's folds were drawn by {rule.key}, but this config would draw them by {key or 'nothing'}, so "
             "its training rows could reach the gate. Use the same logs.unit, logs.id and logs.time as in training."

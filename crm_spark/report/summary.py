@@ -72,6 +72,9 @@ def _what_it_gains(decision: Decision) -> str:
             sentence += f", and {over_best}"
     if policy.cost:
         sentence += f", at a cost of {format_number(1000 * (policy.cost.value or 0.0), 3)}"
+    if own := judgement.last_fit:
+        over_in_use = _describe_gain(decision, own.champion_lift or own.lift, in_use)
+        sentence += f". That is the average over several fits of its recipe; this last one gives {over_in_use}"
     return f"{sentence}."
 
 

@@ -298,7 +298,11 @@ def _show_judgement(console: Console, result: Judgement) -> None:
         if result.baseline_lift:
             rows.append(["Lift over the best single action", format_estimate(result.baseline_lift)])
             rows.append(["  at least", format_number(result.baseline_lift.lower)])
-        _print_table(console, f"On the {policy.rows:,} judged rows", ["", "Value ± s.e."], rows)
+        title = f"On the {policy.rows:,} judged rows"
+        if own := result.last_fit:
+            title += ", under several fits of the recipe"
+            rows.append([f"Lift of this fit, on {own.rows:,} of them", format_estimate(own.champion_lift or own.lift)])
+        _print_table(console, title, ["", "Value ± s.e."], rows)
         _show_assumptions(console, [policy])
         _show_findings(console, policy.warnings)
     segments = [(format_segment(segment.key), {"candidate": segment.policy}) for segment in result.segments]

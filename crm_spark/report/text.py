@@ -89,6 +89,11 @@ def version_summary(decision: Decision) -> str:
         lifts = {"logger": policy.lift, rival: policy.champion_lift, "best single action": judgement.baseline_lift}
         sentences += [_describe_lift(lift, reference) for reference, lift in lifts.items() if lift]
         sentences.append(f"{policy.rows:,} rows were judged, with an ESS of {format_number(policy.ess)} rows.")
+    if own := judgement.last_fit:
+        sentences.append(
+            f"Those figures are of several fits of its recipe. This version's own {own.rows:,} rows give a lift of "
+            f"{format_estimate(own.champion_lift or own.lift)}, with an ESS of {format_number(own.ess)} rows."
+        )
     if failed := dict.fromkeys(f"`{rule.check}`" for rule in judgement.findings if not rule.passed):
         sentences.append(f"Failed or warned: {', '.join(failed)}.")
     # The advice may name an action, which is the user's text, so its punctuation is escaped.

@@ -27,9 +27,10 @@ class ActionSums(NamedTuple):
 def best_single_action(log: Log) -> dict[str, float] | None:
     """Return the shares of the best policy that ignores the context, or None if the log's actions allow none.
 
-    That is one action with a share of 1, or, under a budget, a dear action mixed with the cheapest.
+    That is one action with a share of 1, or, under a budget, a dear action mixed with the cheapest. A log that has
+    only a gate fold chooses on that, which can only make it harder to beat.
     """
-    values = _action_values(log)
+    values = _action_values(in_fold(log, "train", "select")) or _action_values(log)
     if not values:
         return None
     if log.costs and log.costs.budget:
@@ -41,15 +42,15 @@ def best_single_action(log: Log) -> dict[str, float] | None:
 
 def best_single_reward(log: Log) -> float:
     """Return a cautious estimate of the best single action's reward on [0, 1], or 0 if the log's actions allow none."""
-    return max(_action_values(log).values(), default=0.0)
+    return max(_action_values(in_fold(log, "train", "select")).values(), default=0.0)
 
 
 def _action_values(log: Log) -> dict[str, float]:
-    """Return the pessimistic value of taking each action in every row of the train and select folds."""
+    """Return the pessimistic value of taking each action in every row."""
     if not (log.actions.is_one_choice and log.settings.action.learn_ids):
         return {}
     weight = log.row_weight / F.greatest("propensity", F.lit(1e-50))
-    rows = in_fold(log, "train", "select").frame.withColumns({"w": weight, "r": log.rewards[0]})
+    rows = log.frame.withColumns({"w": weight, "r": log.rewards[0]})
     sums_by_action = _sums_by_action(rows, bool(log.settings.action.offered))
     return _pessimistic_values(sums_by_action) if sums_by_action else {}
 

@@ -42,6 +42,8 @@ def even(days, every=1):
         (even(365), 365, [113, 218, 316]),
         (even(84, every=7), 78, [22, 43, 50]),  # a weekly mailing
         ({-(10**6): 1} | even(14), 14, [7]),
+        (dict.fromkeys(range(30), 8) | dict.fromkeys(range(3), 20_000), 30, [2]),  # a campaign, and its stragglers
+        (dict.fromkeys(range(30), 8) | {0: 60_000}, 30, None),
         ({}, 5, None),
     ],
 )
@@ -96,7 +98,7 @@ def test_a_verdict_needs_a_week_unless_it_is_for_these_days_alone(days, verdict)
     assert judge(evidence.model_copy(update={"settings": one_off})).verdict == "promote"
 
 
-def test_earlier_fits_speak_for_the_feedback_but_not_for_a_guardrail_or_a_harmful_model():
+def test_earlier_fits_speak_for_the_feedback_but_not_for_a_guardrail_or_a_model_that_gains_nothing():
     world = BETTER["guardrail unharmed"]
     evidence, _ = gate_evidence(world, 200_000, np.random.default_rng(0))
 
@@ -105,9 +107,10 @@ def test_earlier_fits_speak_for_the_feedback_but_not_for_a_guardrail_or_a_harmfu
         pooled = evidence.model_copy(update={"statistics": evidence.statistics + own, "last_fit": own})
         return {rule.check for rule in judge(pooled).findings if not rule.passed and "_normalised" not in rule.check}
 
-    assert failed_with(replace(world, rewards=(0.3,) * 4)) == set()
+    assert failed_with(world) == set()
+    assert failed_with(replace(world, rewards=(0.3, 0.29, 0.3, 0.3))) == {"lift_own"}
     assert failed_with(replace(world, complaints=(0.2, 0.3, 0.2, 0.2))) == {"guardrail"}
-    assert failed_with(replace(world, rewards=(0.3, 0.15, 0.3, 0.3))) == {"lift_harm"}
+    assert failed_with(replace(world, rewards=(0.3, 0.15, 0.3, 0.3))) == {"lift_harm", "lift_own"}
 
 
 @pytest.mark.parametrize("name", [*BETTER, "heavy tail ", "missing support ", "rounded propensities "])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from crm_spark.estimation.decision import judge
-from crm_spark.estimation.online import WEEK_DAYS, OnlinePlan, read_out, read_out_by_weeks
+from crm_spark.estimation.online import OnlinePlan, read_out, read_out_by_weeks
 from crm_spark.estimation.online_lifts import OnlineTotals, ReadoutDesign
 from crm_spark.estimation.sizing import build_readout_design
 

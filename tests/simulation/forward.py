@@ -111,17 +111,21 @@ def passes(history: History, fits: Sequence[ShopFit], first: int, end: int, **fi
 
 def rolling_fits(history: History, first: int, end: int, last: int, rng: np.random.Generator) -> list[ShopFit]:
     """Return the fit that is frozen on the day `last`, after earlier ones unless a select fold shows a clear gain."""
-    shop = history.shop
     share = Split().select / (1 - Split().gate)
     unsold, sales = (history.rows - history.sales)[:last], history.sales[:last]
     held_sales = rng.binomial(sales, share)
     select = replace(history, rows=rng.binomial(unsold, share) + held_sales, sales=held_sales)
-    trained = shop.learn((unsold + sales - select.rows)[first:].sum(0), (sales - held_sales)[first:].sum(0))
+    training = replace(history, rows=unsold + sales - select.rows, sales=sales - held_sales)
+
+    def stderrs_on_select(frozen: int) -> float:
+        return stderrs_of_lift(select, [replace(fit(training, first, frozen), frozen=first)], frozen)
+
     select_rows = select.rows[first:].sum()
     needed = CLEAR_STDERRS * np.sqrt(select_rows / (history.rows[last:end].sum() or select_rows))
     freezes = [last]
-    if stderrs_of_lift(select, [ShopFit(*trained, first)], last) <= needed:
-        freezes = [*earlier_freezes(rows_by_day(history, first, end), end, last), last]
+    if stderrs_on_select(last) <= needed:
+        earlier = earlier_freezes(rows_by_day(history, first, end), end, last)
+        freezes = [*(day for day in earlier if stderrs_on_select(day) > 0), last]
     return [fit(history, first, day) for day in freezes]
 
 

@@ -111,7 +111,10 @@ class Trials:
         planned = plan_evidence(self._settings, log, sizes, rivals, inputs.profile, sizes["train"].units)
         serving = serving_findings(log, policy, load_with_own_code(inputs.job.store, inputs.version).predict)
         findings = (*inputs.profile.findings, *serving, *notes, *planned.data_findings)
-        planned = planned.model_copy(update={"trial": trial, "data_findings": findings, "shares_days": False})
+        # A logger that runs day after day is the policy in use, even if it is a coin.
+        baseline = planned.baseline and planned.baseline.model_copy(update={"must_be_beaten": False})
+        update = {"trial": trial, "data_findings": findings, "shares_days": False, "baseline": baseline}
+        planned = planned.model_copy(update=update)
         frozen = Decision(
             lineage=inputs.lineage({name: size.rows for name, size in sizes.items()}, 0),
             evidence=planned,

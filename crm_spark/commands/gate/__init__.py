@@ -144,13 +144,12 @@ def _decide(
     job = inputs.job
     log = inputs.log
     model = inputs.candidate.model
-    own_rows = in_fold(log, "gate")
     alpha_share = retry_share(attempts) / model.training.choices
     fields: dict[str, object] = {"alpha_share": alpha_share}
-    if days:
-        own_rows = own_rows.where(F.col("time") < days.until)
-        if model.training.split.by == "time":
-            fields["days"] = inputs.days_between(model.training.split.gate_from, days.until)
+    mature = log.where(F.col("time") < days.until) if days else log
+    own_rows = in_fold(mature, "gate")
+    if days and inputs.split.by == "time":
+        fields["days"] = inputs.days_between(inputs.split.gate_from, days.until)
 
     rivals, notes = inputs.rivals()
     with run_in_background(job.spark, lambda: explanation_of(log, model.policy)) as explanation:
@@ -164,7 +163,7 @@ def _decide(
         )
         units = sizes["gate"].units * len(rivals.fits)
         planned = plan_evidence(settings, log, sizes, rivals, inputs.profile, units)
-        evidence, statistics_file = measure_evidence(planned, settings, log, own_rows, rivals)
+        evidence, statistics_file = measure_evidence(planned, settings, mature, own_rows, rivals)
         fields["curve"] = budget_curve(log, own_rows, planned.plan, rivals)
     evidence = evidence.model_copy(update=fields | {"data_findings": (*findings, *planned.data_findings)})
     decision = Decision(

@@ -129,11 +129,13 @@ def plan_evidence(
 
 
 def _pilot_rows(log: Log, first: Fit) -> Log:
-    """Return rows that come before all the judged ones: the week before them, whose logger is the most alike."""
+    """Return rows that come before all the judged ones: their last week, whose logger is the most alike."""
     split = first.split
-    if split.is_forward:
-        return log.where(F.col("time").between(split.gate_from - WEEK_DAYS * DAY_SECONDS, split.gate_from - 1e-3))
-    return in_fold(with_folds(log, split), "select")
+    if not split.is_forward:
+        return in_fold(with_folds(log, split), "select")
+    earlier = log.where(F.col("time") < split.gate_from)
+    latest = earlier.frame.agg(F.max("time")).collect()[0][0] or split.gate_from
+    return earlier.where(F.col("time") > latest - WEEK_DAYS * DAY_SECONDS)
 
 
 def measure_evidence(
@@ -162,7 +164,7 @@ def measure_evidence(
     baseline = planned.baseline
     if baseline:
         update = {
-            "own": PlannedStatistics(plan=baseline.own.plan, statistics=pooled("baseline")),
+            "own": PlannedStatistics(plan=baseline.own.plan, statistics=own.get("baseline", Statistics())),
             "beside": PlannedStatistics(plan=baseline.beside.plan, statistics=pooled("beside")),
             "beside_last_fit": own["beside"] if is_pooled else None,
         }

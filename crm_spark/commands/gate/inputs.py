@@ -17,7 +17,8 @@ from crm_spark.logs.checks.row_check import run_checks
 from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.logs.log import Log
-from crm_spark.logs.split import with_folds
+from crm_spark.logs.split import has_key_of, with_folds
+from crm_spark.results import SplitRule
 from crm_spark.stages.balanced_ips import balance_if_declared
 from crm_spark.stages.importance_weights import TargetPolicy, smoothed_rival_findings
 from crm_spark.stages.job import Job
@@ -64,6 +65,15 @@ def lineage_of(job: Job, candidate: PinnedModel, **fields: Any) -> Lineage:
     )
 
 
+def _judged_split(log: Log, candidate: PinnedModel, champion: PinnedModel | None) -> SplitRule:
+    """Return the candidate's split, or if only the champion was trained, the one that keeps that off its own rows."""
+    if candidate.model.policy.spec.chooser and champion and not champion.model.policy.spec.chooser:
+        split = champion.model.training.split
+        if has_key_of(log, split):
+            return split
+    return candidate.model.training.split
+
+
 @dataclass(frozen=True)
 class GateInputs:
     """What a decision is about: the candidate, the policy that it must beat, and the validated log."""
@@ -74,7 +84,8 @@ class GateInputs:
     champion: PinnedModel | None
     is_champion: bool  # whether the candidate is the champion itself, in which case `champion` is None
     incumbent: WeightSource | None  # `gate.incumbent`, while no champion has replaced it
-    log: Log  # with the candidate's folds
+    split: SplitRule
+    log: Log  # with the folds of `split`
     profile: LogProfile
 
     @classmethod
@@ -115,8 +126,9 @@ class GateInputs:
             log = prepare_log_for(log, pinned)
         profile = check_policy_inputs(log, profile, fields_by_policy)
         job.report_progress("Judging")
-        log = balance_if_declared(job, with_folds(log, candidate.model.training.split), profile.actions)
-        return cls(job, candidate, version, champion, is_champion, incumbent, log, profile)
+        split = _judged_split(log, candidate, champion)
+        log = balance_if_declared(job, with_folds(log, split), profile.actions)
+        return cls(job, candidate, version, champion, is_champion, incumbent, split, log, profile)
 
     @property
     def champion_uri(self) -> str | None:
@@ -140,7 +152,7 @@ class GateInputs:
         A trained champion may have read the earlier fits' rows, and would look too good on them.
         """
         model = self.candidate.model
-        fits = [Fit(model.policy, model.reward_model, model.training.split)]
+        fits = [Fit(model.policy, model.reward_model, self.split)]
         if self.champion is None or self.champion.model.policy.spec.chooser:
             fits = [*model.earlier_fits, *fits]
         if model.training.outcome != self.log.outcomes[0]:

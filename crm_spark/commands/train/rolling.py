@@ -37,7 +37,10 @@ def is_gain_clear(choice: Choice, log: Log, sizes: dict[str, FoldSize]) -> bool:
 def fit_earlier(
     job: Job, settings: FitSettings, log: Log, rules: Sequence[SplitRule], gate: FoldSize, key: str
 ) -> tuple[Fit, ...]:
-    """Return a fit under each rule that leaves rows to learn from, and gives a policy. `gate` is the model's own."""
+    """Return a fit under each rule, where its own select fold suggests a gain. `gate` is the model's own fold.
+
+    A fit on too few rows may lose to the logger, and would then hide the gain of the later ones.
+    """
     fits = []
     for number, rule in enumerate(rules, start=1):
         rows = with_folds(log, rule)
@@ -46,6 +49,7 @@ def fit_earlier(
             continue
         stage = f"Training earlier fit {number} of {len(rules)}"
         fitted = fit_recipe(job, settings, rows, sizes, f"{key}/earlier{number}", stage=stage)
-        if fitted.policy:
+        summary = fitted.choice.winner_on_select
+        if fitted.policy and summary and (summary.lift.value or 0.0) > 0:
             fits.append(Fit(fitted.policy, fitted.reward_model, rule))
     return tuple(fits)

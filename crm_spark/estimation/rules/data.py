@@ -59,15 +59,16 @@ def weight_rules(evidence: Evidence) -> Iterator[Rule]:
     if not evidence.statistics.rows:
         yield make_rule("ess", False, "inconclusive", "There are no rows to judge.", 0, settings.min_ess)
         return
-    estimators = Estimators(evidence.plan, evidence.statistics)
-    ess = estimators.usable_ess()
+    own = Estimators(evidence.plan, evidence.own_statistics)
+    ess = own.usable_ess()
     is_enough = ess >= settings.min_ess
     ending = "." if is_enough else ": too little data to judge."
-    counted = "rows" if ess == estimators.ess() else "units"
-    message = f"The effective sample size is {ess:,.1f} {counted}{ending}"
+    counted = "rows" if ess == own.ess() else "units"
+    whose = " of this model's own rows" if evidence.last_fit else ""
+    message = f"The effective sample size{whose} is {ess:,.1f} {counted}{ending}"
     yield make_rule("ess", is_enough, "inconclusive", message, ess, settings.min_ess)
 
-    normaliser = estimators.compute("normaliser")
+    normaliser = Estimators(evidence.plan, evidence.statistics).compute("normaliser")
     value = normaliser.value or 0.0
     _, band_top = normaliser_band(normaliser.stderr, None, settings.normaliser_tolerance, settings.normaliser_stderrs)
     tolerance = band_top - 1

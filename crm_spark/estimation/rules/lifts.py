@@ -1,7 +1,6 @@
 """Rules on each required lift: that its lower bounds clear its limit, and that it shows no harm."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ..statistics import DAY
 from .base import Bound, Evidence, Rule, make_rule
@@ -32,6 +31,8 @@ def lift_rules(evidence: Evidence) -> Iterator[Rule]:
         yield from _bound_rules(required)
         if required.own_statistics.units > 1:
             yield _harm_rule(required, evidence)
+        if required.own_statistics.rows < statistics.rows:
+            yield _own_rule(required)
 
 
 def _bound_rules(required: Requirement) -> Iterator[Rule]:
@@ -64,9 +65,17 @@ def _bound_rules(required: Requirement) -> Iterator[Rule]:
         yield rule("_across_days", lower, message)
 
 
+def _own_rule(required: Requirement) -> Rule:
+    """Return the rule that the model's own rows suggest a gain, so that earlier fits alone cannot pass it."""
+    value = required.own_bounds.estimate.value or 0.0
+    rows = required.own_statistics.rows
+    message = f"On the {rows:,} rows that judge this model itself, the {required.subject} is about {value:.4g}."
+    return make_rule(f"{required.check}_own", value > required.limit, "inconclusive", message, value, required.limit)
+
+
 def _harm_rule(required: Requirement, evidence: Evidence) -> Rule:
     """Return the rule that rejects if the model's own lift is shown to be below its limit, by enough effective rows."""
-    bounds = replace(required.bounds, statistics=required.own_statistics)
+    bounds = required.own_bounds
     upper = bounds.upper(1 - evidence.settings.confidence)
     is_harmful = upper < required.limit and bounds.estimators.usable_ess() >= evidence.settings.min_ess
     ending = f", which is below {required.limit + 0.0:g}." if is_harmful else "."

@@ -1,7 +1,7 @@
 """The lifts that a promotion must show: in the feedback, in each guardrail and in each protected segment."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crm_spark.config.gate import Gate, ProtectedSegments
 
@@ -24,6 +24,11 @@ class Requirement:
     bounds: LiftBounds
     limit: float
     own_statistics: Statistics  # the part of the bounds' rows that judges the model itself
+
+    @property
+    def own_bounds(self) -> LiftBounds:
+        """The estimate and the bounds of the model itself, without its recipe's earlier fits."""
+        return replace(self.bounds, statistics=self.own_statistics)
 
     @property
     def is_main(self) -> bool:

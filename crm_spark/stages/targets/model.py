@@ -117,12 +117,12 @@ def learning_logger_findings(log: Log, pinned: "PinnedModel") -> list[Finding]:
     if pinned.model.training.split.is_forward or is_logger_fixed(log):
         return []
     message = (
-        "The model was trained on rows that may be later than those which judge it. If the logger was retrained on "
-        "this log's feedback, its later choices give their luck away."
+        "The model was not frozen before all the rows that judge it. If the logger was retrained on this log's "
+        "feedback, its later choices give their luck away."
     )
     remedy = "If the logger never learned from this log, set `logs.fixed_logger: true`. If it did, "
     if log.settings.time:
-        remedy += "use `advance`, or train on ten days or more with no split.by."
+        remedy += "train again with no split.by, on ten days or more whose actions were drawn afresh, or use `advance`."
     else:
         remedy += "set `logs.time`, so that later rows judge the model."
     return [warning("logger_may_have_learned", message, remedy).model_copy(update={"model": pinned.uri})]
