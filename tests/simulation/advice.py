@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from crm_spark.estimation.days import WEEK_DAYS
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.online import OnlinePlan, read_out, read_out_by_weeks
 from crm_spark.estimation.online_lifts import OnlineTotals, ReadoutDesign

@@ -6,6 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from crm_spark.config.serving import Advance, Online
+from crm_spark.estimation.days import WEEK_DAYS
 from crm_spark.estimation.online import GROSS_HARM_SHARE, Readout, first_whole_day, read_out_by_weeks
 from crm_spark.estimation.online_lifts import OnlineTotals, ReadoutDesign, online_terms
 from crm_spark.estimation.plan import Outcome
