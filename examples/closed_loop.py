@@ -117,6 +117,7 @@ def main() -> None:
         {
             "policy": {"hidden": [128], "exploration": EXPLORATION},
             "train": {"epochs": 15},
+            "gate": {"across_days": False},
             "advance": {"promote": True, "days": 3},
         },
     )

@@ -1,3 +1,4 @@
+import logging
 import os
 import sqlite3
 from pathlib import Path
@@ -38,6 +39,12 @@ def pytest_collection_modifyitems(items):
 def _do_not_wait_for_the_disk(connection, record):
     if isinstance(connection, sqlite3.Connection):
         connection.execute("PRAGMA synchronous = OFF")
+
+
+@pytest.fixture(autouse=True)
+def _logging_is_on():
+    """Undo the command line's silencing of the libraries, which would last beyond its own test."""
+    logging.disable(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from crm_spark.estimation.in_memory import compute_statistics
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.rules import Evidence
+from crm_spark.logs.freezes import EARLIER_SHARES
 from scripts import api_reference
 
 ROOT = Path(__file__).parent.parent
@@ -82,7 +83,7 @@ def test_the_worked_example_has_the_products_defaults():
     gate = Gate()
     for fold, share in (("train", 1 - split.select - split.gate), ("select", split.select), ("gate", split.gate)):
         assert f"| {fold} | {share:.0%} |" in page
-    assert f"a log of about {round(1000 / split.gate, -2):,.0f}." in page
+    assert f"about {1 - EARLIER_SHARES[0]:.0%} of the rows judge it" in page
     assert f"with {gate.confidence:.0%}" in page
     assert f"above {gate.min_lift:g} and the ESS is at least {gate.min_ess:g}." in page
 

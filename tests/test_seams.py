@@ -13,13 +13,14 @@ from pytest import approx
 
 from crm_spark import load_config, run, score, validate
 from crm_spark.config.gate import Gate
+from crm_spark.estimation import rules
 from crm_spark.estimation.decision import judge
 from crm_spark.estimation.estimators import ESTIMATORS
 from crm_spark.estimation.estimators.base import Estimator
 from crm_spark.estimation.in_memory import compute_statistics
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows, Term
-from crm_spark.estimation.rules import RULE_SETS, Evidence
+from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import make_rule
 from crm_spark.estimation.summary import summarise
 from crm_spark.logs.actions.base import LoggedActions
@@ -107,11 +108,9 @@ def test_a_toy_rule_judges_only_the_decisions_of_its_own_set(monkeypatch):
     def enough_rows(evidence):
         yield make_rule("rows", evidence.statistics.rows >= 1000, "reject", "Too few.", evidence.statistics.rows, 1000)
 
-    monkeypatch.setitem(RULE_SETS, 99, (*RULE_SETS[1], enough_rows))
     evidence = Evidence(
         plan=Plan(), settings=Gate(), statistics=compute_statistics(Plan(), replace(ROWS, ratio=np.ones(500)))
     )
-    assert [judge(evidence.model_copy(update={"rule_set": number})).verdict for number in (1, 99)] == [
-        "inconclusive",
-        "reject",
-    ]
+    assert judge(evidence).verdict == "inconclusive"
+    monkeypatch.setattr(rules, "RULES", (*rules.RULES, enough_rows))
+    assert judge(evidence).verdict == "reject"

@@ -34,12 +34,12 @@ def _propensities_show_a_coin(log: Log) -> bool:
     is_even = F.lit(False) if log_count is None else F.abs(F.col("log_propensity") + log_count) <= TOLERANCE
     if log.actions.has_density:
         return bool(log.frame.agg(F.bool_and(is_even)).collect()[0][0])
-    slot = log.actions.parts().get("slot", F.lit("")).alias("slot")
+    slot = log.actions.parts().get("slot", F.lit("")).alias("coin")
     actions = log.frame.groupBy(slot, "action").agg(
         F.bool_and(is_even).alias("is_even"),
         (F.max(propensity) <= (1 + TOLERANCE) * F.min(propensity)).alias("is_constant"),
         F.avg(propensity).alias("share"),
     )
     has_fixed_shares = F.bool_and("is_constant") & (F.abs(F.sum("share") - 1) <= TOLERANCE)
-    slots = actions.groupBy("slot").agg((F.bool_and("is_even") | has_fixed_shares).alias("is_coin"))
+    slots = actions.groupBy("coin").agg((F.bool_and("is_even") | has_fixed_shares).alias("is_coin"))
     return bool(slots.agg(F.bool_and("is_coin")).collect()[0][0])

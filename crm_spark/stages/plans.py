@@ -177,8 +177,8 @@ def for_verdict(plan: Plan, log: Log, profile: LogProfile, is_forward: bool = Fa
 
 
 def as_pilot(plan: Plan, has_controls: bool) -> Plan:
-    """Return the plan for a pilot's scan: no buckets or days, and with `has_controls`, the terms that choose one."""
-    return plan.model_copy(update=NO_TABLES | {"is_pilot": has_controls})
+    """Return the plan for a pilot's scan: no tables or reward model, and with `has_controls`, terms to choose one."""
+    return plan.model_copy(update=NO_TABLES | {"is_pilot": has_controls, "switch": None})
 
 
 def for_balanced_estimates(plan: Plan) -> Plan:

@@ -46,7 +46,7 @@ def test_a_timed_log_is_judged_after_each_weekly_freeze_and_a_retry_is_held_to_l
     assert (retry.earlier_attempts, retry.policy.lift.confidence, retry.policy.rows) == (1, 0.995, 7000)
 
 
-def test_rolling_fits_prove_a_campaigns_small_gain_that_its_gate_fold_could_not(spark, configure):
+def test_rolling_fits_prove_a_campaigns_small_gain_with_half_the_error_of_its_gate_fold(spark, configure):
     """Like Starbucks' promotion: it pays for some customers, and loses money on the average one."""
     rng = np.random.default_rng(0)
     log = worlds.bits(84_000)
@@ -57,7 +57,9 @@ def test_rolling_fits_prove_a_campaigns_small_gain_that_its_gate_fold_could_not(
     lift = result.policy.champion_lift
     assert (result.verdict, result.policy.rows) == ("promote", approx(0.7 * 84_000, rel=0.01))
     assert 0 < lift.lower < 0.032 == approx(lift.value, abs=3 * lift.stderr)
-    assert lift.value < 1.645 * lift.stderr * (0.7 / 0.15) ** 0.5 * 1.5  # the gate fold alone would often fail
+    own = result.last_fit.champion_lift
+    assert (result.last_fit.rows, own.stderr) == (result.folds["gate"], approx(2.16 * lift.stderr, rel=0.2))
+    assert f"this last one gives {1000 * own.value:.3g} more" in result.summary[1]
 
 
 def test_a_logger_that_may_have_learned_withholds_the_verdict_and_spends_no_rows(spark, configure):

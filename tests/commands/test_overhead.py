@@ -29,7 +29,9 @@ def jobs_of(spark, group, work):
 def test_a_command_stays_within_its_scans_and_jobs(spark, configure, command, rows, most_scans, most_jobs):
     settings = {"evaluate": {"policies": {"new": {"column": "p_new"}}}, "train": {"epochs": 1}}
     keys = {"id": "id", "features": ["age", "country"]} if command is run else {}
-    config, read = configure(worlds.shop(rows), settings, **keys), spark.sparkContext.accumulator(0)
+    log = worlds.shop(rows)
+    del log["user"]  # a column of that name is audited for draws that stick, which takes a scan more
+    config, read = configure(log, settings, **keys), spark.sparkContext.accumulator(0)
 
     def counted(batches):
         for batch in batches:

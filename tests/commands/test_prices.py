@@ -59,7 +59,7 @@ def test_a_probability_in_place_of_a_density_is_named(spark, configure, changed,
 
 @pytest.mark.slow
 def test_a_price_is_learned_judged_as_it_is_served_and_compared_with_a_champion(spark, configure, load_pyfunc):
-    config = configure(worlds.prices(20_000), id="id", features=["is_rich"], **ROLES)
+    config = configure(worlds.prices(20_000), id="id", features=["is_rich"], fixed_logger=True, **ROLES)
     result = run(config, spark)
     is_rich = np.arange(4000) % 2
     served = load_pyfunc(result.model_uri).predict(pd.DataFrame({"is_rich": is_rich}))

@@ -77,6 +77,8 @@ def test_no_secret_and_no_persons_value_leaves(spark, configure, tmp_path, monke
     logs = {"id": "id", "time": "at", "features": ["bit", "age"], "quarantine": {"max_share": 0.01}}
     config = configure(tmp_path / "log", settings, feedback_table=clicks, options=options, **logs)
 
+    assert crm_spark.advance(config, spark).action == "trained"
+    write_days(tmp_path, 2)
     assert crm_spark.advance(config, spark).action == "challenger"
     test = load_config(config, {"gate": {"incumbent": {"constant": 0}}, "score": {"online_test": True}})
     decided = pd.read_parquet(crm_spark.score(test, spark).path)

@@ -75,7 +75,7 @@ def test_each_way_to_give_a_policy_has_its_own_value_and_is_compared_with_the_in
     ).policies
     expected = {"hats": ips("hat"), "by_hand": ips(best(LOG))} | dict.fromkeys(["theirs", *models], ips(SIGN))
     assert {name: one.ips.value for name, one in found.items()} == approx(expected)
-    assert found["by_hand"].champion_lift.value == approx(expected["by_hand"] - expected["hats"])
+    assert found["by_hand"].champion_lift.ips.value == approx(expected["by_hand"] - expected["hats"])
     assert {rule.check for rule in found["by_hand"].findings if rule.check.endswith("lift")} == {"champion_lift"}
 
 
@@ -143,6 +143,8 @@ def test_the_best_single_action_is_not_flattered_by_who_is_eligible_for_it(spark
 
 def test_a_foreign_model_becomes_the_champion_and_a_rule_then_beats_it(spark, config, load_pyfunc, client, tmp_path):
     first = register(config, spark, policy="theirs")
+    assert "fitted_elsewhere" in [rule.check for rule in gate(config, spark).findings if rule.is_flaw]
+    config = load_config(config, {"gate": {"held_out": True}})
     assert (register(config, spark, policy="theirs").reused, gate(config, spark).verdict) == (True, "promote")
     assert list(load_pyfunc(first.model_uri).predict(LOG[:200])["action"]) == list(SIGN[:200])
     assert "scikit-learn" in Path(client.get_model_version_download_uri(config.name, 1), "requirements.txt").read_text()

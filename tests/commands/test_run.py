@@ -28,7 +28,7 @@ COLUMNS = {"id": "id", "unit": "user", "features": ["taste", "age", "country"]}
 SETTINGS = {
     "train": {"workers": 2, "translations": [0.5, 0.8, 1e39, 3.0], "objectives": ["banditnet", "reward_model"]},
     "gate": {
-        "guardrails": [{"column": "complaint", "kind": "loss", "margin": 0.05}],
+        "guardrails": [{"column": "complaint", "kind": "loss", "margin": 0.05, "bound": "asymptotic"}],
         "protected": [{"column": "shop", "margin": 0.05}],
     },
 }
@@ -85,7 +85,7 @@ def test_the_gate_scored_exactly_the_served_probabilities(spark, result, config,
     w = np.array(chosen) / held_out["p"].to_numpy()
     assert len(held_out) == result.folds["gate"] == result.policy.rows
     lift = oracle.mean_and_stderr((w - 1) * held_out["click"].to_numpy(), unit=held_out["user"].to_numpy())
-    assert (result.policy.lift.value, result.policy.lift.stderr) == approx(lift, rel=1e-10)
+    assert (result.policy.lift.ips.value, result.policy.lift.ips.stderr) == approx(lift, rel=1e-10)
     assert (result.policy.normaliser.value, result.policy.max_weight) == approx((w.mean(), w.max()), rel=1e-10)
 
 
@@ -194,7 +194,7 @@ def test_a_successor_must_beat_the_champion(spark, result, config, client):
     assert (decided.verdict, decided.champion_uri, decided.earlier_attempts) == ("reject", result.model_uri, 1)
     assert {"champion_lift", "champion_lift_harm", "gate_rows_reused"} <= failed
     assert "lift" not in failed
-    assert decided.policy.champion_lift.value == approx(decided.policy.lift.value - result.policy.lift.value)
+    assert decided.policy.champion_lift.ips.value == approx(decided.policy.ips.value - result.policy.ips.value)
     assert aliases(client, config) == {"challenger": 1, "champion": 1}
     assert client.get_model_version(config.name, 2).tags["verdict"] == "reject"
 

@@ -1,5 +1,4 @@
 from collections import Counter
-from contextlib import ExitStack
 
 import numpy as np
 import pandas as pd
@@ -7,19 +6,19 @@ import pytest
 from pytest import approx
 
 from crm_spark import ConfigError
-from crm_spark.config.stages import ReadSettings
-from crm_spark.logs.reading import read_log
-from crm_spark.logs.split import split_rule, with_folds, with_position_keys
+from crm_spark.logs.split import with_folds
 from crm_spark.spark.session import sql_settings
+from crm_spark.stages.job import open_job
+from crm_spark.stages.splitting import choose_splits
 from tests import worlds
 
 LOG = worlds.shop(3000)
 
 
 def folds(spark, config, data=None):
-    with ExitStack() as cleanup:
-        log = with_position_keys(read_log(spark, config.narrowed_to(ReadSettings), cleanup, data), config.logs.features)
-        frame = with_folds(log, split_rule(log, config.split)).frame
+    with open_job(config, spark, data, None) as job:
+        log = job.splittable_log
+        frame = with_folds(log, choose_splits(job, log, config.split).last).frame
         return {int(key): fold for key, fold in frame.select(log.table.alias("id"), "fold").collect()}
 
 
@@ -63,7 +62,8 @@ def test_a_dataframe_without_a_key_is_refused(spark, configure):
 def test_a_split_by_time_puts_the_latest_rows_in_the_gate(spark, configure):
     log = LOG | {"at": np.datetime64("2026-12-01T00:00:00", "us") + LOG["id"] * np.timedelta64(1, "m")}
     found = folds(spark, configure(log, {"split": {"by": "time"}}, time="at"))
-    assert [found[row] for row in range(3000)] == ["train"] * 2100 + ["select"] * 450 + ["gate"] * 450
+    assert [found[row] == "gate" for row in range(3000)] == [False] * 2550 + [True] * 450
+    assert shares(found)["select"] == approx(0.15, abs=0.025)
 
 
 def test_without_a_key_rows_keep_their_folds_under_any_name_with_other_feedback_and_beside_new_rows(

@@ -9,7 +9,7 @@ from pytest import approx
 from crm_spark.config.stages import FitSettings, ReadSettings
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.logs.reading import read_log
-from crm_spark.logs.split import split_rule, with_folds
+from crm_spark.logs.split import split_by_hash, with_folds
 from crm_spark.objectives.base import TrainFold
 from crm_spark.policy.models.build import build_network
 from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
@@ -43,7 +43,7 @@ def test_a_pages_sums_equal_sparks(spark, configure):
 
 def assert_equal_sums(spark, config, rows, is_rich, largest_unit, tolerance=1e-9):
     log = read_log(spark, config.narrowed_to(ReadSettings), ExitStack())
-    log = with_folds(log, split_rule(log, config.split))
+    log = with_folds(log, split_by_hash(log, config.split))
     spec = untrained_policy(FitSettings.of(config), log, TrainFold(rows, 0.6, 0.5, 1.0, 2.0)).spec
     torch.manual_seed(0)
     shapes = build_network(spec).initial_weights(0)

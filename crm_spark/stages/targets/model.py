@@ -122,7 +122,7 @@ def learning_logger_findings(log: Log, pinned: "PinnedModel") -> list[Finding]:
     )
     remedy = "If the logger never learned from this log, set `logs.fixed_logger: true`. If it did, "
     if log.settings.time:
-        remedy += "train again with no split.by, on ten days or more whose actions were drawn afresh, or use `advance`."
+        remedy += "train again with no split.by, on ten days or more of fresh draws, or use `advance`."
     else:
         remedy += "set `logs.time`, so that later rows judge the model."
     return [warning("logger_may_have_learned", message, remedy).model_copy(update={"model": pinned.uri})]

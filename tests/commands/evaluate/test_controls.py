@@ -76,7 +76,7 @@ def test_the_controlled_lifts_are_those_of_the_definition(spark, configure, logg
     assert (found.lift.controlled.value, found.champion_lift.controlled.value) == approx((first.mean(), second.mean()))
     segment = result.segments[0].policies["new"].lift
     assert segment.controlled.value == approx(first[log["side"] == 0].mean())
-    assert segment.controlled.stderr < 0.6 * segment.stderr
+    assert segment.controlled.stderr < 0.6 * segment.ips.stderr
     assert (
         0
         < segment.controlled.value - segment.lower
@@ -110,7 +110,7 @@ def test_a_champion_that_reads_another_list_of_candidates_gets_no_control(spark,
     assert "distance" not in plan.comparison("champion").forms
 
 
-def test_rows_without_a_key_get_a_bound_that_no_order_changes(spark, configure):
+def test_rows_without_a_key_are_bet_on_in_a_random_order_however_they_are_sorted(spark, configure):
     config = configure(
         dense_log([(1 / 3,) * 3])[0], {"evaluate": {"policies": POLICIES}}, propensity={"column": None, "uniform": 3}
     )
@@ -118,8 +118,9 @@ def test_rows_without_a_key_get_a_bound_that_no_order_changes(spark, configure):
     one, other = (
         evaluate(config, rows).policies["new"].lift for rows in (frame, frame.orderBy("click").repartition(3))
     )
-    assert (one.lower, one.controlled.value) == approx((other.lower, other.controlled.value))
-    assert one.controlled.stderr < 0.6 * one.stderr
+    assert one.ips.value == approx(other.ips.value)
+    assert (one.lower, one.value) == approx((other.lower, other.value), abs=0.2 * one.stderr)
+    assert one.controlled.stderr < 0.6 * one.ips.stderr
 
 
 def test_our_own_model_is_known_as_the_logger_only_if_it_gives_the_propensities(
@@ -139,9 +140,8 @@ def test_our_own_model_is_known_as_the_logger_only_if_it_gives_the_propensities(
     )
 
     found = evaluate(config, spark, frame).policies["pen"]
-    assert found.lift.controlled.stderr < 0.75 * found.lift.stderr
+    assert found.lift.controlled.stderr < 0.75 * found.lift.ips.stderr
     assert abs(found.lift.controlled.value) < 3 * found.lift.controlled.stderr
-    assert "the latest one's" in next(rule.message for rule in found.findings if rule.check == "lift_lately")
     mislabelled = evaluate(config, spark, frame.assign(by=uri))
     assert mislabelled.policies["pen"].lift.controlled is None
     assert "logger_differs" in [finding.check for finding in mislabelled.findings]

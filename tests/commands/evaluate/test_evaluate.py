@@ -60,7 +60,7 @@ def test_every_way_to_give_a_policy_agrees_in_every_segment(spark, configure):
         for name in ("mine", "logarithm", "listed"):
             assert found[name].ips.value == approx((W[chosen] * clicks).mean())
             paired = oracle.mean_and_stderr((W[chosen] - flat) * clicks)
-            assert (found[name].champion_lift.value, found[name].champion_lift.stderr) == approx(paired)
+            assert (found[name].champion_lift.ips.value, found[name].champion_lift.ips.stderr) == approx(paired)
             assert found[name].lift.lower < found[name].lift.value
 
 

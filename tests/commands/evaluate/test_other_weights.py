@@ -22,7 +22,7 @@ def test_estimates_are_balanced_and_bounds_are_too_only_on_the_users_word(spark,
     )
     assert own.ips.value == approx((log["p_new"] / log["p"] * log["click"]).mean()) and not own.assumptions
     for found in (usual, declared):
-        assert (found.ips.value, found.lift.value) == approx((terms.mean(), terms.mean() - log["click"].mean()))
+        assert (found.ips.value, found.lift.ips.value) == approx((terms.mean(), terms.mean() - log["click"].mean()))
         assert found.ips.stderr < own.ips.stderr / 2 and "mixture" in found.assumptions[0]
     assert (usual.lift.lower, usual.verdict) == (own.lift.lower, own.verdict)
     assert own.lift.lower < declared.lift.lower < NEW @ [0.2, 0.3, 0.4] - log["click"].mean() + 0.02
@@ -104,7 +104,7 @@ def test_marginalised_weights_are_those_of_the_group_and_leave_the_verdict_alone
 def test_marginalised_weights_need_the_loggers_distribution(spark, configure):
     settings = {"evaluate": {"policies": {"even": {"uniform": 3}}, "action_groups": "item"}}
     with pytest.raises(ConfigError, match="probability of every action"):
-        evaluate(configure(worlds.shop(300), settings), spark)
+        evaluate(configure(two_loggers(300), settings), spark)
     with pytest.raises(InvalidDataError, match="never shows"):
         evaluate(
             configure(worlds.bits(3) | {"p": np.full(3, 1 / 3)}, settings, propensity={"column": None, "uniform": 3}),

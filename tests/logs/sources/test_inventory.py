@@ -165,6 +165,6 @@ def test_the_counts_say_where_each_row_went(spark, configure, tmp_path):
         "other_folds": 0,
         "used": 65,
     }
-    result = evaluate(load_config(config, {"evaluate": {"fold": "gate"}}), spark)
+    result = evaluate(load_config(config, {"evaluate": {"fold": "gate"}, "split": {"by": "hash"}}), spark)
     assert result.row_counts.model_dump() == approx(counts | {"other_folds": 65 - result.rows, "used": result.rows})
     assert 0 < result.rows < 30

@@ -6,7 +6,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from crm_spark.commands.advance.time_windows import restrict_to_window
 from deltalake import DeltaTable, write_deltalake
 from pytest import approx
 
@@ -159,7 +158,7 @@ def test_each_window_of_one_command_is_of_the_same_version(spark, configure, tmp
     with open_job(configure(tmp_path, time="at"), spark, None, None) as job:
         assert job.log.frame.count() == 100
         write_deltalake(tmp_path, clicks(0.25, 10, at=86400), mode="overwrite")
-        assert restrict_to_window(job, None, 2 * 86400).log.frame.count() == 100
+        assert job.log.frame.where("time < 2 * 86400").count() == 100
 
 
 @pytest.mark.slow
