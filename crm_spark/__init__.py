@@ -23,16 +23,18 @@ if TYPE_CHECKING:
     from crm_spark.commands.rollback import rollback
     from crm_spark.commands.run import run
     from crm_spark.commands.score import score
+    from crm_spark.commands.status import status
     from crm_spark.commands.train import train
     from crm_spark.commands.validate import validate
     from crm_spark.config import Config, load_config
     from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
+    from crm_spark.live.decider import Decider
     from crm_spark.online_test import OnlineTest
 
 __all__ = [
-    "Config", "ConfigError", "CrmSparkError", "InvalidDataError", "OnlineTest", "advance", "doctor", "evaluate",
-    "export", "gate", "init", "load_config", "promote", "readout", "recompute", "register", "rollback", "run", "score",
-    "train", "validate",
+    "Config", "ConfigError", "CrmSparkError", "Decider", "InvalidDataError", "OnlineTest", "advance", "doctor",
+    "evaluate", "export", "gate", "init", "load_config", "promote", "readout", "recompute", "register", "rollback",
+    "run", "score", "status", "train", "validate",
 ]  # fmt: skip
 
 # The module of each public name that is not a command.
@@ -41,6 +43,7 @@ _MODULES = {
     "load_config": "config",
     "ConfigError": "errors",
     "CrmSparkError": "errors",
+    "Decider": "live.decider",
     "InvalidDataError": "errors",
     "OnlineTest": "online_test",
 }

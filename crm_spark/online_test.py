@@ -13,14 +13,15 @@ from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
 from crm_spark.policy.actions.kinds import KINDS
 from crm_spark.policy.external.building import constant_policy
-from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM, in_challenger_arm
+from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM, in_share
 from crm_spark.policy.serving.server import Server
 from crm_spark.tracking.registry import PinnedModel, pin_champion, pin_model, require_challenger, version_uri
 from crm_spark.tracking.store import Store
 
-Decider = Callable[[pd.DataFrame], pd.DataFrame]
+DecideFunction = Callable[[pd.DataFrame], pd.DataFrame]
 # Logged as the control's model URI while there is no champion.
 LOGGER = "logger"
+MODEL_COLUMN = "model_uri"
 
 
 def unit_column(config: Config) -> str:
@@ -33,9 +34,16 @@ def unit_column(config: Config) -> str:
     return name
 
 
+def arm_column(config: Config) -> str | None:
+    """Return the column to which a decision's arm is written, or None if the log gives that name another role."""
+    logs = config.logs
+    name = (config.online or Online()).arm
+    return None if name in (logs.action.column, *logs.features) else name
+
+
 def _choose_control(
-    config: Config, challenger: PinnedModel, champion: PinnedModel | None, logger: Decider | None
-) -> Decider:
+    config: Config, challenger: PinnedModel, champion: PinnedModel | None, logger: DecideFunction | None
+) -> DecideFunction:
     """Return the control's policy: the champion, else the caller's `logger`, else a constant `gate.incumbent`."""
     if champion is not None:
         return Server(champion.model.policy).predict
@@ -51,15 +59,15 @@ def _choose_control(
 class OnlineTest:
     """A test that serves the challenger to a random share of the units, and the policy in use to the rest."""
 
-    challenger: Decider
-    control: Decider
+    challenger: DecideFunction
+    control: DecideFunction
     challenger_uri: str
     control_uri: str
     unit: str
     settings: Online
 
     @classmethod
-    def start(cls, config: ConfigSource, logger: Decider | None = None) -> "OnlineTest":
+    def start(cls, config: ConfigSource, logger: DecideFunction | None = None) -> "OnlineTest":
         """Load today's challenger and champion, and return a test of the one against the other.
 
         Until there is a champion, `logger` is the control: the policy in use, as a function from a frame to a frame
@@ -90,7 +98,7 @@ class OnlineTest:
         if self.unit not in frame:
             raise ConfigError(f"The frame needs the column {self.unit!r}, by which arms are assigned.")
         units = pa.array(frame[self.unit].tolist(), from_pandas=True)
-        is_treated = in_challenger_arm(units, self.challenger_uri, self.settings.share)
+        is_treated = in_share(units, self.challenger_uri, self.settings.share)
         parts = []
         if is_treated.any() or frame.empty:  # an empty frame still gets the answer's columns
             parts.append(self._decide_arm(frame, is_treated, self.challenger, CHALLENGER_ARM, self.challenger_uri))
@@ -99,8 +107,8 @@ class OnlineTest:
         return pd.concat(parts).sort_index().set_axis(frame.index)
 
     def _decide_arm(
-        self, frame: pd.DataFrame, is_in_arm: NDArray[np.bool_], decider: Decider, arm: str, model_uri: str
+        self, frame: pd.DataFrame, is_in_arm: NDArray[np.bool_], decider: DecideFunction, arm: str, model_uri: str
     ) -> pd.DataFrame:
         """Return the decisions for one arm's rows, indexed by their positions in the frame."""
         decisions = decider(frame[is_in_arm])[["action", "propensity"]].set_axis(np.flatnonzero(is_in_arm))
-        return decisions.assign(**{self.settings.arm: arm, self.settings.model or "model_uri": model_uri})
+        return decisions.assign(**{self.settings.arm: arm, self.settings.model or MODEL_COLUMN: model_uri})

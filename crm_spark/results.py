@@ -3,6 +3,7 @@
 The docstrings here, and the comments beside the fields, are published on the API page.
 """
 
+import datetime
 from typing import Literal
 
 from crm_spark.estimation.advice import Advice
@@ -20,7 +21,18 @@ FOLDS = ("train", "select", "gate")
 TRAINING_FORMAT_VERSION = 3
 
 # The steps that `advance` can take.
-Action = Literal["trained", "gathered", "challenger", "testing", "ready", "promoted", "retired", "waiting"]
+Action = Literal[
+    "trained",
+    "gathered",
+    "challenger",
+    "testing",
+    "ready",
+    "promoted",
+    "refreshed",
+    "rolled_back",
+    "retired",
+    "waiting",
+]
 
 
 class InitResult(Record):
@@ -40,6 +52,7 @@ class RowCounts(Record):
     filtered: int = 0  # by `logs.where`
     outside_window: int = 0  # of `since` and `until`, or of `evaluate.partitions`
     immature: int = 0  # too recent for their feedback to be complete
+    broken_days: int = 0  # which `advance` leaves out
     quarantined: int = 0  # invalid, and set aside
     other_folds: int = 0  # outside `evaluate.fold`
     used: int
@@ -129,6 +142,7 @@ class SweepRun(Record):
     input_noise: float | None = None  # in standard deviations of the inputs
     embedding_rate: float | None = None  # the share of the full learning rate at which embedding tables move
     model: str | None = None  # for a reward model that is not one network: what it is
+    half_life: float | None = None  # in days, of a row's weight, where the model found one in the data
     follows_baseline: bool = False  # then λ is the mean of a translation that differs from row to row
     stiffness: float | None = None  # the strength of a penalty that holds the training S at 1
     revival: float | None = None  # how much gradient is left to a rewarded action whose probability has vanished
@@ -171,6 +185,15 @@ class Memory(Record):
     totals: tuple[int, int] | None = None
 
 
+class SweepOrigin(Record):
+    """The sweep of `advance` whose winner a model is, or is a nightly refit of."""
+
+    run_id: str  # in MLflow, where the winner is stored
+    frozen_at: float  # it read the rows before this time, in seconds since 1970
+    software_version: str
+    is_reward_model: bool  # the winner is the model's reward model too
+
+
 class Training(Record):
     """The record that is stored with a model: how it was trained, and which rows it has seen."""
 
@@ -186,6 +209,9 @@ class Training(Record):
     is_refitted: bool = False  # the winner was fitted again, on the train and select folds together
     memory: Memory | None = None  # format version 1 has none
     choices: int = 1  # a registered policy may have been chosen among so many, on the rows that will judge it
+    recipe: str | None = None  # a hash of the settings that shaped it
+    frozen_at: float | None = None  # under `advance`, it read the rows before this time, in seconds since 1970
+    origin: SweepOrigin | None = None
 
 
 class TrainResult(Training):
@@ -268,6 +294,42 @@ class AdvanceResult(Record):
     decision: str | None = None  # the stored decision's path
     report: str | None = None  # the review page's path
     readout: ReadoutResult | None = None
+    is_healthy: bool = True  # false on an alarm: a broken day, a stalled feed, a flaw in the log, or a harmful champion
+    lift: Estimate | None = None  # of the champion over the holdout, as `status` gives it
+
+
+class ActionStatus(Record):
+    """One action in the last week of healthy days."""
+
+    share: float  # of the decisions
+    reward: Estimate  # the mean feedback where it was chosen, which is not what it would earn for everyone
+
+
+class DayStatus(Record):
+    """One whole, mature day of a live log."""
+
+    date: datetime.date  # in UTC
+    rows: int
+    is_healthy: bool
+    reward: float  # the mean feedback of all the rows
+    champion_reward: float | None  # of the rows that the champion's recipe decided
+    holdout_reward: float | None
+    shares: dict[str, float]  # of the commonest actions
+
+
+class StatusResult(Record):
+    """Whether the champion is healthy, what it has earned, and how each action is doing."""
+
+    champion: str | None  # its URI
+    is_healthy: bool  # no finding is a warning or an error
+    summary: tuple[str, ...] = ()  # the plain sentences that open the page
+    findings: tuple[Finding, ...]
+    outcome: Outcome  # the feedback that the figures are of
+    lift: Estimate | None  # of a decision over the holdout's, since the recipe was promoted. Positive is better
+    decisions: int  # that the champion's recipe made on the days of that comparison
+    actions: dict[str, ActionStatus]  # the 50 commonest, by id
+    days: tuple[DayStatus, ...]
+    report: str | None = None  # the page's path
 
 
 class RegisterResult(Record):

@@ -45,7 +45,7 @@ def test_one_module_builds_plans():
 
 def test_the_stages_never_see_the_whole_config():
     seeing = files_with(lambda node: isinstance(node, ast.Name) and node.id == "Config")
-    entrances = {"online_test.py", "stages/job.py", "tracking/store.py"}
+    entrances = {"live/incumbent.py", "live/lineup.py", "online_test.py", "stages/job.py", "tracking/store.py"}
     assert {name for name in seeing if not name.startswith(("commands/", "config/"))} == entrances
 
 

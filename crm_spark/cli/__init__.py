@@ -120,7 +120,10 @@ _add_log_command("evaluate", "Estimate what other policies would have earned on 
 _add_log_command("train", "Train the sweep, log it to MLflow and register the winner.")
 _add_log_command("gate", "Judge the trained model on the gate fold. A pass makes it the challenger.", has_verdict=True)
 _add_log_command("run", "Validate, train and gate.", has_verdict=True)
-_add_log_command("advance", "For a scheduler: train, add evidence, read the test or promote, whichever is next.")
+_add_log_command(
+    "advance", "For a scheduler: train, judge, promote, refresh or roll back, as is due.", has_verdict=True
+)
+_add_log_command("status", "Say whether the champion is healthy, and what it has earned.", has_verdict=True)
 _add_log_command(
     "readout", "Read the challenger's online test so far: go, stop or wait.", has_verdict=True, section="online.logs"
 )

@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from crm_spark.stages.job import Progress
 
 VERDICT_CODES = {"promote": 0, "reject": 4, "inconclusive": 5, "go": 0, "stop": 4, "wait": 5}
+ALARM_CODE = 6
 # These always need Spark, and their imports take as long as its start, so the two are done at the same time.
-SPARK_COMMANDS = ("validate", "evaluate", "train", "gate", "run")
+SPARK_COMMANDS = ("validate", "evaluate", "train", "gate", "run", "advance", "status")
 # Of those, the ones that always run models on Spark's workers.
-MODEL_COMMANDS = ("train", "gate", "run")
+MODEL_COMMANDS = ("train", "gate", "run", "advance")
 
 
 def run_command(
@@ -105,7 +106,11 @@ def _exit_code_of(result: Any, by_verdict: bool) -> int:
         return InvalidDataError.exit_code
     if not getattr(result, "is_ready", True):
         return CrmSparkError.exit_code
-    return VERDICT_CODES[result.verdict] if by_verdict else 0
+    if not by_verdict:
+        return 0
+    if hasattr(result, "is_healthy"):  # a night's verdict is routine, and only an alarm needs a person
+        return 0 if result.is_healthy else ALARM_CODE
+    return VERDICT_CODES[result.verdict]
 
 
 def _exit_with_error(error: Exception, as_json: bool) -> NoReturn:

@@ -26,7 +26,9 @@ Configs = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 4 on reject or stop, and 5 on inconclusive or wait.")]
+ExitCode = Annotated[
+    bool, typer.Option("--exit-code", help="Exit 4 on reject or stop, 5 on inconclusive or wait, and 6 on an alarm.")
+]
 Since = Annotated[str | None, typer.Option(metavar="DATE", help="Read rows from this date or time on, by logs.time.")]
 Until = Annotated[str | None, typer.Option(metavar="DATE", help="Read rows before this date or time.")]
 Force = Annotated[bool, typer.Option("--force", help="Skip the checks. It needs --reason.")]

@@ -8,6 +8,8 @@ from crm_spark.results import MoveResult
 from crm_spark.stages.output import Output
 from crm_spark.tracking.aliases import NO_PREVIOUS_CHAMPION, PREVIOUS_CHAMPION_TAG, ROLLED_BACK_TAG, move_alias
 from crm_spark.tracking.decisions import latest_decision
+from crm_spark.tracking.loop import REFRESH_OF_TAG
+from crm_spark.tracking.model import Model
 from crm_spark.tracking.readouts import MESSAGE_TAG, ONLINE_VERDICT_TAG, readout_tags_against
 from crm_spark.tracking.registry import (
     CHAMPION,
@@ -31,7 +33,7 @@ def promote(
     force: bool = False,
     reason: str | None = None,
 ) -> MoveResult:
-    """Make the challenger the champion, if it has passed the gate and any online test.
+    """Make the challenger the champion, if it has passed the gate and any online test, or is a refresh.
 
     `version` says which version is meant. With `force` and a `reason`, it may be any, and the checks are skipped.
     """
@@ -56,9 +58,11 @@ def _promote(store: Store, config: Config, version: int | None, force: bool, rea
     if uri == champion_uri:
         return MoveResult(champion_uri=uri, move=None, message=f"{uri} is the champion already.")
 
-    pin_model(store, uri)  # every later job reads the champion, so even a forced one must be a model that they can read
+    # Every later job reads the champion, so even a forced one must be a model that they can read.
+    model = pin_model(store, uri).model
     readout_tags = readout_tags_against(candidate, champion_uri)
-    if not force:
+    is_sound_refresh = _is_sound_refresh(store, candidate, model, champion_uri)
+    if not (force or is_sound_refresh):
         _require_a_pass(store, candidate, champion_uri)
         verdict = readout_tags.get(ONLINE_VERDICT_TAG, "go" if config.online is None else "wait")
         if verdict != "go":
@@ -74,8 +78,18 @@ def _promote(store: Store, config: Config, version: int | None, force: bool, rea
     if ROLLED_BACK_TAG in candidate.tags:
         store.client.delete_model_version_tag(store.name, candidate.version, ROLLED_BACK_TAG)
     default_reason = "It passed the gate and its online test." if readout_tags else "It passed the gate."
+    if is_sound_refresh:
+        default_reason = "It is a refresh of a proven recipe."
     move = move_alias(store, CHAMPION, champion, candidate, reason or default_reason, force)
     return MoveResult(champion_uri=uri, move=move, message=f"{uri} is now the champion.")
+
+
+def _is_sound_refresh(store: Store, candidate: ModelVersion, model: Model, champion_uri: str | None) -> bool:
+    """Return whether `advance` cleared the candidate to replace this champion, and both have one recipe."""
+    if champion_uri is None or candidate.tags.get(REFRESH_OF_TAG) != champion_uri or ROLLED_BACK_TAG in candidate.tags:
+        return False
+    recipe = model.training.recipe
+    return recipe is not None and recipe == pin_model(store, champion_uri).model.training.recipe
 
 
 def _find_candidate(store: Store, version: int | None) -> ModelVersion:

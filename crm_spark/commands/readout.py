@@ -17,7 +17,7 @@ from crm_spark.logs.checks.row_check import RowCheck
 from crm_spark.logs.checks.validation import LogProfile, validate_log
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_counts import count_rows
-from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM
+from crm_spark.policy.serving.arms import ARMS_OUTSIDE_A_TEST, CHALLENGER_ARM, CONTROL_ARM
 from crm_spark.results import ReadoutResult
 from crm_spark.spark.task_errors import policy_error_message
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
@@ -100,7 +100,7 @@ def read_online_test(job: Job, config: Config, whole_days_only: bool = True) -> 
     if challenger_uri == champion_uri:
         raise ConfigError(f"{challenger_uri} is the champion already, so there is no test to read.")
 
-    log = job.log
+    job.log = log = _without_other_arms(job.log, settings.arm)
     job.report_progress("Validating")
     profile = _validate_test_log(log, settings, challenger_uri, champion_uri)
 
@@ -145,6 +145,14 @@ def read_online_test(job: Job, config: Config, whole_days_only: bool = True) -> 
     record_readout(job.store, challenger, result, None if is_by_weeks else (rows_key, design.looks))
     job.output.write_result("readout", result)
     return result
+
+
+def _without_other_arms(log: Log, column: str) -> Log:
+    """Return the log without the rows that `score` or `Decider` put in an arm outside the test, such as the holdout."""
+    if not log.table.find(column):
+        return log
+    is_outside = F.coalesce(log.table.column(column).cast("string").isin(*ARMS_OUTSIDE_A_TEST), F.lit(False))
+    return log if log.frame.where(is_outside).isEmpty() else log.only("filtered", ~is_outside)
 
 
 def _design(job: Job, config: Config, settings: Online, challenger: ModelVersion) -> ReadoutDesign:

@@ -45,7 +45,8 @@ def register(
         log, profile = _validate(job, source, policy)
         is_baseline = policy not in config.evaluate.policies
         job.report_progress("Registering")
-        served = _with_exploration(_build_served_policy(job, source, policy, log, profile), config.policy)
+        # By default it acts exactly as written.
+        served = _build_served_policy(job, source, policy, log, profile).with_exploration(config.policy.even_share(0.0))
         model = Model(served, None, _training_record(job, config, log, profile, is_baseline))
         job.require_unchanged()
         result = _register_once(job, model, source.describe())
@@ -94,12 +95,6 @@ def _build_served_policy(job: Job, source: WeightSource, name: str, log: Log, pr
     source_columns = log.frame.select(*log.table.aliases.values())
     source.require_served_alike(replace(log.table, frame=source_columns), served)
     return served
-
-
-def _with_exploration(policy: Policy, settings: PolicySettings) -> Policy:
-    """Return the policy with the exploration that the config states. By default it acts exactly as written."""
-    exploration = settings.exploration if "exploration" in settings.model_fields_set else 0.0
-    return replace(policy, spec=policy.spec.model_copy(update={"exploration": exploration}))
 
 
 def _training_record(job: Job, config: Config, log: Log, profile: LogProfile, is_baseline: bool) -> Training:

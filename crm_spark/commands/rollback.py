@@ -7,6 +7,7 @@ from crm_spark.errors import CrmSparkError
 from crm_spark.results import MoveResult
 from crm_spark.stages.output import Output
 from crm_spark.tracking.aliases import NO_PREVIOUS_CHAMPION, PREVIOUS_CHAMPION_TAG, ROLLED_BACK_TAG, move_alias
+from crm_spark.tracking.loop import REFRESH_OF_TAG, proven_as
 from crm_spark.tracking.registry import CHALLENGER, CHAMPION, find_version, uri_or_none, version_uri, version_with_alias
 from crm_spark.tracking.store import Store
 
@@ -39,12 +40,28 @@ def _roll_back(store: Store, version: int | None, force: bool, reason: str) -> M
         return MoveResult(champion_uri=uri_or_none(champion), move=None, message=message)
     if champion is None:
         raise CrmSparkError(f"{store.name!r} has no champion to roll back.")
-    uri = version_uri(champion)
-    predecessor = _find_predecessor(store, champion, force)
+    return _replace(store, champion, _find_predecessor(store, champion, force), force, reason)
 
+
+def withdraw_recipe(store: Store, reason: str) -> MoveResult:
+    """Roll the champion back past all its refreshes: to the champion that its recipe replaced, or else to none."""
+    champion = version_with_alias(store, CHAMPION)
+    assert champion is not None
+    first = find_version(store, f"models:/{store.name}/{proven_as(champion)}")
+    predecessor = _find_predecessor(store, first, force=True) if first else None
+    if predecessor is not None and ROLLED_BACK_TAG in predecessor.tags:
+        predecessor = None
+    return _replace(store, champion, predecessor, False, reason)
+
+
+def _replace(
+    store: Store, champion: ModelVersion, predecessor: ModelVersion | None, force: bool, reason: str
+) -> MoveResult:
+    """Bar the champion from promotion, and give its alias to the predecessor, if there is one."""
+    uri = version_uri(champion)
     store.tag(champion, ROLLED_BACK_TAG, "true")
     challenger = version_with_alias(store, CHALLENGER)
-    if uri_or_none(challenger) == uri:
+    if challenger and uri in (version_uri(challenger), challenger.tags.get(REFRESH_OF_TAG)):
         move_alias(store, CHALLENGER, challenger, None, reason, force)
     if predecessor is not None and ROLLED_BACK_TAG in predecessor.tags:
         store.client.delete_model_version_tag(store.name, predecessor.version, ROLLED_BACK_TAG)

@@ -58,13 +58,17 @@ class PolicySettings(Section):
     """The `policy` section: the shape of the model, and how much the policy explores."""
 
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], OneOrMore, Field(max_length=16)] = (256, 256)
-    exploration: Annotated[float, Field(ge=0, le=1)] = 0.01
+    exploration: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     embedding_size: Annotated[int, Field(ge=1, le=512)] = 32
     hash_buckets: Annotated[int, Field(ge=2, le=1 << 24)] = 1 << 18
     standardise: bool = True
     module: CustomModule | None = None
     try_linear: bool | None = None
     bandwidth: PositiveFloat | None = None
+
+    def even_share(self, by_default: float) -> float:
+        """Return the share of the probability to spread evenly over the actions, which under `auto` is `by_default`."""
+        return by_default if self.exploration == "auto" else self.exploration
 
     @field_serializer("try_linear")
     def resolve_try_linear(self, try_linear: bool | None) -> bool:

@@ -26,11 +26,19 @@ class Online(OnlineDesign):
 
 
 class Advance(Section):
-    """The `advance` section: how many days each step may take, and whether to promote without a person."""
+    """The `advance` section: how long each step may take, what may happen without a person, and the holdout."""
 
     days: Annotated[int, Field(ge=3, le=365)] = 14
     test_days: Annotated[int, Field(ge=1, le=365)] = 28  # rounded up to whole weeks, with `gate.across_days`
     promote: bool = False
+    refresh: bool = True  # refit a proven recipe on each night's new rows
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.05  # of the units, which keep the incumbent
+    window_days: Annotated[int, Field(ge=3, le=3650)] = 56
+
+    @property
+    def days_read(self) -> int:
+        """How many of the log's last days are read: `window_days`, or more if a trial needs that."""
+        return max(self.window_days, 2 * self.days)
 
 
 class Score(Source):

@@ -70,6 +70,12 @@ class FitSettings(StageSettings):
             train=config.train.narrowed_to(LearningSettings),
         )
 
+    @property
+    def recipe_key(self) -> str:
+        """A hash of the settings that make a recipe. It omits the defaults, so that it outlasts an upgrade."""
+        where_it_runs = {"train": {"workers", "device", "precision", "keep_runs"}}
+        return digest(self.model_dump(mode="json", exclude=where_it_runs, exclude_defaults=True))
+
 
 def _read_module_source(policy: PolicySettings) -> str | None:
     if policy.module is None:

@@ -1,6 +1,7 @@
 """A policy that is given in the config: one to evaluate, to register, or to beat."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -28,6 +29,15 @@ class Target(Section):
     output: ModelOutput | None = None
     expected: Text | None = None
     bandwidth: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_an_even_draw(cls, settings: Any) -> Any:
+        """Turn `uniform: [a, b]` into the constant policy that gives each of those actions the same share."""
+        actions = settings.get("uniform") if isinstance(settings, Mapping) else None
+        if not isinstance(actions, list | tuple) or settings.get("constant") is not None:
+            return settings
+        return {**settings, "uniform": None, "constant": {action: 1 / len(actions) for action in actions}}
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> "Target":

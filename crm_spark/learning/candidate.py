@@ -50,7 +50,7 @@ class Candidate:
     held_out_score: float | None = None  # higher is better. For a reward model, its mean squared error, negated
     constant_error: float | None = None  # the mean squared error of the mean reward, on the same rows
     beats_additive: bool = False  # the selector found its effects clearly better than the additive model's
-    parts: tuple["Candidate", ...] = ()  # of a blend
+    parts: tuple["Candidate", ...] = ()  # of a blend; or the draws from a Bayesian model's posterior
     baseline: "Candidate | None" = None  # the reward model that a policy was trained against
 
     @property
@@ -73,6 +73,11 @@ class Candidate:
         return not self.is_warm_start and self.member.traits.is_reward_model
 
     @property
+    def draws(self) -> "Candidate | None":
+        """The policy that acts on draws from this model's posterior, if it has one."""
+        return next((part for part in self.parts if part.spec.draws), None)
+
+    @property
     def finds_only_noise(self) -> bool:
         """Whether this reward model explains little of the held-out rewards' variance."""
         if self.held_out_score is None:
@@ -90,7 +95,7 @@ class Candidate:
 
     def as_policy(self, template: Policy) -> Policy:
         """Return the policy that serves this model. A reward model takes the action that it rates highest."""
-        sharpness = GREEDY_SHARPNESS if self.is_reward_model else 1.0
+        sharpness = GREEDY_SHARPNESS if self.is_reward_model and not self.spec.draws else 1.0
         return replace(template, spec=self.spec, weights=self.weights, sharpness=sharpness)
 
     def with_dependencies(self) -> Iterator["Candidate"]:

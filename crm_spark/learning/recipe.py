@@ -22,6 +22,7 @@ class Member:
     input_noise: float | None = None
     embedding_rate: float | None = None  # the share of the full learning rate at which embedding tables move
     model: str | None = None  # what results call a reward model that is not a single network
+    half_life: float | None = None  # in days, of a row's weight, where the model found one in the data
     # Our additions to BanditNet's paper.
     follows_baseline: bool = False  # its translation is an offset from each row's own predicted loss
     stiffness: float | None = None  # of a penalty that holds its training S at 1, and its ESS above the least
@@ -61,6 +62,7 @@ class Recipe:
     is_plain: bool = True  # policies are trained as in their papers, even where the feedback is mostly noise
     may_blend: bool = False
     allows_any_reward_model: bool = False  # the config fixes no shape, and lets a reward model be served
+    is_for_loop: bool = False  # `advance` is training, so rows have an age
     linear: "Recipe | None" = None  # the recipe for a network with no hidden layer. None if the shape is fixed
 
     def for_one_reward_model(self) -> "Recipe":

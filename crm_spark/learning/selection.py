@@ -27,6 +27,7 @@ from .engine.shard import Shard
 from .held_out import has_clearly_better_effects, predicts_clearly_better
 
 ADDITIVE = "additive"
+BAYESIAN = "bayesian"
 BILINEAR = "bilinear"
 BLEND = "blend"
 LINEAR = "linear"
@@ -43,7 +44,7 @@ VOTING_BLEND = "blend with policies"
 NOISY_TABLE_BASES = (ADDITIVE, NARROW_NETWORK, SHORT_LINEAR, POSITION_BASED)
 OTHER_BASES = (NETWORK, LINEAR, BILINEAR)
 # Where squared errors cannot tell reward models apart, the family that comes first here is the favourite.
-PREFERENCE = (TREES, ADDITIVE, VOTING_BLEND)
+PREFERENCE = (BAYESIAN, TREES, ADDITIVE, VOTING_BLEND)
 # A candidate must beat the favourite by this many standard errors, since the best of many noisy estimates flatters.
 CAUTION_STDERRS = 2.0
 

@@ -37,7 +37,7 @@ class Sweep:
     learners: Sequence[Learner]
 
     @classmethod
-    def of(cls, settings: FitSettings, template: Policy, fold: TrainFold) -> "Sweep":
+    def of(cls, settings: FitSettings, template: Policy, fold: TrainFold, is_for_loop: bool = False) -> "Sweep":
         """Return the sweep that the settings ask for, or refuse them.
 
         `template` is the untrained policy. It has weights if training goes on from a stored model.
@@ -47,7 +47,8 @@ class Sweep:
         is_warm = bool(template.weights) and template.sharpness == 1
         try_linear = is_open and not template.weights
         recipe = recipe_for(settings.train, template.spec, fold, settings.seed, is_warm, try_linear)
-        recipe = replace(recipe, allows_any_reward_model=is_open and REWARD_MODEL in settings.train.objectives)
+        allows_any = is_open and REWARD_MODEL in settings.train.objectives
+        recipe = replace(recipe, allows_any_reward_model=allows_any, is_for_loop=is_for_loop)
         return cls(recipe, learners_for(template.spec, recipe, settings.train.learners))
 
     def run(self, data: TrainingData) -> SweepOutcome:

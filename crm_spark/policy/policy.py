@@ -77,6 +77,10 @@ class Policy:
         weights = {name: value.double() if value.is_floating_point() else value for name, value in self.weights.items()}
         return replace(self, weights=weights, dtype=torch.float64)
 
+    def with_exploration(self, share: float) -> Policy:
+        """Return a copy that spreads this share of its probability evenly over the actions."""
+        return replace(self, spec=self.spec.model_copy(update={"exploration": share}))
+
     def outputs(self, batch: Batch) -> Array:
         """Return the network's outputs in double precision, as 1 × rows × (actions + 1)."""
         with torch.no_grad():

@@ -168,7 +168,9 @@ class Spec(Frozen):
     embedding_size: int = 32
     module: UserModule | None = None
     chooser: Chooser | None = None
-    form: Literal["layers", "effects"] = "layers"  # `effects` has a table for each column, and maybe trees
+    # `effects` has a table for each column, and maybe trees. `steps` is linear in cuts of the columns.
+    form: Literal["layers", "effects", "steps"] = "layers"
+    draws: int = 0  # from a posterior, which are the members of a `steps` model and vote for the action
     is_position_based: bool = False  # a reward is how often its slot is seen, times what its item earns if seen
     blend: tuple[BlendPart, ...] = ()
     scale: float = 1.0  # of the outputs, for a policy that began as a reward model

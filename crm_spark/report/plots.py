@@ -25,7 +25,8 @@ GREEN = "#1a7f4b"
 RED = "#b3261e"
 
 
-def _to_png(figure: Figure) -> bytes:
+def to_png(figure: Figure) -> bytes:
+    """Return a figure as a PNG, without its top and right borders."""
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     buffer = io.BytesIO()
@@ -59,7 +60,7 @@ def sweep_plot(training: Training) -> bytes:
         low, high = axes.get_ylim()
         axes.set_ylim(low, high + 0.15 * (high - low))  # room for the legend
         axes.legend(frameon=False, fontsize=8, loc="upper center", ncols=4)
-    return _to_png(figure)
+    return to_png(figure)
 
 
 def _draw_normalisers(axes: Axes, runs: Sequence[SweepRun]) -> None:
@@ -120,7 +121,7 @@ def lift_plot(decision: Decision) -> bytes:
     axes.set_yticks(range(len(lifts)), list(lifts))
     axes.set_ylim(len(lifts) - 0.4, -0.6)
     figure.legend(frameon=False, fontsize=8, loc="outside upper right", ncols=3)
-    return _to_png(figure)
+    return to_png(figure)
 
 
 def days_plot(evidence: Evidence) -> bytes:
@@ -135,7 +136,7 @@ def days_plot(evidence: Evidence) -> bytes:
         axes.axhline(evidence.settings.min_lift, color=GREY, ls="--")
         axes.set_xlim(min(axes.dataLim.intervalx) - 1, max(axes.dataLim.intervalx) + 1)
         axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter=DateFormatter("%d %b"))
-    return _to_png(figure)
+    return to_png(figure)
 
 
 def _draw_daily_lifts(axes: Axes, evidence: Evidence) -> None:
@@ -175,7 +176,7 @@ def budget_plot(curve: Sequence[BudgetPoint], budget: float | None) -> bytes:
         axes.axvline(budget, color=ORANGE, ls="--", label="budget")
     axes.set(xlabel="Mean cost of a decision", ylabel="Gain over spending least")
     axes.legend(frameon=False, fontsize=8)
-    return _to_png(figure)
+    return to_png(figure)
 
 
 def weights_plot(policy: PolicySummary) -> bytes:
@@ -186,7 +187,7 @@ def weights_plot(policy: PolicySummary) -> bytes:
     _draw_clip_sensitivity(right, policy.clip_sensitivity)
     for axes in (left, right):
         axes.legend(frameon=False, fontsize=8)
-    return _to_png(figure)
+    return to_png(figure)
 
 
 def _draw_histogram(axes: Axes, bins: Sequence[WeightBin]) -> None:

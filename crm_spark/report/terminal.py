@@ -23,6 +23,7 @@ from crm_spark.results import (
     ReadoutResult,
     RegisterResult,
     ScoreResult,
+    StatusResult,
     TrainResult,
     ValidateResult,
 )
@@ -50,6 +51,7 @@ COLOURS = {
     "go": "green",
 }
 MAX_SEGMENTS_SHOWN = 20
+MAX_DAYS_SHOWN = 14
 
 
 def show_result(console: Console, result: Record) -> None:
@@ -68,6 +70,8 @@ def show_result(console: Console, result: Record) -> None:
         _show_readout(console, result)
     if isinstance(result, AdvanceResult):
         _show_advance(console, result)
+    if isinstance(result, StatusResult):
+        _show_status(console, result)
     if isinstance(result, MoveResult):
         _print(console, result.message)
     if isinstance(result, RegisterResult):
@@ -162,11 +166,28 @@ def _show_advance(console: Console, result: AdvanceResult) -> None:
     ]
     if rows:
         _print_table(console, f"The evidence for {result.model_uri}", ["Up to", "Rows", "Lift", "At least"], rows)
-    if result.rows:
-        _show_failed_rules(console, result.findings)
+    _show_failed_rules(console, (rule for rule in result.findings if result.rows or not result.is_healthy))
+    if result.lift:
+        _print(console, f"The champion's lift over the holdout is {format_estimate(result.lift)}.")
     _print(console, f"{result.action.capitalize()}: {result.message}", "bold")
     if result.report:
         _print(console, f"Review page: {result.report}")
+
+
+def _show_status(console: Console, result: StatusResult) -> None:
+    days = []
+    for day in result.days[-MAX_DAYS_SHOWN:]:
+        means = map(format_number, (day.reward, day.champion_reward, day.holdout_reward))
+        days.append([str(day.date), f"{day.rows:,}", *means, "" if day.is_healthy else "broken"])
+    if days:
+        _print_table(console, f"Mean {result.outcome.name}", ["Day", "Rows", "All", "Champion", "Holdout", ""], days)
+    actions = [[name, f"{one.share:.1%}", format_estimate(one.reward)] for name, one in result.actions.items()]
+    if actions:
+        _print_table(console, "The last week's actions", ["Action", "Share", "Mean where chosen"], actions)
+    _show_findings(console, result.findings)
+    for sentence in result.summary:
+        _print(console, sentence, "bold" if result.is_healthy else "bold red")
+    _print(console, f"Status page: {result.report}")
 
 
 def _show_readout(console: Console, result: ReadoutResult) -> None:

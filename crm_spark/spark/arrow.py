@@ -45,7 +45,7 @@ def slice_batches(
 
 def _numbers_per_row(policy: "Policy", columns: Mapping[str, pa.Array]) -> int:
     spec = policy.spec
-    return spec.inputs.dense_width + sum(spec.hidden) + policy.encoder.space.numbers_per_row(columns)
+    return spec.inputs.dense_width + sum(spec.hidden) + (1 + spec.draws) * policy.encoder.space.numbers_per_row(columns)
 
 
 def map_in_arrow(frame: DataFrame, work: Work, schema: StructType | str, barrier: bool = False) -> DataFrame:

@@ -12,7 +12,8 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from crm_spark.policy.policy import Policy
-from crm_spark.policy.serving.arms import in_challenger_arm
+from crm_spark.policy.serving.arms import Arm, assign_arms
+from crm_spark.policy.serving.new_actions import decide_with_new_actions
 from crm_spark.policy.spec import PolicyError
 from crm_spark.policy.storage import PolicyFiles, from_files, to_files
 
@@ -25,11 +26,10 @@ EXAMPLES = 3
 
 @dataclass(frozen=True)
 class Arms:
-    """The split of an online test: the challenger acts for a `share` of the units, and the control for the rest."""
+    """How the rows are shared among the policies, with an arm for each."""
 
-    unit: str  # the frame's column
-    challenger_uri: str
-    share: float
+    arms: Sequence[Arm]
+    unit: str | None  # the frame's column by which they are assigned. Without one, each row is drawn
 
 
 class _Deciders:
@@ -42,14 +42,14 @@ class _Deciders:
 
     def decide(self, batch: pa.RecordBatch) -> Iterator[tuple[int, pa.RecordBatch, dict[str, pa.Array]]]:
         """Yield each policy's position, its rows and its decisions."""
-        acting = np.zeros(len(batch), int)
-        if self._arms:
-            is_challenger = in_challenger_arm(batch[self._arms.unit], self._arms.challenger_uri, self._arms.share)
-            acting[is_challenger] = 1
-        for index, policy in enumerate(self.policies):
+        arms = self._arms.arms if self._arms else [Arm("", "")]
+        units = batch[self._arms.unit] if self._arms and self._arms.unit else None
+        acting = assign_arms(arms, units, len(batch))
+        for index, (policy, arm) in enumerate(zip(self.policies, arms, strict=True)):
             rows = batch.filter(pa.array(acting == index))
             if len(rows):
-                yield index, rows, policy.decide(raw_columns(rows, self._inputs), len(rows))
+                decide = decide_with_new_actions if arm.tries_new_actions else Policy.decide
+                yield index, rows, decide(policy, raw_columns(rows, self._inputs), len(rows))
 
     def refusals(self, batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, str]]:
         """Yield each row that cannot be decided, with the reason, by halving the batch."""
@@ -68,7 +68,7 @@ def decide(
 ) -> DataFrame:
     """Add `action`, `propensity`, `model` (a position in `policies`) and, if `listed`, `actions` and `probabilities`.
 
-    With `arms`, the policies are the control and the challenger.
+    Without `arms` there is one policy.
     """
     id_types = {policy.spec.actions.id_type for policy in policies}
     types = policies[0].output_types(id_types.pop() if len(id_types) == 1 else "string")

@@ -39,7 +39,7 @@ from .gpus import claim_gpu
 from .session import is_local, task_slots
 from .workers import LOST_WORKER_PATTERN, LostWorkerError, cancel_if_slots_are_lost, stop_barrier_timer_at_exit
 
-FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight", "lot")
+FEEDBACK_COLUMNS = ("log_propensity", "loss", "weight", "lot", "age")
 PIECE_BYTES = 1 << 24
 # The kinds of error that a rank may report, with the likeliest cause first.
 ERRORS = ("refusal", "failure", "lost")
@@ -160,7 +160,7 @@ def train_on_spark(
     """Run a training job on so many ranks, as one barrier stage, and return its outcome.
 
     `frame` holds the inputs, `action`, the feedback columns, `held_out`, and `order`: a hash of the row.
-    Among the feedback columns, `lot` is a hash on [0, 1) that a unit's rows share.
+    Among the feedback columns, `lot` is a hash on [0, 1) that a unit's rows share, and `age` is in days.
     """
     feedback = [F.col(name).cast("float") for name in FEEDBACK_COLUMNS]
     # Sorting by a hash shuffles a time-ordered log, and makes the result independent of the source's partitioning.

@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from safetensors import SafetensorError
 
 from crm_spark.config.schema import LearningSettings
 from crm_spark.config.stages import FitSettings
 from crm_spark.errors import ConfigError, CrmSparkError
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.findings import Finding, info, warning
 from crm_spark.learning.candidate import Candidate
 from crm_spark.learning.engine.checkpoints import Checkpoints, unpack
@@ -46,6 +47,10 @@ MAX_DEFAULT_WORKERS = 8
 # Early stopping reads at most about this many rows of the select fold at each check.
 HELD_OUT_ROWS = 200_000
 PERCENTILE_ROWS = 20_000
+# The even shares of `policy.exploration: auto`.
+ONE_OFF_EXPLORATION, LOOP_EXPLORATION = 0.01, 0.02
+# Under `advance` a row's weight halves in this many days, unless the learner finds a half-life of its own.
+HALF_LIFE_DAYS = 14
 LOTS = 1 << 24  # as many as single precision tells apart
 
 
@@ -103,7 +108,12 @@ def describe_fold(train: Log, rows: int) -> TrainFold:
     return TrainFold(rows, mean, spread, worst, float(f"{ratio:.3g}"))
 
 
-def untrained_policy(fitting: FitSettings, train: Log, fold: TrainFold) -> Policy:
+def even_share(settings: FitSettings, is_for_loop: bool) -> float:
+    """Return the share of a trained policy's probability that is spread evenly over the actions."""
+    return settings.policy.even_share(LOOP_EXPLORATION if is_for_loop else ONE_OFF_EXPLORATION)
+
+
+def untrained_policy(fitting: FitSettings, train: Log, fold: TrainFold, is_for_loop: bool = False) -> Policy:
     """Return a policy with no weights, whose encoder and actions are fitted on the train fold."""
     settings = fitting.policy
     module = None
@@ -117,7 +127,7 @@ def untrained_policy(fitting: FitSettings, train: Log, fold: TrainFold) -> Polic
         hidden=settings.hidden,
         embedding_size=settings.embedding_size,
         module=module,
-        exploration=settings.exploration,
+        exploration=even_share(fitting, is_for_loop),
         reward_mean=1 - fold.mean_loss,
         reward_spread=fold.loss_spread,
     )
@@ -139,6 +149,7 @@ class Fitter:
     settings: LearningSettings
     template: Policy
     workers: int
+    frozen_at: float | None = None  # under `advance`, the time from which a row's age is counted
 
     def fit(
         self, training: TrainingJob, log: Log, select_rows: int, stage: str, key: str | None = None
@@ -148,7 +159,7 @@ class Fitter:
         With a `key`, the work is checkpointed under it, and what an earlier attempt did is never done again.
         """
         log = replace(log, frame=_with_training_columns(log, select_rows)).for_weights()
-        frame = log.frame.withColumns({"loss": 1 - log.rewards[0], "weight": log.row_weight / _mean_weight(log)})
+        frame = log.frame.withColumns({"loss": 1 - log.rewards[0]} | _weight_and_age(log, self.frozen_at))
         if "slot" in frame.columns:
             frame = frame.withColumn("order", F.xxhash64("order", "slot"))
         self.job.report_progress(stage)
@@ -224,7 +235,16 @@ def _with_training_columns(log: Log, select_rows: int) -> DataFrame:
     return frame.where(~F.col("held_out") | (F.pmod(F.xxhash64("order"), F.lit(select_rows)) < HELD_OUT_ROWS))
 
 
-def _mean_weight(log: Log) -> float:
-    """Return the mean row weight. Training divides by it, since it compares errors with the rewards' variance."""
-    mean = log.frame.agg(F.avg("weight")).collect()[0][0] if log.settings.weight else None
-    return float(f"{mean or 1:.6g}")
+def _weight_and_age(log: Log, frozen_at: float | None) -> dict[str, Column]:
+    """Return each row's `age` in whole days, and its `weight`, which falls with that.
+
+    The weights average 1, since training compares errors with the rewards' variance.
+    """
+    age = F.lit(0)
+    weight = log.row_weight
+    if frozen_at is not None:
+        age = F.ceil((frozen_at - F.col("time")) / DAY_SECONDS) - 1
+        weight *= F.pow(0.5, age / HALF_LIFE_DAYS)
+    is_even = frozen_at is None and not log.settings.weight
+    mean = None if is_even else log.frame.agg(F.avg(weight)).collect()[0][0]
+    return {"age": age, "weight": weight / float(f"{mean or 1:.6g}")}

@@ -50,12 +50,20 @@ def mature_days(job: Job) -> MatureDays:
     return MatureDays(float(end * DAY_SECONDS), tuple(findings), max(0, log_end - end))
 
 
-def record_feedback_totals(job: Job) -> None:
-    """Store each day's totals, so that a later call can see which days went on growing."""
+def end_of_source_days(log: Log) -> int:
+    """Return the day after the last whole one that the log's source has, mature or not. The log must have a day."""
+    totals = daily_totals(log)
+    log_end, source_end = _ends_of_whole_days(log, totals)
+    return source_end if has_maturity_window(log) else log_end
+
+
+def record_feedback_totals(job: Job) -> bool:
+    """Store each day's totals, so that a later call can see which days went on growing. Return False for none."""
     totals = daily_totals(job.log)
     if len(totals.days):
         _, source_end = _ends_of_whole_days(job.log, totals)
         write_histories(job.store, [history.model_dump_json() for history in _histories(job, totals, source_end)])
+    return bool(len(totals.days))
 
 
 def _ends_of_whole_days(log: Log, totals: DailyTotals) -> tuple[int, int]:

@@ -22,7 +22,7 @@ class Splits:
 
     last: SplitRule
     earlier: tuple[SplitRule, ...] = ()
-    is_for_trial: bool = False  # the rows that will judge the model are yet to come
+    frozen_at: float | None = None  # under `advance`: the rows that will judge the model are those yet to come
 
 
 def choose_splits(job: Job, log: Log, settings: Split, frozen_at: float | None = None) -> Splits:
@@ -40,7 +40,7 @@ def choose_splits(job: Job, log: Log, settings: Split, frozen_at: float | None =
 
     last = split_by_hash(log, settings)
     if frozen_at is not None:  # a trial's evidence is of later days only
-        return Splits(last, is_for_trial=True)
+        return Splits(last, frozen_at=frozen_at)
     shares = [share for share in EARLIER_SHARES if share < last.gate_from]
     earlier = ({"select_from": share * last.select_from / last.gate_from, "gate_from": share} for share in shares)
     return Splits(last, tuple(last.model_copy(update=update) for update in earlier))
@@ -56,4 +56,4 @@ def _forward_splits(job: Job, log: Log, settings: Split, frozen_at: float | None
         return None
     earlier = earlier_freezes(rows_by_day, end, last)
     *earlier_rules, last_rule = (split_at_time(log, settings, day * DAY_SECONDS) for day in (*earlier, last))
-    return Splits(last_rule, tuple(earlier_rules), is_for_trial=frozen_at is not None)
+    return Splits(last_rule, tuple(earlier_rules), frozen_at)

@@ -3,33 +3,21 @@
 from collections.abc import Sequence
 from itertools import count, takewhile
 
-from mlflow.exceptions import MlflowException
-
-from .registry import NOT_FOUND_CODES
+from .registry import model_tags
 from .store import Store
 
 HISTORY_TAG = "feedback_history_{}"  # one for each outcome, since a tag is short
 
 
-def _model_tags(store: Store) -> dict[str, str] | None:
-    """Return the registered model's tags, or None if there is no such model yet."""
-    try:
-        return dict(store.client.get_registered_model(store.name).tags)
-    except MlflowException as error:
-        if error.error_code not in NOT_FOUND_CODES:
-            raise
-        return None
-
-
 def read_histories(store: Store) -> list[str]:
     """Return the stored history of each outcome, as JSON."""
-    tags = _model_tags(store) or {}
+    tags = model_tags(store) or {}
     return [tags[name] for name in takewhile(tags.__contains__, map(HISTORY_TAG.format, count()))]
 
 
 def write_histories(store: Store, histories: Sequence[str]) -> None:
     """Store the history of each outcome. Create the registered model if it has no version yet."""
-    tags = _model_tags(store)
+    tags = model_tags(store)
     if tags is None:
         store.client.create_registered_model(store.name)
     for index, history in enumerate(histories):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
 from mlflow.entities import ViewType
-from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import PyFuncModel
 from mlflow.pyfunc import load_model as load_pyfunc
@@ -147,6 +147,22 @@ def find_version(store: Store, uri: str) -> ModelVersion | None:
         if error.error_code in NOT_FOUND_CODES:
             return None
         raise
+
+
+def registered_model(store: Store) -> RegisteredModel | None:
+    """Return the registered model, with its aliases and tags, or None if there is none yet."""
+    try:
+        return store.client.get_registered_model(store.name)
+    except MlflowException as error:
+        if error.error_code in NOT_FOUND_CODES:
+            return None
+        raise
+
+
+def model_tags(store: Store) -> dict[str, str] | None:
+    """Return the registered model's tags, or None if there is no such model yet."""
+    model = registered_model(store)
+    return None if model is None else dict(model.tags)
 
 
 def version_with_alias(store: Store, alias: str) -> ModelVersion | None:

@@ -1,13 +1,16 @@
 """Logging validations and trainings as MLflow runs, and finding a training that has been done before."""
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from crm_spark.estimation.days import date_of
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.findings import without_examples
-from crm_spark.results import SweepRun, Training, ValidateResult
+from crm_spark.policy.spec import Spec
+from crm_spark.results import DayStatus, StatusResult, SweepRun, Training, ValidateResult
 
 from .registry import TRAINING_KEY_TAG, version_uri, versions_with_key
 from .store import STEP_TAG, Store
@@ -15,7 +18,8 @@ from .store import STEP_TAG, Store
 # The fields of a `SweepRun` that are logged as parameters, and those besides its estimates that are metrics.
 SWEEP_PARAMS = {"learner", "objective", "translation", "variance_penalty", "clip", "smoothing"}
 SWEEP_PARAMS |= {"weight_decay", "input_noise", "embedding_rate", "model", "follows_baseline", "stiffness", "revival"}
-SWEEP_METRICS = {"ess", "ess_train", "kept_epoch", "score"}
+SWEEP_METRICS = {"ess", "ess_train", "kept_epoch", "score", "half_life"}
+LOGGED_DAYS = 56
 
 
 def estimate_metrics(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:
@@ -33,6 +37,26 @@ def log_validation(store: Store, source: str, result: ValidateResult) -> None:
     with store.run("validate", {STEP_TAG: "validate"}, status) as run_id:
         store.log(run_id, {"source": source}, counts)
         store.log_record(run_id, result, "findings.json")
+
+
+def log_status(store: Store, name: str, status: StatusResult, page: str) -> None:
+    """Log a status as a run of its own. Its days are the steps of the daily metrics, counted from 1970."""
+    metrics = estimate_metrics({"lift": status.lift} if status.lift else {})
+    metrics |= {"is_healthy": float(status.is_healthy), "decisions": status.decisions}
+    for action, figures in status.actions.items():
+        label = re.sub(r"[^A-Za-z0-9_-]", "_", action)[:100]  # what every store allows in a metric's name
+        metrics |= {f"share/{label}": figures.share, f"reward/{label}": figures.reward.value}
+    with store.run(name, {STEP_TAG: "status", "champion": status.champion or "none"}) as run_id:
+        store.log(run_id, metrics=metrics)
+        for day in status.days[-LOGGED_DAYS:]:
+            daily = day.model_dump(include={"rows", "reward", "champion_reward", "holdout_reward"})
+            store.log(run_id, metrics={f"day_{key}": value for key, value in daily.items()}, step=_days_since_1970(day))
+        store.log_record(run_id, status, "status.json")
+        store.client.log_text(run_id, page, "status.html")
+
+
+def _days_since_1970(day: DayStatus) -> int:
+    return (day.date - date_of(0)).days
 
 
 def log_sweep_run(store: Store, parent_id: str, run: SweepRun, curve: Sequence[tuple[int, float]]) -> str:
@@ -68,6 +92,20 @@ def log_training(
         for name, content in files.items():
             (Path(scratch) / name).write_bytes(content)
         store.client.log_artifacts(run_id, scratch)
+
+
+def log_winner(store: Store, run_id: str, template: Spec, winner: bytes) -> None:
+    """Store what a refit needs of a sweep: the untrained policy's spec, and the winner in the form of a checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "template.json").write_text(template.model_dump_json(), encoding="utf-8")
+        (Path(scratch) / "winner.safetensors").write_bytes(winner)
+        store.client.log_artifacts(run_id, scratch, "refit")
+
+
+def read_winner(store: Store, run_id: str) -> tuple[Spec, bytes]:
+    """Return what `log_winner` stored."""
+    template = Spec.model_validate_json(store.read(run_id, "refit/template.json"))
+    return template, store.read(run_id, "refit/winner.safetensors")
 
 
 def find_earlier_training(store: Store, key: str) -> tuple[str, str | None, Training] | None:

@@ -3,11 +3,9 @@
 import json
 from dataclasses import asdict, dataclass, replace
 
-from mlflow.exceptions import MlflowException
-
 from crm_spark.estimation.decision import Decision
 
-from .registry import NOT_FOUND_CODES, find_version
+from .registry import find_version, model_tags
 from .store import Store
 
 TRIAL_TAG = "advance_trial"
@@ -26,12 +24,7 @@ class TrialRecord:
     @classmethod
     def read(cls, store: Store) -> "TrialRecord | None":
         """Return the model's latest trial, or None if it has had none."""
-        try:
-            tag = store.client.get_registered_model(store.name).tags.get(TRIAL_TAG)
-        except MlflowException as error:
-            if error.error_code not in NOT_FOUND_CODES:
-                raise
-            return None
+        tag = (model_tags(store) or {}).get(TRIAL_TAG)
         return cls(**json.loads(tag)) if tag else None
 
     @classmethod

@@ -77,7 +77,7 @@ def test_the_predicted_gain_of_the_last_logger_is_its_true_gain_whatever_the_day
     # Every action sells a fifth better on the last day, which is no merit of its logger.
     history.sales[-1] = history.sales[-1] * 1.2
     true_values = np.array([shop.value(logger) for logger in history.loggers[1:]])
-    gains = logger_gains(measure(history, PLAN, fit(history, 0, 1), 1, 8), outcome=0)
+    gains = logger_gains(measure(history, PLAN, [fit(history, 0, 1)], 1, 8), outcome=0)
     assert gains == approx(true_values[-1] - true_values, rel=0.3, abs=1e-4)
 
 

@@ -9,7 +9,7 @@ from pytest import approx
 from crm_spark.estimation.online import first_whole_day, read_out, read_out_by_weeks, weekly_alpha
 from crm_spark.estimation.online_lifts import OnlineTotals, ReadoutDesign, online_lifts
 from crm_spark.estimation.plan import Outcome
-from crm_spark.policy.serving.arms import in_challenger_arm
+from crm_spark.policy.serving.arms import in_share
 from tests.simulation.online_tests import READOUT_WORLDS, OnlineLog, ReadoutWorld, first_verdict, readout_rates
 
 CLICK = Outcome(name="click")
@@ -158,10 +158,10 @@ def test_planned_looks_widen_the_bounds_and_run_out():
 
 def test_arms_follow_the_unit_in_any_type_and_each_test_draws_afresh():
     units = np.arange(20_000)
-    first = in_challenger_arm(pa.array(units), "models:/shop/1", 0.2)
-    second = in_challenger_arm(pa.array(units), "models:/shop/2", 0.2)
+    first = in_share(pa.array(units), "models:/shop/1", 0.2)
+    second = in_share(pa.array(units), "models:/shop/2", 0.2)
     for same in (units.astype(str), units.astype(float)):
-        assert (in_challenger_arm(pa.array(same), "models:/shop/1", 0.2) == first).all()
+        assert (in_share(pa.array(same), "models:/shop/1", 0.2) == first).all()
     assert (first.mean(), (first & second).mean()) == approx((0.2, 0.04), abs=0.007)
 
 

@@ -31,7 +31,7 @@ from .world import Floats
 WINDOW_DAYS = 28
 TRIAL_DAYS = Advance().days
 # The constant bet alone needs 2.4 standard errors or more.
-SCREEN_STDERRS = 1.8
+SCREEN_STDERRS = 2.0
 PLAN = Plan(betting="constant", by_day=True, action_cells=CELLS_PER_DAY)
 
 
@@ -49,18 +49,21 @@ def fit(history: History, first: int, frozen: int) -> ShopFit:
     return ShopFit(*history.shop.learn(history.rows[first:frozen].sum(0), history.sales[first:frozen].sum(0)), frozen)
 
 
-def measure(history: History, plan: Plan, model: ShopFit, first: int, end: int) -> Statistics:
-    """Return a fit's statistics on the days from `first` up to `end`."""
+def measure(history: History, plan: Plan, fits: Sequence[ShopFit], first: int, end: int) -> Statistics:
+    """Return the statistics of the days from `first` up to `end`, each under the latest fit that is frozen by then."""
     counts = np.stack([history.rows - history.sales, history.sales], -1)[first:end]
     day, segment, action, sold = cells = counts.nonzero()
     loggers = history.loggers[first:end]
     propensity = loggers[day, segment, action]
+    by_day = fits_by_day(fits, first, end)
+    policies = np.array([model.policy for model in by_day]).reshape(loggers.shape)
+    predicted = np.array([model.predicted for model in by_day]).reshape(loggers.shape)
     control = plan.comparisons[0].control
-    covered = clipped_probability_gain(np, model.policy, loggers, control.reach + 1).sum(2) if control else None
+    covered = clipped_probability_gain(np, policies, loggers, control.reach + 1).sum(2) if control else None
     rows = Rows(
-        ratio=model.policy[segment, action] / propensity,
+        ratio=policies[day, segment, action] / propensity,
         rewards=(sold * 1.0,),
-        expected_reward=(model.policy * model.predicted).sum(1)[segment],
+        expected_reward=(policies * predicted).sum(2)[day, segment],
         propensity=propensity,
         covered_gains=(None if covered is None else covered[day, segment],),
     )
@@ -68,43 +71,50 @@ def measure(history: History, plan: Plan, model: ShopFit, first: int, end: int) 
     return compute_statistics(plan, rows, None, keys, counts[cells])
 
 
+def fits_by_day(fits: Sequence[ShopFit], first: int, end: int) -> list[ShopFit]:
+    """Return for each day the latest fit that is frozen by then, or else the first."""
+    places = np.searchsorted([model.frozen for model in fits[1:]], np.arange(first, end), "right")
+    return [fits[place] for place in places]
+
+
 def aim(history: History, first: ShopFit, units: int) -> Plan:
     """Return the plan, from the week before the first freeze. Only a coin's whole distribution is known."""
     is_coin = history.shop.is_coin
-    pilot = measure(history, pilot_plan(PLAN, is_coin), first, max(0, first.frozen - WEEK_DAYS), first.frozen)
+    pilot = measure(history, pilot_plan(PLAN, is_coin), [first], max(0, first.frozen - WEEK_DAYS), first.frozen)
     return place_bets(PLAN, pilot, units, ALPHA, ["logger"] if is_coin else [], has_model=True)
 
 
 def stderrs_of_lift(history: History, fits: Sequence[ShopFit], end: int) -> float:
     """Return the β-IPS lift of the fits, on the days that they judge, in standard errors. It is only a quick screen."""
-    total = squares = 0.0
-    for model, stop in zip(fits, [*(model.frozen for model in fits[1:]), end], strict=True):
-        days = slice(model.frozen, stop)
-        rows, sales = history.rows[days], history.sales[days]
-        excess = model.policy / np.maximum(history.loggers[days], 1e-9) - 1
-        rate = sales.sum() / max(1, rows.sum())
-        total += (excess * (sales - rate * rows)).sum()
-        squares += (excess**2 * (sales * (1 - 2 * rate) + rate**2 * rows)).sum()
-    return float(total / np.sqrt(squares))
+    days = slice(fits[0].frozen, end)
+    rows, sales = history.rows[days], history.sales[days]
+    policies = np.array([model.policy for model in fits_by_day(fits, days.start, end)])
+    excess = policies / np.maximum(history.loggers[days], 1e-9) - 1
+    rate = sales.sum() / max(1, rows.sum())
+    squares = (excess**2 * (sales * (1 - 2 * rate) + rate**2 * rows)).sum()
+    return float((excess * (sales - rate * rows)).sum() / np.sqrt(squares))
 
 
-def passes(history: History, fits: Sequence[ShopFit], first: int, end: int, **fields: object) -> bool:
-    """Return whether the last of the fits passes, on a log of the days from `first` up to `end`.
+def passes(
+    history: History, fits: Sequence[ShopFit], first: int, end: int, own_fits: int = 1, **fields: object
+) -> bool:
+    """Return whether the last `own_fits` of the fits pass, on a log of the days from `first` up to `end`.
 
     To save time, the rules are not asked where the estimate is far too low for them.
     """
-    judged = [replace(model, frozen=max(model.frozen, first)) for model in fits]
+    judged = [replace(fits[0], frozen=max(fits[0].frozen, first)), *fits[1:]]
     if stderrs_of_lift(history, judged, end) < SCREEN_STDERRS:
         return False
     plan = aim(history, fits[0], int(history.rows[fits[0].frozen : end].sum()))
-    stops = [*(model.frozen for model in judged[1:]), end]
-    blocks = [measure(history, plan, model, model.frozen, stop) for model, stop in zip(judged, stops, strict=True)]
+    own_from = fits[-own_fits].frozen
+    own = measure(history, plan, judged, own_from, end)
+    earlier = [measure(history, plan, judged, judged[0].frozen, own_from)] if judged[0].frozen < own_from else []
     evidence = Evidence(
         plan=plan,
         settings=Gate(),
-        statistics=merge_in_order(blocks),
-        last_fit=blocks[-1] if len(blocks) > 1 else None,
-        days=end - fits[-1].frozen,
+        statistics=merge_in_order([*earlier, own]),
+        last_fit=own if earlier else None,
+        days=end - own_from,
     )
     return promotes(evidence.model_copy(update=fields))
 
@@ -172,17 +182,21 @@ def nightly_runs(shop: Shop, rng: np.random.Generator) -> float | None:
 
 
 def trials(shop: Shop, rng: np.random.Generator, nights: int = TRIAL_DAYS) -> float | None:
-    """Call `advance` on the last 28 days, for so many nights after the first. No trial is retired before its end."""
+    """Call `advance` on the last 28 days, for so many nights after the first. A candidate is refitted nightly.
+
+    No trial is retired before its end.
+    """
     history = shop.live(WINDOW_DAYS + nights, rng)
     for number, frozen in enumerate(range(WINDOW_DAYS, len(history.rows), TRIAL_DAYS + 1), start=1):
         first = frozen - WINDOW_DAYS
         fits = rolling_fits(history, first, frozen, frozen, rng) if number == 1 else [fit(history, first, frozen)]
         alpha = candidate_alpha(number, MAX_ACCRUED_DAYS if number == 1 else TRIAL_DAYS + 1, ALPHA)
         trial = Trial(number=number, alpha=alpha, days=TRIAL_DAYS, frozen_at=frozen * DAY_SECONDS, settings_key="")
-        for end in range(frozen + WEEK_DAYS, min(frozen + TRIAL_DAYS, len(history.rows)) + 1):
-            looks = (Look(until=end * DAY_SECONDS, rows=0),)
-            if passes(history, fits, end - WINDOW_DAYS, end, trial=trial.model_copy(update={"looks": looks})):
+        for end in range(frozen + 1, min(frozen + TRIAL_DAYS, len(history.rows)) + 1):
+            look = trial.model_copy(update={"looks": (Look(until=end * DAY_SECONDS, rows=0),)})
+            if end >= frozen + WEEK_DAYS and passes(history, fits, end - WINDOW_DAYS, end, end - frozen, trial=look):
                 return true_lift(history, fits[-1], end)
+            fits.append(fit(history, end - WINDOW_DAYS, end))
     return None
 
 

@@ -1,52 +1,94 @@
-"""`advance`: take the next step in training, judging, testing and promoting, by what the registry and logs show."""
+"""`advance`: take the night's step in training, judging, testing, refreshing or withdrawing a policy."""
 
-from crm_spark.config import Config, ConfigSource, load_config
+from collections.abc import Callable
+
+from crm_spark.config import ConfigSource, load_config
 from crm_spark.errors import ConfigError
+from crm_spark.estimation.rules.data import failed_rule
 from crm_spark.results import AdvanceResult
-from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.stages.mature_days import record_feedback_totals
-from crm_spark.tracking.registry import CHALLENGER, CHAMPION, version_uri, version_with_alias
-from crm_spark.tracking.trials import TrialRecord
+from crm_spark.stages.job import Data, Progress, Spark, open_job
+from crm_spark.tracking.registry import CHALLENGER, CHAMPION, require_challenger, uri_or_none, version_with_alias
 
+from ..rollback import withdraw_recipe
+from .night import Night
 from .online_test import follow_online_test
+from .refresh import refresh
+from .states import State, state_of
 from .trial import Trials
 
 
 def advance(
     config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
 ) -> AdvanceResult:
-    """Take one step towards a better champion, and return what was done.
+    """Check the log's last days, take one step towards a better champion, and return what was done.
 
-    A step trains and freezes a candidate, judges it on the whole days since, reads the challenger's online
-    test, or promotes the challenger. Call it once a day. Calling it again on the same rows is harmless. It needs
-    `logs.time`.
+    A step trains a candidate, judges it on the whole days since, reads the challenger's online test, promotes it,
+    refreshes the champion, or withdraws one that does harm. Call it once a day. Calling it again on the same rows is
+    harmless. It needs `logs.time`.
     """
     config = load_config(config)
     if not config.logs.time:
         raise ConfigError("`advance` tells new rows from old by their time. Set logs.time to that column.")
     with open_job(config, spark, data, on_progress, exclusive=True) as job:
-        result = _take_step(job, config)
-        if job.has_read_log:
-            record_feedback_totals(job)
-        champion = version_with_alias(job.store, CHAMPION)
-        result = result.model_copy(update={"champion_uri": version_uri(champion) if champion else None})
+        night = Night.begin(job, config)
+        result = _with_health(STEPS[state_of(night.situation())](night), night)
         job.output.write_result("advance", result)
         return result
 
 
-def _take_step(job: Job, config: Config) -> AdvanceResult:
-    """Follow the challenger's online test if there is a challenger, or else continue a trial or begin one."""
-    record = TrialRecord.read(job.store)
-    open_record = record if record and not record.is_closed else None
-    trials = Trials(job, config)
-    challenger = version_with_alias(job.store, CHALLENGER)
-    champion = version_with_alias(job.store, CHAMPION)
-    if challenger and not (champion and champion.version == challenger.version):
-        if open_record and open_record.run_id == challenger.run_id:
-            if not open_record.is_published and open_record.decision(job.store).is_current:
-                return trials.publish_look(open_record)
-            open_record.save_with(job.store, is_closed=True)
-        return follow_online_test(job, config, challenger, version_uri(champion) if champion else None)
-    if open_record:
-        return trials.resume(open_record)
-    return trials.begin(record)
+def _withdraw(night: Night) -> AdvanceResult:
+    assert night.champion is not None and night.health.harm is not None
+    moved = withdraw_recipe(night.job.store, night.health.harm.message)
+    return AdvanceResult(action="rolled_back", model_uri=night.champion.uri, message=moved.message)
+
+
+def _finish_look(night: Night) -> AdvanceResult:
+    assert night.open_record is not None
+    return _promoted_if_untested(night, Trials(night).publish_look(night.open_record))
+
+
+def _follow_test(night: Night) -> AdvanceResult:
+    if record := night.challengers_record:
+        record.save_with(night.job.store, is_closed=True)
+    return follow_online_test(night, require_challenger(night.job.store))
+
+
+def _resume_trial(night: Night) -> AdvanceResult:
+    assert night.open_record is not None
+    return _promoted_if_untested(night, Trials(night).resume(night.open_record))
+
+
+def _promoted_if_untested(night: Night, result: AdvanceResult) -> AdvanceResult:
+    """Promote a new challenger at once if neither an online test nor a person comes first, which saves a day."""
+    if result.action != "challenger" or night.config.online or not night.config.advance.promote:
+        return result
+    challenger = version_with_alias(night.job.store, CHALLENGER)
+    followed = follow_online_test(night, challenger) if challenger else result
+    if followed.action != "promoted":
+        return result
+    message = f"{result.model_uri} passed on {result.rows:,} rows, and is now the champion."
+    return result.model_copy(update={"action": "promoted", "message": message})
+
+
+STEPS: dict[State, Callable[[Night], AdvanceResult]] = {
+    State.HARMFUL: _withdraw,
+    State.LOOK_CUT_SHORT: _finish_look,
+    State.UNDER_TEST: _follow_test,
+    State.PROVEN: refresh,
+    State.ON_TRIAL: _resume_trial,
+    State.WITHOUT_CANDIDATE: lambda night: Trials(night).begin(),
+}
+
+
+def _with_health(result: AdvanceResult, night: Night) -> AdvanceResult:
+    """Return a step's result with the night's alarms, the lift over the holdout, and the champion as it now is."""
+    health = night.health
+    alarms = [failed_rule(finding) for finding in health.findings if finding.severity != "info"]
+    comparison = next(iter(health.comparisons), None)
+    update = {
+        "champion_uri": uri_or_none(version_with_alias(night.job.store, CHAMPION)),
+        "is_healthy": result.is_healthy and health.is_healthy and not any(rule.is_flaw for rule in result.findings),
+        "findings": tuple(dict.fromkeys((*alarms, *result.findings))),
+        "lift": comparison.lift(night.config.gate.confidence) if comparison else None,
+    }
+    return result.model_copy(update=update)

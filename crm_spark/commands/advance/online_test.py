@@ -15,7 +15,6 @@ from crm_spark.estimation.decision import Decision
 from crm_spark.policy.serving.arms import CHALLENGER_ARM
 from crm_spark.results import AdvanceResult, ReadoutResult
 from crm_spark.stages.job import Job
-from crm_spark.stages.mature_days import mature_days
 from crm_spark.tracking.aliases import move_alias
 from crm_spark.tracking.decisions import latest_decision
 from crm_spark.tracking.readouts import ONLINE_VERDICT_TAG, readout_tags_against
@@ -24,11 +23,15 @@ from crm_spark.tracking.trials import mark_retired
 
 from ..promote import promote
 from ..readout import online_test_config, read_online_test
+from .night import Night
 from .trial import EARLIER_RULES
 
 
-def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champion_uri: str | None) -> AdvanceResult:
+def follow_online_test(night: Night, challenger: ModelVersion) -> AdvanceResult:
     """Read the challenger's online test, if the config has one, and then promote it, withdraw it, or wait."""
+    job = night.job
+    config = night.config
+    champion_uri = night.champion.uri if night.champion else None
     uri = version_uri(challenger)
     decision = latest_decision(job.store, challenger)
     result = AdvanceResult(action="waiting", model_uri=uri, message="", verdict="go" if config.online else "promote")
@@ -46,14 +49,14 @@ def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champ
         return withdraw("The champion has changed since it passed the gate.")
     if config.online and readout_tags_against(challenger, champion_uri).get(ONLINE_VERDICT_TAG) != "go":
         passed_at = _time_of_passing(decision, config)
-        readout = _read_if_begun(job, config, config.online, challenger, passed_at)
+        readout = _read_if_begun(night, config.online, challenger, passed_at)
         if readout:
             result = result.model_copy(update={"rows": readout.rows, "verdict": readout.verdict, "readout": readout})
         if readout and readout.verdict == "stop":
             return withdraw(readout.message)
         if not readout or readout.verdict == "wait":
             news = readout.message if readout else "Its log has no rows of this test."
-            if why := _why_out_of_time(job, config, readout, passed_at):
+            if why := _why_out_of_time(night, readout, passed_at):
                 return withdraw(why)
             action = "testing" if readout else "waiting"
             message = f"{uri} is under test. {news}"
@@ -64,8 +67,9 @@ def follow_online_test(job: Job, config: Config, challenger: ModelVersion, champ
     return result.model_copy(update={"action": "promoted", "message": promote(config).message})
 
 
-def _why_out_of_time(job: Job, config: Config, readout: ReadoutResult | None, passed_at: float | None) -> str | None:
+def _why_out_of_time(night: Night, readout: ReadoutResult | None, passed_at: float | None) -> str | None:
     """Return why a test that has no verdict must end, or None while it has time."""
+    config = night.config
     allowed = config.advance.test_days
     if config.gate.across_days:  # only the end of a week can bring a go
         allowed = math.ceil(allowed / WEEK_DAYS) * WEEK_DAYS
@@ -73,7 +77,7 @@ def _why_out_of_time(job: Job, config: Config, readout: ReadoutResult | None, pa
     if days >= allowed:
         return f"Its online test showed no lift in {allowed} days."
     # By the main log's clock too, so that a test which logs nothing cannot hold up the next candidate.
-    if passed_at and (mature_days(job).until - passed_at) / DAY_SECONDS - days >= allowed:
+    if passed_at and (night.health.days.until - passed_at) / DAY_SECONDS - days >= allowed:
         return f"Its online test has missed {allowed} days since it passed the gate."
     return None
 
@@ -90,9 +94,11 @@ def _time_of_passing(decision: Decision | None, config: Config) -> float | None:
 
 
 def _read_if_begun(
-    job: Job, config: Config, online: Online, challenger: ModelVersion, passed_at: float | None
+    night: Night, online: Online, challenger: ModelVersion, passed_at: float | None
 ) -> ReadoutResult | None:
     """Return the readout of the test's whole days, or None if the test has no rows."""
+    job = night.job
+    config = night.config
     if not (online.model or passed_at or "since" in online.logs or "where" in online.logs):
         raise ConfigError("With no online.model, set online.logs.since, so that no earlier test's rows are read.")
     logs = config.logs.model_copy(update={"since": None})
@@ -101,6 +107,8 @@ def _read_if_begun(
     test_job = replace(job, reading=test_config.narrowed_to(ReadSettings), data=None if has_own_source else job.data)
     if not _narrow_to_the_test(test_job, online, version_uri(challenger), passed_at):
         return None
+    if not has_own_source:
+        test_job.log = night.health.healthy_rows(test_job.log)
     return read_online_test(test_job, test_config)
 
 

@@ -1,6 +1,5 @@
-"""A candidate's trial: trained and frozen, then judged on all the days since, until it passes or is retired."""
+"""A recipe's trial: fitted, then judged on all the days since and refitted nightly, until it passes or is retired."""
 
-import time
 from dataclasses import dataclass
 
 from pyspark.sql import functions as F
@@ -12,15 +11,21 @@ from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Look, Trial
 from crm_spark.estimation.trials import MAX_ACCRUED_DAYS, candidate_alpha, retirement_reason
-from crm_spark.findings import Finding
 from crm_spark.logs.checks.fresh_draws import has_fresh_draws
 from crm_spark.logs.split import fold_sizes, in_fold
 from crm_spark.results import Action, AdvanceResult
 from crm_spark.stages.explain import explanation_of
 from crm_spark.stages.job import Job
-from crm_spark.stages.mature_days import MatureDays, mature_days
+from crm_spark.stages.mature_days import MatureDays
 from crm_spark.stages.measure import breaks_weight_floor
-from crm_spark.tracking.registry import CHAMPION, find_version, load_with_own_code, version_uri, version_with_alias
+from crm_spark.tracking.registry import (
+    CHAMPION,
+    find_version,
+    load_with_own_code,
+    pin_model,
+    version_uri,
+    version_with_alias,
+)
 from crm_spark.tracking.trials import TrialRecord, mark_retired
 
 from ..gate.evidence import measure_evidence, plan_evidence
@@ -29,6 +34,7 @@ from ..gate.recording import publish_decision
 from ..gate.serving_parity import CHECK as SERVING_CHECK
 from ..gate.serving_parity import serving_findings
 from ..train import Trainer
+from .night import Night
 
 EARLIER_RULES = "An earlier release judged it, by other rules."
 # The findings of the freeze that are about the candidate and its plan. The others are found afresh at each look.
@@ -40,22 +46,21 @@ def _trial_of(decision: Decision) -> Trial:
     return decision.evidence.trial
 
 
-def _was_a_clock_error(stored: float, until: float) -> bool:
-    """Return whether a stored time came from future rows that the log, which now ends at `until`, no longer has."""
-    return stored > max(until, time.time()) + DAY_SECONDS
-
-
-def _waiting_message(opening: str, findings: tuple[Finding, ...]) -> str:
-    """Return the opening sentence, and then why the log's last days do not count yet."""
-    return " ".join([opening, *map(str, findings)])
-
-
 @dataclass(frozen=True)
 class Trials:
     """The steps of a candidate's trial, for one call of `advance`."""
 
-    job: Job
-    config: Config
+    night: Night
+
+    @property
+    def job(self) -> Job:
+        """The call's job."""
+        return self.night.job
+
+    @property
+    def config(self) -> Config:
+        """The call's config."""
+        return self.night.config
 
     @property
     def _settings(self) -> GateSettings:
@@ -66,19 +71,19 @@ class Trials:
         """A hash of the gate's settings. It omits defaults, so that an upgrade which adds a key ends no trial."""
         return digest(self._settings.model_dump(mode="json", exclude={"online"}, exclude_defaults=True))
 
-    def begin(self, last_record: TrialRecord | None) -> AdvanceResult:
+    def begin(self) -> AdvanceResult:
         """Train a candidate on the whole days so far, and begin its trial. Wait if none is new since the last one's."""
         job = self.job
         trainer = Trainer.of(self.config)
-        last = last_record.decision(job.store) if last_record else None
+        last = self.night.record.decision(job.store) if self.night.record else None
         previous = _trial_of(last) if last else None
         profile = job.run_validation()
-        days = mature_days(job)
+        days = self.night.health.days
         has_new_day = not job.log.frame.where(F.col("time") < days.until).isEmpty()
-        if previous and last and last.is_current and not _was_a_clock_error(previous.frozen_at, days.until):
+        if previous and last and last.is_current and previous.frozen_at <= self.night.clock_limit:
             has_new_day &= days.until > previous.frozen_at
         if not has_new_day:
-            message = _waiting_message("There is no new, whole day to train the next candidate on.", days.findings)
+            message = self.night.waiting_message("There is no new, whole day to train the next candidate on.")
             return AdvanceResult(action="waiting", message=message)
 
         # Later candidates would learn nothing from the earlier fits that the trials before them have not shown.
@@ -88,9 +93,9 @@ class Trials:
         inputs = GateInputs.load(job, self._settings, uri, profile)
         if inputs.is_champion:
             return AdvanceResult(action="waiting", model_uri=uri, message=f"These rows gave the champion, {uri}.")
-        return self._freeze(inputs, self._next_trial(previous, days.until))
+        return self._freeze(inputs, self._next_trial(previous, days.until, uri))
 
-    def _next_trial(self, previous: Trial | None, until: float) -> Trial:
+    def _next_trial(self, previous: Trial | None, until: float, uri: str) -> Trial:
         """Return the terms of the trial that follows `previous`, for a candidate that is frozen at `until`."""
         number = previous.number + 1 if previous else 1
         days_waited = max(0.0, until - previous.frozen_at) / DAY_SECONDS if previous else MAX_ACCRUED_DAYS
@@ -100,6 +105,7 @@ class Trials:
             days=self.config.advance.days,
             frozen_at=until,
             settings_key=self._settings_key,
+            first_uri=uri,
         )
 
     def _freeze(self, inputs: GateInputs, trial: Trial) -> AdvanceResult:
@@ -121,7 +127,7 @@ class Trials:
             judgement=judge(planned),
             explanation=explanation_of(log, policy),
         )
-        return self._record_look(frozen, planned, MatureDays(trial.frozen_at), inputs)
+        return self._record(self._with_look(frozen, planned, MatureDays(trial.frozen_at), inputs))
 
     def resume(self, record: TrialRecord) -> AdvanceResult:
         """Judge an open trial again if there is a new day, or finish its last look, or retire it, or wait."""
@@ -137,13 +143,16 @@ class Trials:
         ):
             return self.publish_look(record)
 
-        inputs = GateInputs.load(self.job, self._settings, uri)
-        days = mature_days(self.job)
+        *forerunners, latest = (trial.first_uri or uri, *trial.refits)
+        inputs = GateInputs.load(self.job, self._settings, latest)
+        if self.config.advance.refresh and not self.night.has_todays_recipe(inputs.candidate.model):
+            return self._retire(record, decision, "The training's settings have changed since it was frozen.")
+        days = self.night.health.days
         last_look = trial.looks[-1]
-        if _was_a_clock_error(last_look.until, days.until):
+        if last_look.until > self.night.clock_limit:
             return self._retire(record, decision, "It read rows from the future, which the log no longer has.")
         if days.until <= last_look.until:
-            message = _waiting_message(f"{uri} is waiting for a new, whole day.", days.findings)
+            message = self.night.waiting_message(f"{uri} is waiting for a new, whole day.")
             return self._result("waiting", decision, message)
 
         plan = decision.evidence.plan
@@ -152,15 +161,45 @@ class Trials:
             return self._retire(record, decision, why)
         if plan.ignores_units and not has_fresh_draws(inputs.log):
             return self._retire(record, decision, "The logger has begun to repeat a unit's action since it was frozen.")
-        return self._record_look(decision, self._measure(decision, inputs, days), days, inputs)
+        evidence = self._measure(decision, inputs, forerunners)
+        judged = self._with_look(decision, evidence, days, inputs)
+        if judged.judgement.verdict == "promote" and forerunners:
+            judged = self._with_look(*self._checked_as_itself(decision, evidence, inputs), days, inputs)
+        return self._record(self._with_refit(judged, inputs))
 
-    def _measure(self, decision: Decision, inputs: GateInputs, days: MatureDays) -> Evidence:
+    def _checked_as_itself(self, before: Decision, evidence: Evidence, inputs: GateInputs) -> tuple[Decision, Evidence]:
+        """Add a refit's own explanation to the decision, and the check of how it is served to the evidence."""
+        policy = inputs.candidate.model.policy
+        serving = serving_findings(inputs.log, policy, load_with_own_code(self.job.store, inputs.version).predict)
+        return (
+            before.model_copy(update={"explanation": explanation_of(inputs.log, policy)}),
+            evidence.model_copy(update={"data_findings": (*evidence.data_findings, *serving)}),
+        )
+
+    def _with_refit(self, decision: Decision, inputs: GateInputs) -> Decision:
+        """Refit a candidate whose trial goes on, and return the decision with the new version in its last look.
+
+        Where a unit keeps its action, the judged rows are not simply the later ones, and the candidate stays as it is.
+        """
+        trial = _trial_of(decision)
+        is_over = decision.judgement.verdict == "promote" or retirement_reason(trial, decision.judgement)
+        if is_over or not (self.config.advance.refresh and inputs.split.is_forward):
+            return decision
+        look = trial.looks[-1].model_copy(
+            update={"refit_uri": self.night.fit_again(inputs.candidate.model, inputs.profile)}
+        )
+        trial = trial.model_copy(update={"looks": (*trial.looks[:-1], look)})
+        return decision.model_copy(update={"evidence": decision.evidence.model_copy(update={"trial": trial})})
+
+    def _measure(self, decision: Decision, inputs: GateInputs, forerunners: list[str]) -> Evidence:
         """Return the evidence of every whole day since the freeze, as the log and the rival now stand."""
         before = decision.evidence
+        days = self.night.health.days
         frozen_at = _trial_of(decision).frozen_at
-        rivals, notes = inputs.rivals()
-        rows = in_fold(inputs.log, "gate").where((F.col("time") >= frozen_at) & (F.col("time") < days.until))
-        evidence, _ = measure_evidence(before, self._settings, inputs.log, rows, rivals)
+        rivals, notes = inputs.rivals([pin_model(self.job.store, uri).model for uri in forerunners])
+        mature = inputs.log.where(F.col("time") < days.until)
+        rows = in_fold(mature, "gate").where(F.col("time") >= frozen_at)
+        evidence, _ = measure_evidence(before, self._settings, mature, rows, rivals)
         lasting = (finding for finding in before.data_findings if finding.check in LASTING_CHECKS)
         findings = (*inputs.findings(days), *notes, *lasting)
         return evidence.model_copy(
@@ -173,17 +212,17 @@ class Trials:
         champion_uri = version_uri(champion) if champion else None
         if not decision.is_current:
             return EARLIER_RULES
-        if find_version(self.job.store, decision.lineage.model_uri) is None:
+        trial = _trial_of(decision)
+        if not all(find_version(self.job.store, uri) for uri in (trial.first_uri or "", *trial.refits)):
             return "Its version was deleted."
         if champion_uri != decision.lineage.champion_uri:
             return "The champion has changed since it was frozen."
-        if _trial_of(decision).settings_key != self._settings_key:
+        if trial.settings_key != self._settings_key:
             return "The gate's settings, or the columns' roles, have changed since it was frozen."
         return None
 
-    def _record_look(self, before: Decision, evidence: Evidence, days: MatureDays, inputs: GateInputs) -> AdvanceResult:
-        """Judge the evidence as the trial's look at these days, and store and publish the new decision."""
-        inputs.job.require_unchanged()
+    def _with_look(self, before: Decision, evidence: Evidence, days: MatureDays, inputs: GateInputs) -> Decision:
+        """Return the decision that follows from judging the evidence as the trial's look at these days."""
         trial = _trial_of(before)
 
         def with_look(look: Look) -> Evidence:
@@ -196,8 +235,13 @@ class Trials:
             lower = lift.lower if evidence.has_enough_days else None
             look = look.model_copy(update={"lift": lift.value, "lower": lower})
         lineage = inputs.lineage(before.lineage.folds | {"gate": evidence.own_statistics.rows}, 0)
-        decision = before.model_copy(update={"evidence": with_look(look), "judgement": judgement, "lineage": lineage})
-        attempt = digest(lineage.model_uri, trial.number, days.until)
+        return before.model_copy(update={"evidence": with_look(look), "judgement": judgement, "lineage": lineage})
+
+    def _record(self, decision: Decision) -> AdvanceResult:
+        """Store a decision as the trial's latest look, and publish it."""
+        self.job.require_unchanged()
+        trial = _trial_of(decision)
+        attempt = digest(decision.lineage.model_uri, trial.number, trial.looks[-1].until)
         # From here on the look has happened, and whatever is cut short is finished by the next call.
         record = TrialRecord.record_look(self.job.store, decision, attempt)
         return self.publish_look(record)
@@ -222,7 +266,7 @@ class Trials:
         elif why := retirement_reason(trial, decision.judgement):
             result = self._retire(record, decision, why)
         elif len(trial.looks) == 1:
-            message = f"{uri} was trained and frozen. New rows will add to its evidence, for up to {trial.days} days."
+            message = f"{uri} was trained. New rows will add to its evidence, for up to {trial.days} days."
             result = self._result("trained", decision, message)
         else:
             result = self._result("gathered", decision, f"{uri} has {rows:,} rows of evidence, and has not passed yet.")

@@ -1,6 +1,7 @@
 """Gathering the evidence for a verdict: a plan from rows that are not judged, and then the judged rows' statistics."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from pyspark.sql import functions as F
 
@@ -43,6 +44,7 @@ class Rivals:
     fits: tuple[Fit, ...]  # the earlier fits of the candidate's recipe that count, and last the candidate itself
     in_use: TargetPolicy | None
     logger: KnownLogger
+    own_fits: int = 1  # the last so many all count as the candidate itself, as its nightly refits in a trial do
 
     def reward_models(self, fit: Fit) -> list[Policy]:
         """Return a fit's reward model in a list, or none unless every fit has one, since they share a plan."""
@@ -143,37 +145,45 @@ def measure_evidence(
 ) -> tuple[Evidence, bytes]:
     """Return the planned evidence with its statistics, and a Parquet file of the candidate's cells.
 
-    The candidate is measured on `own_rows`. Each earlier fit is measured on those rows of the whole `log` that it
-    never read, and the next fit did.
+    The last fit is measured on `own_rows`. Each other is measured on those rows of the whole `log` that it never read,
+    and the next fit did.
     """
-    *earlier, candidate = rivals.fits
-    cells = _measure_fit(planned, rivals, candidate, own_rows, settings.segments)
-    own = _merge_by_policy(cells)
-    blocks = [own]
-    if own:
-        for fit, next_fit in reversed(list(zip(earlier, rivals.fits[1:], strict=True))):
-            rows = log.where((fold_column(log, fit.split) == "gate") & (fold_column(log, next_fit.split) != "gate"))
-            earlier_cells = _measure_fit(planned, rivals, fit, rows)
-            blocks.insert(0, _merge_by_policy(earlier_cells))
-            cells += [replace(cell, group=f"earlier fit {len(earlier) + 2 - len(blocks)}") for cell in earlier_cells]
+    fits = rivals.fits
+    earlier_count = len(fits) - rivals.own_fits
+    rows_by_fit = [
+        log.where((fold_column(log, fit.split) == "gate") & (fold_column(log, next_fit.split) != "gate"))
+        for fit, next_fit in pairwise(fits)
+    ] + [own_rows]
+    own_cells = [
+        _measure_fit(planned, rivals, fit, rows, settings.segments)
+        for fit, rows in zip(fits[earlier_count:], rows_by_fit[earlier_count:], strict=True)
+    ]
+    earlier_cells = []
+    if any(own_cells):
+        for index in range(earlier_count):
+            cells = _measure_fit(planned, rivals, fits[index], rows_by_fit[index])
+            earlier_cells.append([replace(cell, group=f"earlier fit {index + 1}") for cell in cells])
+    own_blocks = list(map(_merge_by_policy, own_cells))
+    blocks = [*map(_merge_by_policy, earlier_cells), *own_blocks]
+    cells = [cell for block in (*own_cells, *earlier_cells) for cell in block]
 
-    def pooled(name: str) -> Statistics:
+    def pooled(name: str, blocks: list[dict[str, Statistics]] = blocks) -> Statistics:
         return merge_in_order([block[name] for block in blocks if block])
 
-    is_pooled = any(blocks[:-1])
+    is_pooled = any(earlier_cells)
     baseline = planned.baseline
     if baseline:
         update = {
-            "own": PlannedStatistics(plan=baseline.own.plan, statistics=own.get("baseline", Statistics())),
+            "own": PlannedStatistics(plan=baseline.own.plan, statistics=pooled("baseline", own_blocks)),
             "beside": PlannedStatistics(plan=baseline.beside.plan, statistics=pooled("beside")),
-            "beside_last_fit": own["beside"] if is_pooled else None,
+            "beside_last_fit": pooled("beside", own_blocks) if is_pooled else None,
         }
         baseline = baseline.model_copy(update=update)
     candidate_cells = [cell for cell in cells if cell.policy == "candidate"]
     evidence = planned.model_copy(
         update={
             "statistics": pooled("candidate"),
-            "last_fit": own["candidate"] if is_pooled else None,
+            "last_fit": pooled("candidate", own_blocks) if is_pooled else None,
             "segments": merge_cells(candidate_cells)[1],
             "baseline": baseline,
         }

@@ -1,5 +1,6 @@
 """Loading what the gate judges: the candidate, the champion or the incumbent, and the validated log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
@@ -29,7 +30,7 @@ from crm_spark.stages.targets import source_for
 from crm_spark.stages.targets.base import WeightSource
 from crm_spark.stages.targets.input_columns import fields_chosen_by
 from crm_spark.stages.targets.model import prepare_log_for
-from crm_spark.tracking.model import Fit
+from crm_spark.tracking.model import Fit, Model
 from crm_spark.tracking.registry import PinnedModel, pin_champion, pin_model
 from crm_spark.version import __version__
 
@@ -135,8 +136,11 @@ class GateInputs:
         """The URI of the champion that the candidate must beat, if there is one."""
         return self.champion.uri if self.champion else None
 
-    def rivals(self) -> tuple[Rivals, list[Finding]]:
-        """Return the policies to measure, and notes on what limits their comparison. This may scan the log."""
+    def rivals(self, forerunners: Sequence[Model] = ()) -> tuple[Rivals, list[Finding]]:
+        """Return the policies to measure, and notes on what limits their comparison. This may scan the log.
+
+        `forerunners` are the fits of a trial that came before the candidate, which is their last nightly refit.
+        """
         self.job.require_package_on_executors()
         champion = self.champion.model.policy if self.champion else None
         logger, logger_notes = identify_logger(self.job, self.log, self.profile, champion)
@@ -144,17 +148,18 @@ class GateInputs:
         notes = [*logger_notes, *smoothed_rival_findings(in_use)]
         if self.log.balance and not in_use:
             notes.append(OVER_A_MIXTURE)
-        return Rivals(self._fits(), in_use, logger), notes
+        return Rivals(self._fits(forerunners), in_use, logger, 1 + len(forerunners)), notes
 
-    def _fits(self) -> tuple[Fit, ...]:
+    def _fits(self, forerunners: Sequence[Model]) -> tuple[Fit, ...]:
         """Return the fits that are judged, with their reward models if those predict on this log's scale.
 
         A trained champion may have read the earlier fits' rows, and would look too good on them.
         """
         model = self.candidate.model
-        fits = [Fit(model.policy, model.reward_model, self.split)]
+        fits = [Fit(other.policy, other.reward_model, other.training.split) for other in forerunners]
+        fits.append(Fit(model.policy, model.reward_model, self.split))
         if self.champion is None or self.champion.model.policy.spec.chooser:
-            fits = [*model.earlier_fits, *fits]
+            fits = [*next(iter(forerunners), model).earlier_fits, *fits]
         if model.training.outcome != self.log.outcomes[0]:
             fits = [replace(fit, reward_model=None) for fit in fits]
         return tuple(fits)

@@ -1,5 +1,6 @@
 """The columns that `score` writes: the contexts as they were given, and the new decision in each of its roles."""
 
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import cached_property
 
@@ -12,20 +13,21 @@ from pyspark.sql.pandas.types import from_arrow_type
 from crm_spark.config import Config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
+from crm_spark.live.lineup import ServedArm
 from crm_spark.logs.actions.base import listed_ids_column
 from crm_spark.logs.log import logged_actions_class
 from crm_spark.logs.sql import columns_read
 from crm_spark.logs.table import VERBATIM, normalised_name, quoted_column
 from crm_spark.logs.times import as_time
 from crm_spark.logs.values import as_id
+from crm_spark.online_test import MODEL_COLUMN, arm_column
 from crm_spark.policy.encoding.vocabulary import Vocabulary
 from crm_spark.policy.policy import ELIGIBLE
-from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM
-from crm_spark.tracking.registry import PinnedModel
+from crm_spark.policy.serving.arms import CHALLENGER_ARM, CHAMPION_ARM
 
 from ..readout import online_test_config
 from .contexts import Contexts
-from .decision_columns import MODEL_COLUMN, decision_columns
+from .decision_columns import decision_columns
 
 VERBATIM_SUFFIX = "_given"
 
@@ -33,21 +35,28 @@ VERBATIM_SUFFIX = "_given"
 class NextLog:
     """The layout of new decisions as the config's log, or as the log of its online test."""
 
-    def __init__(self, config: Config, contexts: Contexts, models: list[PinnedModel]) -> None:
+    def __init__(self, config: Config, contexts: Contexts, models: Sequence[ServedArm]) -> None:
         self._config = config
         self._contexts = contexts
         self._table = contexts.table
         self._models = models
         self._online = config.online or Online()
-        self._actions = models[0].model.policy.spec.actions
+        self._actions = models[0].policy.spec.actions
         output_config = online_test_config(config) if config.score.online_test else config
         self._output_logs = output_config.logs
         self._kind = logged_actions_class(output_config.logs)
         self._model_inputs = {normalised_name(name) for name in contexts.inputs}
         # The contexts' columns that belong to an earlier decision, and are dropped.
         stale = [*decision_columns(config), *decision_columns(output_config)]
-        if self._table.find(MODEL_COLUMN) or config.score.online_test:  # else `arm` is the user's own column
+        names = {served.arm.name for served in models}
+        is_own_column = self._table.find(self._online.arm) and not self._table.find(MODEL_COLUMN)
+        if CHALLENGER_ARM in names or not is_own_column:
             stale.append(self._online.arm)
+        self._arm_column: str | None = None  # a one-off champion's decisions have none
+        if CHALLENGER_ARM in names:
+            self._arm_column = self._online.arm
+        elif not is_own_column and (names != {CHAMPION_ARM} or models[0].arm.tries_new_actions):
+            self._arm_column = arm_column(config)
         self._stale = set(map(normalised_name, stale)) - self._model_inputs
 
     @cached_property
@@ -103,7 +112,7 @@ class NextLog:
         if not table.is_text:
             return {}
         logs = self._config.logs
-        features = (feature for pinned in self._models for feature in pinned.model.policy.spec.features)
+        features = (feature for served in self._models for feature in served.policy.spec.features)
         numeric_features = {normalised_name(feature.name) for feature in features if feature.kind == "number"}
         keys = {normalised_name(name) for name in (logs.id, logs.unit, logs.time) if name}
         types: dict[str, T.DataType] = {}
@@ -191,15 +200,15 @@ class NextLog:
         """Return the columns that describe the new decision, under the log's names for them."""
         logs = self._output_logs
         model_index = F.col("model")
-        model_uri = F.lit([pinned.uri for pinned in self._models])[model_index.cast("int")]
+        model_uri = F.lit([served.arm.uri for served in self._models])[model_index.cast("int")]
         columns = {logs.action.column: F.col("action"), logs.propensity.logged_column: self._propensity(is_by_slot)}
         columns[self._online.model or MODEL_COLUMN] = model_uri
         if logs.logger:
             columns[logs.logger] = model_uri
         if logs.weight:
             columns[logs.weight] = F.lit(1.0)
-        if self._config.score.online_test:
-            columns[self._online.arm] = F.when(model_index == 1, CHALLENGER_ARM).otherwise(CONTROL_ARM)
+        if self._arm_column:
+            columns[self._arm_column] = F.lit([served.arm.name for served in self._models])[model_index.cast("int")]
         if logs.propensity.distribution:
             columns |= self._distribution(logs.propensity.distribution)
         return columns
@@ -218,7 +227,7 @@ class NextLog:
     def _is_action(self, action: str) -> Column:
         """Return whether the chosen action is this one, by its meaning: the config may say 1 for the model's true."""
         ids = self._actions.ids
-        data_type = from_arrow_type(self._models[0].model.policy.output_types()["action"])
+        data_type = from_arrow_type(self._models[0].policy.output_types()["action"])
         position = Vocabulary(ids, "action").positions(pa.array([action]))[0]
         if position < 0:
             raise ConfigError(f"logs.propensity.of_action is {action!r}, which is none of {list(ids[:10])}.")
@@ -247,7 +256,7 @@ class NextLog:
 
     def _fixed_order(self, declared: tuple[str, ...] | None) -> list[str]:
         """Return the ids that a distribution follows: those `declared`, or else 0, 1, 2 and so on."""
-        actions = sorted({action for pinned in self._models for action in pinned.model.policy.spec.actions.ids})
+        actions = sorted({action for served in self._models for action in served.policy.spec.actions.ids})
         if declared:
             order = list(declared)
         else:
@@ -261,7 +270,7 @@ class NextLog:
 
     def _probabilities_in(self, order: Column) -> Column:
         """Return the probability of each action in a list of ids, which is 0 for one that the policy does not have."""
-        data_type = from_arrow_type(self._models[0].model.policy.output_types()["actions"].value_type)
+        data_type = from_arrow_type(self._models[0].policy.output_types()["actions"].value_type)
         ids = F.transform("actions", lambda action: as_id(action, data_type))
         by_id = F.map_from_arrays(ids, F.col("probabilities"))
         return F.transform(order, lambda action: F.coalesce(F.try_element_at(by_id, action), F.lit(0.0)))

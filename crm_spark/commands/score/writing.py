@@ -1,6 +1,7 @@
 """Making `score`'s decisions and publishing them: whole or not at all, and never twice for one context."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
 
@@ -10,18 +11,18 @@ from pyspark.sql import DataFrame
 
 from crm_spark.config import Config
 from crm_spark.config.path_checks import SCORES, sources_spared_by_score
-from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError, CrmSparkError, InvalidDataError
 from crm_spark.findings import Finding, info, invalid
+from crm_spark.live.lineup import ServedArm
 from crm_spark.logs.sources.table_folders import table_folders_at
 from crm_spark.logs.table import with_columns
 from crm_spark.online_test import unit_column
+from crm_spark.policy.serving.arms import CHALLENGER_ARM
 from crm_spark.spark.batch_decisions import Arms, count_undecidable_rows, decide
 from crm_spark.spark.paths import escape_globs, spark_location_in
 from crm_spark.spark.publishing import Destination
 from crm_spark.spark.task_errors import policy_error_message
 from crm_spark.stages.job import Job
-from crm_spark.tracking.registry import PinnedModel
 
 from .appending import undecided_contexts, with_stored_types
 from .contexts import Contexts
@@ -52,7 +53,7 @@ def named_destination(job: Job, config: Config) -> Destination | None:
 
 
 def publish_under_output(
-    job: Job, config: Config, contexts: Contexts, models: list[PinnedModel]
+    job: Job, config: Config, contexts: Contexts, models: Sequence[ServedArm]
 ) -> tuple[str, int, list[Finding]]:
     """Decide into a new folder under `output`, and return its path, its number of rows and any findings.
 
@@ -77,7 +78,7 @@ def mark_finished(job: Job) -> None:
 
 
 def decide_and_publish(
-    config: Config, contexts: Contexts, models: list[PinnedModel], destination: Destination
+    config: Config, contexts: Contexts, models: Sequence[ServedArm], destination: Destination
 ) -> tuple[int, list[Finding]]:
     """Decide and write. Return the number of rows written, and findings on the contexts that got no decision."""
     log = NextLog(config, contexts, models)
@@ -93,10 +94,10 @@ def decide_and_publish(
 
     arms = _arms(config, contexts, models)
     needed = list(contexts.inputs.values())
-    if arms:
+    if arms.unit:
         needed.append(arms.unit)
     frame = with_columns(frame, log.verbatim_columns).select(*dict.fromkeys([*needed, *log.needed_columns]))
-    policies = [pinned.model.policy for pinned in models]
+    policies = [served.policy for served in models]
     rows = log.rows(decide(frame, policies, contexts.inputs, arms, bool(config.logs.propensity.distribution)))
     if is_appending:
         rows = with_stored_types(rows, stored, log.widened_types)
@@ -114,12 +115,15 @@ def decide_and_publish(
         raise InvalidDataError([finding], count, refused) from None
 
 
-def _arms(config: Config, contexts: Contexts, models: list[PinnedModel]) -> Arms | None:
-    """Return how the units are shared between the control and the challenger, or None if there is no online test."""
-    if not config.score.online_test:
-        return None
-    challenger = models[1]
-    return Arms(contexts.table.alias(unit_column(config)), challenger.uri, (config.online or Online()).share)
+def _arms(config: Config, contexts: Contexts, models: Sequence[ServedArm]) -> Arms:
+    """Return the arms, with the column that assigns them: the unit, or else the id if the contexts have one."""
+    arms = [served.arm for served in models]
+    table = contexts.table
+    if len(arms) == 1:
+        return Arms(arms, None)
+    if config.logs.unit or any(arm.name == CHALLENGER_ARM for arm in arms):
+        return Arms(arms, table.alias(unit_column(config)))
+    return Arms(arms, table.find(config.logs.id or ""))
 
 
 def _publish_if_complete(

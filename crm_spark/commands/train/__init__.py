@@ -9,6 +9,7 @@ from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.loading import redacted_yaml
 from crm_spark.config.stages import SweepSettings
 from crm_spark.errors import CrmSparkError, InvalidDataError
+from crm_spark.estimation.days import date_of, day_of
 from crm_spark.findings import Finding, info, invalid
 from crm_spark.learning.learners import require_known_learners
 from crm_spark.learning.sweep import Sweep
@@ -19,7 +20,7 @@ from crm_spark.logs.row_sketches import sketch_training_rows
 from crm_spark.logs.sources.changes import find_source_change
 from crm_spark.logs.split import BY_FILE_NAME, BY_PLACE, FoldSize, fold_sizes, with_folds
 from crm_spark.report.plots import sweep_plot
-from crm_spark.results import Training, TrainResult
+from crm_spark.results import SweepOrigin, Training, TrainResult
 from crm_spark.spark.concurrent_queries import run_in_background
 from crm_spark.stages.balanced_ips import balance_if_declared
 from crm_spark.stages.fitting import lone_worker_notes
@@ -27,8 +28,9 @@ from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
 from crm_spark.stages.splitting import Splits, choose_splits
 from crm_spark.tracking.model import Fit, Model
 from crm_spark.tracking.registry import TRAINING_KEY_TAG, PinnedModel, log_model, pin_model, register_model
-from crm_spark.tracking.runs import find_earlier_training, log_sweep_run, log_training
+from crm_spark.tracking.runs import find_earlier_training, log_sweep_run, log_training, log_winner
 from crm_spark.tracking.store import STEP_TAG
+from crm_spark.version import __version__
 
 from .choosing import at_confidence, grid_edge_notes
 from .fitting import FittedRecipe, fit_recipe
@@ -82,7 +84,7 @@ class Trainer:
         job.require_rows(profile.rows, sum(size.rows for size in sizes.values()))
         rules = [rule.model_dump() for rule in (*splits.earlier, splits.last)]
         fold_rows = [size.rows for size in sizes.values()]
-        key = self.settings.key(profile.fingerprint, rules, fold_rows, start and start.digest)
+        key = self.settings.key(profile.fingerprint, rules, fold_rows, start and start.digest, frozen_at)
 
         earlier = find_earlier_training(job.store, key)
         job.store.close_abandoned_runs()
@@ -111,7 +113,7 @@ class Trainer:
         if rule.key == BY_PLACE and stored.key in (BY_PLACE, BY_FILE_NAME):
             rule = rule.model_copy(update=stored.model_dump(include={"key", "columns"}))
         require_unseen_gate_fold(start, rule, is_trial=frozen_at is not None)
-        return Splits(rule, is_for_trial=frozen_at is not None)
+        return Splits(rule, frozen_at=frozen_at)
 
     def _train_afresh(
         self,
@@ -128,9 +130,10 @@ class Trainer:
         settings = self.settings.fitting
         _require_rows(sizes, profile)
         job.require_package_on_executors()
+        is_for_loop = splits.frozen_at is not None
         # A trial's rows are yet to come, so the select fold stands in for them in a budget's margin.
-        certified = sizes | {"gate": sizes["select"]} if splits.is_for_trial else sizes
-        fitted = fit_recipe(job, settings, log, certified, key, start)
+        certified = sizes | {"gate": sizes["select"]} if is_for_loop else sizes
+        fitted = fit_recipe(job, settings, log, certified, key, start, frozen_at=splits.frozen_at)
         choice = fitted.choice
         outcome = fitted.outcome
         inputs = fitted.template.spec.columns
@@ -141,7 +144,7 @@ class Trainer:
         memory, seen_rows = remembered.result()
         earlier_fits: tuple[Fit, ...] = ()
         if needs_earlier_fits:
-            earlier_fits = fit_earlier(job, settings, log, splits.earlier, certified["gate"], key)
+            earlier_fits = fit_earlier(job, settings, log, splits.earlier, certified["gate"], key, is_for_loop)
 
         runs = tuple(choice.runs.values())
         training = Training(
@@ -154,6 +157,8 @@ class Trainer:
             sweep=runs,
             is_refitted=fitted.is_refitted,
             memory=memory,
+            recipe=settings.recipe_key,
+            frozen_at=splits.frozen_at,
             notes=(
                 *profile.findings,
                 *grid_edge_notes(runs),
@@ -186,7 +191,17 @@ class Trainer:
         choice = fitted.choice
         parameters = _parameters(fitted.sweep, fitted.outcome)
         tags = {STEP_TAG: "train", TRAINING_KEY_TAG: key, "data_fingerprint": training.data_fingerprint or ""}
-        with store.run("train", tags) as run_id:
+        frozen_at = training.frozen_at
+        with store.run("train" if frozen_at is None else f"sweep to {date_of(day_of(frozen_at))}", tags) as run_id:
+            if frozen_at is not None and choice.winner:
+                log_winner(store, run_id, fitted.template.spec, SweepOutcome([choice.winner]).to_bytes())
+                origin = SweepOrigin(
+                    run_id=run_id,
+                    frozen_at=frozen_at,
+                    software_version=__version__,
+                    is_reward_model=choice.predictor is choice.winner,
+                )
+                training = training.model_copy(update={"origin": origin})
             job.output.write(f"statistics/train-{run_id}.parquet", choice.statistics)
             child_ids = {
                 candidate: log_sweep_run(store, run_id, run, list(candidate.curve))

@@ -35,7 +35,7 @@ def is_gain_clear(choice: Choice, log: Log, sizes: dict[str, FoldSize]) -> bool:
 
 
 def fit_earlier(
-    job: Job, settings: FitSettings, log: Log, rules: Sequence[SplitRule], gate: FoldSize, key: str
+    job: Job, settings: FitSettings, log: Log, rules: Sequence[SplitRule], gate: FoldSize, key: str, is_for_loop: bool
 ) -> tuple[Fit, ...]:
     """Return a fit under each rule, where its own select fold suggests a gain. `gate` is the model's own fold.
 
@@ -48,7 +48,8 @@ def fit_earlier(
         if not (sizes["train"].rows and sizes["select"].rows):
             continue
         stage = f"Training earlier fit {number} of {len(rules)}"
-        fitted = fit_recipe(job, settings, rows, sizes, f"{key}/earlier{number}", stage=stage)
+        frozen_at = rule.gate_from if is_for_loop else None
+        fitted = fit_recipe(job, settings, rows, sizes, f"{key}/earlier{number}", stage=stage, frozen_at=frozen_at)
         summary = fitted.choice.winner_on_select
         if fitted.policy and summary and (summary.lift.value or 0.0) > 0:
             fits.append(Fit(fitted.policy, fitted.reward_model, rule))

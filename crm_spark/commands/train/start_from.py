@@ -12,22 +12,22 @@ from crm_spark.stages.measure import require_inputs
 from crm_spark.tracking.registry import PinnedModel
 
 
-def template_from(settings: FitSettings, start: PinnedModel, train: Log, fold: TrainFold) -> Policy:
+def template_from(settings: FitSettings, start: PinnedModel, train: Log, fold: TrainFold, exploration: float) -> Policy:
     """Return a stored policy, with its own encoder and network, as the point that the sweep starts from."""
     _require_continuable(start, train)
     policy = start.model.policy
     changes = {
         "reward_mean": 1 - fold.mean_loss,
         "reward_spread": fold.loss_spread,
-        "exploration": settings.policy.exploration,
+        "exploration": exploration,
         "blend": (),
         "scale": 1.0,
     }
     # A blend goes on from its first reward model, and a scaled policy as the reward model that it began as.
     weights = {name: value[:1] for name, value in policy.weights.items()}
-    sharpness = policy.sharpness if policy.spec.scale == 1 else GREEDY_SHARPNESS
+    sharpness = 1.0 if policy.sharpness == policy.spec.scale == 1 else GREEDY_SHARPNESS
     if policy.spec.form != "layers":  # tables and trees are fitted afresh, so only the encoder goes on
-        changes |= {"form": "layers", "hidden": settings.policy.hidden}
+        changes |= {"form": "layers", "hidden": settings.policy.hidden, "draws": 0}
         weights = {}
     spec = policy.spec.model_copy(update=changes)
     return replace(policy, charges=(), spec=spec, weights=weights, sharpness=sharpness)

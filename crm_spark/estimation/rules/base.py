@@ -57,6 +57,7 @@ class Look(Record):
     lift: float | None = None  # the estimate, over the policy in use
     lower: float | None = None  # its lower bound, once there are enough days for one
     days_waiting: int = 0  # whole days after `until` that were in the log, but whose feedback was not complete
+    refit_uri: str | None = None  # the version that was fitted on the rows up to `until`, which the later days judge
 
 
 class Trial(Record, extra="allow"):
@@ -67,7 +68,13 @@ class Trial(Record, extra="allow"):
     days: int  # that it may run for
     frozen_at: float  # by the log's clock: it saw no row from this time on
     settings_key: str
+    first_uri: str | None = None  # the version that was frozen then
     looks: tuple[Look, ...] = ()
+
+    @property
+    def refits(self) -> list[str]:
+        """The URIs of the candidate's nightly refits, in order."""
+        return [look.refit_uri for look in self.looks if look.refit_uri]
 
     @property
     def days_left(self) -> int:

@@ -33,7 +33,7 @@ BLOCKING_WARNINGS = (
 )
 
 
-def _failed_rule(finding: Finding) -> Rule:
+def failed_rule(finding: Finding) -> Rule:
     """Return a finding about the data as a failed rule. An error rejects, and a blocking warning is inconclusive."""
     on_failure: Consequence
     if finding.severity == "error":
@@ -47,7 +47,7 @@ def _failed_rule(finding: Finding) -> Rule:
 
 def data_rules(evidence: Evidence) -> Iterator[Rule]:
     """Yield a failed rule for each error or warning that was found in the data."""
-    return (_failed_rule(finding) for finding in evidence.data_findings if finding.severity != "info")
+    return (failed_rule(finding) for finding in evidence.data_findings if finding.severity != "info")
 
 
 def weight_rules(evidence: Evidence) -> Iterator[Rule]:

@@ -35,6 +35,12 @@ def lift_rules(evidence: Evidence) -> Iterator[Rule]:
             yield _own_rule(required)
 
 
+def harm_rules(evidence: Evidence) -> Iterator[Rule]:
+    """Yield only the rules that each required lift shows no harm."""
+    if evidence.statistics.units > 1:
+        yield from (_harm_rule(required, evidence) for required in requirements(evidence))
+
+
 def _bound_rules(required: Requirement) -> Iterator[Rule]:
     """Yield a rule for each of a lift's lower bounds."""
     bounds = required.bounds

@@ -15,6 +15,7 @@ from .linear import LinearLearner, ShortLinearLearner
 from .network import NarrowNetworkLearner, NetworkLearner
 from .position_based import PositionBasedLearner
 from .single_action import SingleActionLearner
+from .thompson import ThompsonLearner
 from .trees import TreeLearner
 
 __all__ = ["LEARNERS", "Learner", "learners_for", "require_known_learners"]
@@ -36,8 +37,9 @@ LEARNERS: list[type[Learner]] = [
     BlendLearner,
     PolicyLearner,
     VotingBlendLearner,
-    # Trees stand alone.
+    # These stand alone.
     TreeLearner,
+    ThompsonLearner,
 ]
 
 

@@ -17,10 +17,11 @@ VOLUME_FACTOR = 3.0
 # In a large log every day differs by more than chance, so a change must also be this large, as odds.
 ODDS_FACTOR = 1.5
 REMEDY = "Find out what changed, and leave broken days out with logs.where, logs.since or logs.until."
+AS_A_NOTE = {"severity": "info", "remedy": "That is as it should be if the logger changed, or a test ran."}
 
 
 def drift_findings(log: Log) -> list[Finding]:
-    """Return warnings on days whose volume, mean feedback or mean propensity is far from the usual day's."""
+    """Return findings on days whose volume, mean feedback or mean propensity is far from the usual day's."""
     totals = daily_totals(log)
     days = [
         Row(day=day, rows=rows, **{name: float(means[index]) for name, means in totals.means.items()})
@@ -29,19 +30,23 @@ def drift_findings(log: Log) -> list[Finding]:
     if len(days) < FEWEST_DAYS:
         return []
     unscale = log.outcomes[0].from_reward
+    other_loggers = [] if log.actions.has_density else list(_odd_means(days, "propensity"))
+    # Another logger earns another reward, as it does in a planned test.
+    days_of_other_loggers = {day for day, _, _ in other_loggers}
+    odd_feedback = (odd for odd in _odd_means(days, "feedback") if odd[0] not in days_of_other_loggers)
     odd_days = {
         "volume": list(_odd_volumes(days)),
-        "feedback": [(day, unscale(value), unscale(usual)) for day, value, usual in _odd_means(days, "feedback")],
+        "feedback": [(day, unscale(value), unscale(usual)) for day, value, usual in odd_feedback],
+        "propensity": other_loggers,
     }
-    if not log.actions.has_density:
-        odd_days["propensity"] = list(_odd_means(days, "propensity"))
 
     findings = []
     for figure, outliers in odd_days.items():
         if outliers:
             message = f"On {len(outliers):,} of the days (in UTC), the {figure} is far from the usual day's."
             examples = [f"{date_of(day)} has {value:.4g}, against {usual:.4g}" for day, value, usual in outliers[-5:]]
-            findings.append(warning(f"{figure}_drift", message, REMEDY, len(outliers), examples))
+            finding = warning(f"{figure}_drift", message, REMEDY, len(outliers), examples)
+            findings.append(finding.model_copy(update=AS_A_NOTE) if outliers is other_loggers else finding)
     return findings
 
 

@@ -25,7 +25,7 @@ def effect_unit(base: Any, mean: float) -> Any:
     return ((base * (1.0 - base) / usual_variance + LEAST_VARIANCE_SHARE) / (1 + LEAST_VARIANCE_SHARE)) ** 0.5
 
 
-def _soft_log(xp: ArrayNamespace, value: Array, edge: Array) -> Array:
+def soft_log(xp: ArrayNamespace, value: Array, edge: Array | float) -> Array:
     """Return log(value) above `edge`, and its tangent at `edge` below, so that any value has a finite result."""
     return xp.log(xp.maximum(value, edge)) + xp.minimum(value - edge, 0.0) / edge
 
@@ -61,6 +61,6 @@ class AdditiveTables:
             effects = effects @ weights["buffer.curves"]
         base = xp.sigmoid(level)
         reward = base + weights["buffer.means"] + effect_unit(base, self._mean) * effects
-        log_reward = _soft_log(xp, reward, SOFT_EDGE * base)
-        log_complement = _soft_log(xp, 1.0 - reward, SOFT_EDGE * xp.sigmoid(-level))
+        log_reward = soft_log(xp, reward, SOFT_EDGE * base)
+        log_complement = soft_log(xp, 1.0 - reward, SOFT_EDGE * xp.sigmoid(-level))
         return self._distribution.outputs_for(log_reward - log_complement, level)

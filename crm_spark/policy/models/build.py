@@ -9,6 +9,7 @@ from .blend import Blend, Scaled
 from .network import Network, Weights
 from .position_based import PositionBased
 from .slots import EverySlot
+from .steps import StepModel
 from .user_module import ModuleNetwork
 
 
@@ -40,6 +41,8 @@ def build_network(spec: Spec) -> Network:
 def _innermost_network(spec: Spec) -> Network:
     if spec.form == "effects":
         return AdditiveTables(spec)
+    if spec.form == "steps":
+        return StepModel(spec)
     if spec.module is not None:
         return ModuleNetwork(spec, spec.module)
     return space_of(spec.actions).network(spec)

@@ -1,6 +1,7 @@
 """Loading a policy, and deciding for pandas frames and for single rows."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..actions.kinds import KINDS, import_class
 from ..encoding.values import RawColumn, read_feature, read_offer
 from ..policy import ELIGIBLE, Policy
 from ..spec import Inputs, PolicyError
+from .new_actions import decide_with_new_actions
 from .numpy_runtime import NumpyPolicy, needs_torch
 from .ranking import Ranker
 from .requests import one_row
@@ -47,7 +49,12 @@ def as_served(policy: Policy) -> Policy:
 
 
 def predict(
-    policy: Policy, frame: pd.DataFrame, seed: int | None = None, top_k: int = 0, ranker: Ranker | None = None
+    policy: Policy,
+    frame: pd.DataFrame,
+    seed: int | None = None,
+    top_k: int = 0,
+    ranker: Ranker | None = None,
+    tries_new_actions: bool = False,
 ) -> pd.DataFrame:
     """Return a decision for each row of a frame, and if `top_k` is above 0, a ranking of that many actions."""
     if top_k < 0:
@@ -57,11 +64,12 @@ def predict(
     decisions: dict[str, list[Any]] = {name: [] for name in policy.output_types()}
     if top_k:
         decisions |= {name: [] for name in RANKING_COLUMNS}
+    decide = decide_with_new_actions if tries_new_actions else Policy.decide
     for start in range(0, len(frame), CHUNK_ROWS):
         chunk = {name: values[start : start + CHUNK_ROWS] for name, values in columns.items()}
         rows = min(CHUNK_ROWS, len(frame) - start)
         chunk_seed = None if seed is None else int(seed) << 40 | start
-        for name, values in policy.decide(chunk, rows, chunk_seed).items():
+        for name, values in decide(policy, chunk, rows, chunk_seed).items():
             decisions[name] += values.to_pylist()
         if top_k:
             for name, ranked in (ranker or Ranker()).rank(policy, chunk, rows, top_k).items():
@@ -72,15 +80,15 @@ def predict(
 class Server:
     """A policy that is ready to answer requests. A lone row takes the quick way where it can."""
 
-    def __init__(self, policy: Policy, ranker: Ranker | None = None) -> None:
+    def __init__(self, policy: Policy, ranker: Ranker | None = None, tries_new_actions: bool = False) -> None:
         self._policy = as_served(policy)
-        self._ranker = ranker
-        self._row_decider = RowDecider.of(self._policy)
+        self._predict = partial(predict, self._policy, ranker=ranker, tries_new_actions=tries_new_actions)
+        self._row_decider = RowDecider.of(self._policy, tries_new_actions)
 
     def decide(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Return one row's action, its propensity, and every action's probability."""
         decision = self._row_decider(row) if self._row_decider else None
-        return decision or dict(predict(self._policy, one_row(self._policy.spec, row)).to_dict("records")[0])
+        return decision or dict(self._predict(one_row(self._policy.spec, row)).to_dict("records")[0])
 
     def predict(self, request: pd.DataFrame | dict[str, Any], seed: int | None = None, top_k: int = 0) -> pd.DataFrame:
         """Return a frame with a decision for each row of the request. A dict is one row."""
@@ -90,7 +98,7 @@ class Server:
             if decision:
                 return decision_frame(decision, pd.RangeIndex(1) if isinstance(request, dict) else request.index)
         frame = one_row(self._policy.spec, request) if isinstance(request, dict) else request
-        return predict(self._policy, frame, seed, top_k, self._ranker)
+        return self._predict(frame, seed, top_k)
 
 
 def _read_column(policy: Policy, name: str, column: RawColumn) -> RawColumn:

@@ -158,9 +158,10 @@ class RowEncoder:
 class RowDecider:
     """The quick way from one row of Python values to its decision."""
 
-    def __init__(self, policy: NumpyPolicy) -> None:
+    def __init__(self, policy: NumpyPolicy, tries_new_actions: bool = False) -> None:
         spec = policy.spec
         self._policy = policy
+        self._tries_new_actions = tries_new_actions
         self._space = policy.encoder.space
         self._encode = RowEncoder(spec.inputs)
         self._source = SystemRandomSource()
@@ -170,13 +171,13 @@ class RowDecider:
         self._position_of = lru_cache(CACHED_VALUES, typed=True)(self._find_position)
 
     @classmethod
-    def of(cls, policy: Policy) -> "RowDecider | None":
+    def of(cls, policy: Policy, tries_new_actions: bool = False) -> "RowDecider | None":
         """Return a policy's decider, or None if it needs torch, candidates, or sparse or named features."""
         if not isinstance(policy, NumpyPolicy) or "items" in policy.encoder.space.types():
             return None
         if any(feature.kind not in RowEncoder.KINDS for feature in policy.spec.inputs.features):
             return None
-        return cls(policy)
+        return cls(policy, tries_new_actions)
 
     def __call__(self, row: Row) -> dict[str, Any] | None:
         """Return the row's decision, or None if it must go the general way."""
@@ -210,8 +211,10 @@ class RowDecider:
                 lists.append(row[ELIGIBLE])
         if not lists:
             return None
-        positions = set.intersection(*map(self._positions, lists)) - {-1}
-        if not positions:
+        positions = set.intersection(*map(self._positions, lists))
+        is_new_offered = -1 in positions
+        positions.discard(-1)
+        if not positions or (is_new_offered and self._tries_new_actions):
             raise UnusualRowError
         allowed = np.zeros((1, len(self._ids)), bool)
         allowed[0, list(positions)] = True

@@ -1,0 +1,108 @@
+"""Refreshing a proven recipe: refit it on the new rows, check the refit, and let it replace the champion."""
+
+from collections.abc import Sequence
+
+from pyspark.sql import functions as F
+
+from crm_spark.estimation.days import DAY_SECONDS
+from crm_spark.estimation.holdout import RECENT_DAYS
+from crm_spark.estimation.rules import Evidence, Rule
+from crm_spark.estimation.rules.data import failed_rule
+from crm_spark.estimation.rules.lifts import harm_rules
+from crm_spark.estimation.statistics import merge_cells
+from crm_spark.findings import Finding
+from crm_spark.logs.log import Log
+from crm_spark.policy.policy import Policy
+from crm_spark.results import AdvanceResult
+from crm_spark.stages import plans
+from crm_spark.stages.measure import measure
+from crm_spark.tracking.aliases import ROLLED_BACK_TAG, move_alias
+from crm_spark.tracking.loop import REFRESH_OF_TAG, mark_refresh
+from crm_spark.tracking.registry import (
+    CHALLENGER,
+    PinnedModel,
+    load_with_own_code,
+    pin_model,
+    version_uri,
+    version_with_alias,
+)
+
+from ..gate.serving_parity import serving_findings
+from ..promote import promote
+from .night import Night
+
+
+def refresh(night: Night) -> AdvanceResult:
+    """Refit the champion's recipe if there is a new day, and promote the refit or offer it to a person."""
+    champion = night.champion
+    assert champion is not None
+    job = night.job
+    latest = champion
+    if night.challenger and night.challenger.tags.get(REFRESH_OF_TAG) == champion.uri:
+        latest = pin_model(job.store, version_uri(night.challenger))
+    if night.health.days.until <= (latest.model.training.frozen_at or 0.0) <= night.clock_limit:
+        if latest is not champion:
+            return _promote_or_offer(night, latest.uri)
+        message = night.waiting_message(f"{champion.uri} has learned from every whole, healthy day.")
+        return AdvanceResult(action="waiting", model_uri=champion.uri, message=message)
+
+    profile = job.run_validation()
+    if flaws := _flaws((*profile.findings, *night.health.days.findings)):
+        return _held_back("The log has a flaw, so no refit learned from it.", flaws)
+    uri = night.fit_again(latest.model, profile)
+    if uri is None:
+        return AdvanceResult(action="waiting", message="Every run of the sweep was discarded: see train.json.")
+    refitted = pin_model(job.store, uri)
+    assert refitted.version is not None and champion.version is not None
+    if ROLLED_BACK_TAG in refitted.version.tags:
+        message = f"{uri} was rolled back, so the next refit waits for a new day."
+        return AdvanceResult(action="waiting", model_uri=uri, message=message)
+    if objections := _objections(night, refitted, champion):
+        return _held_back(f"{uri} was refitted, but the champion stays.", objections, uri)
+    mark_refresh(job.store, refitted.version, champion.version, champion.uri)
+    why = f"It is a refresh of {champion.uri}."
+    move_alias(job.store, CHALLENGER, version_with_alias(job.store, CHALLENGER), refitted.version, why)
+    return _promote_or_offer(night, uri)
+
+
+def _flaws(findings: Sequence[Finding]) -> list[Rule]:
+    """Return the findings that would keep any policy from passing the gate, as failed rules."""
+    rules = (failed_rule(finding) for finding in findings if finding.severity != "info")
+    return [rule for rule in rules if rule.is_flaw]
+
+
+def _held_back(message: str, rules: Sequence[Rule], uri: str | None = None) -> AdvanceResult:
+    return AdvanceResult(action="waiting", model_uri=uri, message=message, findings=tuple(rules), is_healthy=False)
+
+
+def _objections(night: Night, refitted: PinnedModel, champion: PinnedModel) -> list[Rule]:
+    """Return the ways in which a refit is served otherwise than it was fitted, or is worse on the newest rows."""
+    job = night.job
+    job.report_progress("Checking the refit")
+    assert refitted.version is not None
+    until = night.health.days.until
+    newest = job.splittable_log.where((F.col("time") >= until - RECENT_DAYS * DAY_SECONDS) & (F.col("time") < until))
+    policy = refitted.model.policy
+    serving = serving_findings(newest, policy, load_with_own_code(job.store, refitted.version).predict)
+    return [*_flaws(serving), *_harms(night, newest.without_units(), policy, champion.model.policy)]
+
+
+def _harms(night: Night, rows: Log, policy: Policy, champion: Policy) -> list[Rule]:
+    """Return the rules by which the policy is shown to do worse than the champion, in the feedback or a guardrail.
+
+    It was fitted on these rows, which flatters it. So this catches a fit that went wrong, and the holdout the rest.
+    """
+    cap = rows.frame.agg(F.max("weight")).collect()[0][0] if rows.settings.weight else None
+    plan = plans.for_target(plans.plan_against_logger(rows, cap), policy, champion)
+    cells = measure(rows, {"refit": policy, "champion": champion}, {"refit": plan}, champion="champion")
+    settings = night.config.gate.model_copy(update={"min_lift": 0.0, "protected": ()})
+    evidence = Evidence(plan=plan, settings=settings, statistics=merge_cells(cells)[0])
+    return [rule for rule in harm_rules(evidence) if rule.check.startswith("champion_") and not rule.passed]
+
+
+def _promote_or_offer(night: Night, uri: str) -> AdvanceResult:
+    if not night.config.advance.promote:
+        message = f"{uri} is a refresh of the champion. Run `crm-spark promote`, or set advance.promote: true."
+        return AdvanceResult(action="ready", model_uri=uri, message=message)
+    promote(night.config)
+    return AdvanceResult(action="refreshed", model_uri=uri, message=f"{uri} was refitted, and is now the champion.")

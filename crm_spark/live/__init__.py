@@ -1,0 +1,1 @@
+"""Deciding for live traffic by the registry's aliases. It needs no Spark."""

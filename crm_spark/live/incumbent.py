@@ -1,0 +1,59 @@
+"""The policy that is served where no champion is: `gate.incumbent` if it can be served, and else an even draw."""
+
+import re
+from collections.abc import Callable
+
+from crm_spark.config import Config
+from crm_spark.errors import ConfigError
+from crm_spark.policy.actions.kinds import KINDS
+from crm_spark.policy.external.building import constant_policy
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Actions, IdType, PolicyError
+
+# Returns the distinct ids in the contexts' lists of actions, and whether those hold text.
+OfferedIds = Callable[[], tuple[list[str], bool]]
+# Returns a rule or a foreign model as a policy over these actions.
+BuildWritten = Callable[[Actions], Policy]
+
+ID_PATTERNS: dict[IdType, str] = {"int64": r"0|-?[1-9]\d{0,17}", "bool": "true|false"}
+
+
+def incumbent_policy(
+    config: Config, example: Policy | None, offered_ids: OfferedIds, build_written: BuildWritten
+) -> tuple[Policy, bool]:
+    """Return the incumbent as a policy, and whether it is an even draw. `example` is any registered policy.
+
+    Under a budget, the cheapest action stands in for a missing incumbent, since an even draw may cost too much.
+    """
+    if example and not KINDS[example.spec.actions.kind].is_fixed_set:
+        return example.with_exploration(1.0), True
+    incumbent = config.gate.incumbent
+    shares = incumbent.shares if incumbent else {}
+    if not incumbent and config.costs and config.costs.budget:
+        shares = {min(config.costs.by_action, key=config.costs.by_action.__getitem__): 1.0}
+    actions = example.spec.actions if example else _first_actions(config, list(shares), offered_ids)
+    if incumbent and (incumbent.rule or incumbent.model):
+        return build_written(actions), False
+    try:
+        return constant_policy(actions, shares or dict.fromkeys(actions.ids, 1 / len(actions.ids))), not shares
+    except PolicyError as error:
+        raise ConfigError(f"gate.incumbent: {error}") from None
+
+
+def _first_actions(config: Config, named: list[str], offered_ids: OfferedIds) -> Actions:
+    """Return the actions before any model knows them: those that the contexts list, or that the config names."""
+    action = config.logs.action
+    if not (KINDS[action.kind].is_fixed_set or (action.candidates and not KINDS[action.kind].item_kinds)):
+        raise ConfigError(f"With `kind: {action.kind}`, the first log must come from your own policy.")
+    listed, is_text = offered_ids()
+    ids = sorted({*listed, *named, *(config.costs.by_action if config.costs else ())})
+    if len(ids) < 2:
+        raise ConfigError(
+            "No model knows the actions yet. List each context's in the column logs.action.eligible, or name them, as "
+            "in `gate.incumbent: {uniform: [a, b, c]}` or `{constant: {a: 1, b: 0}}`."
+        )
+    fitting = (kind for kind, pattern in ID_PATTERNS.items() if all(re.fullmatch(pattern, one) for one in ids))
+    id_type: IdType = "string" if is_text else next(fitting, "string")
+    return Actions(
+        kind="fixed", ids=tuple(ids), id_type=id_type, offered_column=action.offered, id_field=action.id_field
+    )

@@ -1,0 +1,103 @@
+"""The arms that `score` and `Decider` share the traffic among, as the registry and the config stand."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from crm_spark.config import Config
+from crm_spark.config.serving import Online
+from crm_spark.errors import ConfigError
+from crm_spark.online_test import LOGGER
+from crm_spark.policy.policy import Policy
+from crm_spark.policy.serving.arms import CHALLENGER_ARM, CHAMPION_ARM, CONTROL_ARM, HOLDOUT_ARM, INCUMBENT_ARM, Arm
+from crm_spark.tracking.loop import is_looping, is_refresh
+from crm_spark.tracking.registry import (
+    CHALLENGER,
+    PinnedModel,
+    find_version,
+    pin_champion,
+    pin_model,
+    version_uri,
+    version_with_alias,
+)
+from crm_spark.tracking.store import Store
+
+# While there is no champion, the incumbent explores this much, so that its log can teach and prove one.
+FIRST_EXPLORATION = 0.2
+# Or this much under a budget, which exploring spends.
+BUDGET_EXPLORATION = 0.02
+
+
+@dataclass(frozen=True)
+class ServedArm:
+    """An arm, and the policy that decides in it."""
+
+    arm: Arm
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The registered models that are to be served, and the part that the incumbent has beside them."""
+
+    name: str  # the registered model's
+    champion: PinnedModel | None
+    challenger: PinnedModel | None = None  # only if it is under test
+    latest: PinnedModel | None = None  # the last version, where there is neither of those. It shows the actions
+    is_looping: bool = False  # `advance` runs on this model, or is about to
+
+    @classmethod
+    def read(cls, store: Store, config: Config, may_test: bool) -> "Lineup":
+        """Load the models that the aliases name. With `may_test`, a challenger that needs an online test gets one."""
+        has_advanced = is_looping(store)
+        champion = pin_champion(store)
+        version = version_with_alias(store, CHALLENGER) if may_test and has_advanced else None
+        if version and not is_refresh(version) and version_uri(version) != (champion and champion.uri):
+            return cls(store.name, champion, pin_model(store, version_uri(version)), is_looping=True)
+        if champion:
+            return cls(store.name, champion, is_looping=has_advanced)
+        if not (config.gate.incumbent or has_advanced):
+            raise ConfigError(
+                f"The registry has no models:/{store.name}@champion. Promote a version, or check the name and "
+                "mlflow.tracking_uri. To serve before there is one, set gate.incumbent, such as {uniform: true}."
+            )
+        latest = find_version(store, f"models:/{store.name}/latest")
+        is_first_day = latest is None and bool(config.logs.time)
+        pinned = pin_model(store, version_uri(latest)) if latest else None
+        return cls(store.name, None, latest=pinned, is_looping=has_advanced or is_first_day)
+
+    @property
+    def models(self) -> list[PinnedModel]:
+        """The registered models that will decide."""
+        return [pinned for pinned in (self.champion, self.challenger) if pinned]
+
+    @property
+    def example(self) -> Policy | None:
+        """A registered policy, whose kind of action and whose ids the incumbent shares. None before the first."""
+        pinned = next(iter(self.models), self.latest)
+        return pinned.model.policy if pinned else None
+
+    def arms(self, config: Config, incumbent: Callable[[], tuple[Policy, bool]]) -> Sequence[ServedArm]:
+        """Return the arms in order. `incumbent` gives that policy, and whether it is an even draw, if it is needed."""
+        if self.champion:
+            arms = [self._of_model(CONTROL_ARM if self.challenger else CHAMPION_ARM, self.champion)]
+        else:
+            policy, is_even = incumbent()
+            explores = self.is_looping and not (is_even or self.challenger)
+            if explores:
+                by_default = BUDGET_EXPLORATION if config.costs and config.costs.budget else FIRST_EXPLORATION
+                policy = policy.with_exploration(config.policy.even_share(by_default))
+            name = CONTROL_ARM if self.challenger else INCUMBENT_ARM
+            arms = [ServedArm(Arm(name, LOGGER, tries_new_actions=is_even or explores), policy)]
+        if self.challenger:
+            share = (config.online or Online()).share
+            arms.append(self._of_model(CHALLENGER_ARM, self.challenger, self.challenger.uri, share))
+        if self.champion and self.is_looping and config.advance.holdout:
+            policy, is_even = incumbent()
+            holdout = Arm(HOLDOUT_ARM, HOLDOUT_ARM, f"{HOLDOUT_ARM}:{self.name}", config.advance.holdout, is_even)
+            arms.append(ServedArm(holdout, policy))
+        return arms
+
+    def _of_model(self, name: str, pinned: PinnedModel, key: str = "", share: float = 1.0) -> ServedArm:
+        """Return a model's arm. In the loop it tries new actions, unless it is a rule that acts exactly as written."""
+        policy = pinned.model.policy
+        return ServedArm(Arm(name, pinned.uri, key, share, self.is_looping and policy.spec.exploration > 0), policy)

@@ -1,0 +1,1 @@
+"""Watching a live log: its broken days, and the champion beside its holdout."""

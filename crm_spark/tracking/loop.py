@@ -1,0 +1,50 @@
+"""What the nightly loop keeps in the registry: the broken days, and which versions are refreshes of a proven recipe."""
+
+import json
+from collections.abc import Collection
+
+from mlflow.entities.model_registry import ModelVersion
+
+from .registry import model_tags
+from .store import Store
+
+# On the registered model. Every call of `advance` writes it, so it also says that the loop is running.
+BROKEN_DAYS_TAG = "advance_broken_days"
+MOST_BROKEN_DAYS = 100
+# On a refresh: the champion that it may replace, and the number of the version whose pass proved their recipe.
+REFRESH_OF_TAG = "refresh_of"
+PROVEN_AS_TAG = "proven_as"
+
+
+def is_looping(store: Store) -> bool:
+    """Return whether `advance` has run on this model."""
+    return BROKEN_DAYS_TAG in (model_tags(store) or {})
+
+
+def read_broken_days(store: Store) -> list[int]:
+    """Return the days, counted from 1970, that the last call of `advance` left out."""
+    return list(json.loads((model_tags(store) or {}).get(BROKEN_DAYS_TAG, "[]")))
+
+
+def write_broken_days(store: Store, days: Collection[int]) -> None:
+    """Store the broken days, on a registered model that must exist."""
+    store.client.set_registered_model_tag(store.name, BROKEN_DAYS_TAG, json.dumps(sorted(days)[-MOST_BROKEN_DAYS:]))
+
+
+def is_refresh(version: ModelVersion) -> bool:
+    """Return whether the version is a refit of a proven recipe, which needs no gate and no online test."""
+    return REFRESH_OF_TAG in version.tags
+
+
+def proven_as(version: ModelVersion) -> int:
+    """Return the number of the version whose promotion began this one's line of refreshes, which may be its own."""
+    return int(version.tags.get(PROVEN_AS_TAG, version.version))
+
+
+def mark_refresh(store: Store, version: ModelVersion, champion: ModelVersion, champion_uri: str) -> None:
+    """Record that a version has passed the checks of a refresh, and may replace this champion."""
+    store.tag(version, PROVEN_AS_TAG, proven_as(champion))
+    store.tag(version, "verdict", "refresh")
+    description = f"A refit of the recipe that version {proven_as(champion)} proved. It was not gated again."
+    store.client.update_model_version(version.name, version.version, description)
+    store.tag(version, REFRESH_OF_TAG, champion_uri)
