@@ -24,7 +24,7 @@ def jobs_of(spark, group, work):
 # `evaluate` also counts the rows, which reads no column.
 @pytest.mark.parametrize(
     ("command", "rows", "most_scans", "most_jobs"),
-    [(validate, ROWS, 2, 4), (evaluate, 200_000, 2, 8), pytest.param(run, ROWS, 21 + 2, 45, marks=pytest.mark.slow)],
+    [(validate, ROWS, 2, 4), (evaluate, 200_000, 2, 8), pytest.param(run, ROWS, 21 + 2, 50, marks=pytest.mark.slow)],
 )
 def test_a_command_stays_within_its_scans_and_jobs(spark, configure, command, rows, most_scans, most_jobs):
     settings = {"evaluate": {"policies": {"new": {"column": "p_new"}}}, "train": {"epochs": 1}}

@@ -28,7 +28,7 @@ COLUMNS = {"id": "id", "unit": "user", "features": ["taste", "age", "country"]}
 SETTINGS = {
     "train": {"workers": 2, "translations": [0.5, 0.8, 1e39, 3.0], "objectives": ["banditnet", "reward_model"]},
     "gate": {
-        "guardrails": [{"column": "complaint", "kind": "loss", "margin": 0.05, "bound": "asymptotic"}],
+        "guardrails": [{"column": "complaint", "kind": "loss", "margin": 0.05}],
         "protected": [{"column": "shop", "margin": 0.05}],
     },
 }

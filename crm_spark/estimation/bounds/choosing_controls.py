@@ -12,6 +12,13 @@ from .betting import expected_gap
 LEVEL_RANGE = 5.0
 # A control is used unless it would widen the bound by this factor.
 CONTROL_TOLERANCE = 1.02
+# A guardrail counts rare events if its mean is within this share of its range from its best value.
+RARE_EVENT_SHARE = 0.05
+
+
+def counts_rare_events(pilot: Estimators, outcome: int) -> bool:
+    """Return whether an outcome is a guardrail on rare events, by a pilot's rows."""
+    return bool(outcome and pilot.statistics.rows) and pilot.logged_reward(outcome) > 1 - RARE_EVENT_SHARE
 
 
 def _to_four_figures(value: float) -> float:
@@ -38,7 +45,9 @@ def place_bets(
     def best_version(comparison: Comparison) -> Comparison:
         variance = pilot.stake_variance(stake_name(comparison))
         uncontrolled = comparison.model_copy(update={"stake_variance": _to_four_figures(variance)})
-        if comparison.reference not in known:
+        # A cap on units leaves no control able to prove a rare guardrail, which then gets a normal bound.
+        is_swamped = (plan.unit_cap or 1) > 1 and counts_rare_events(estimators, comparison.outcome)
+        if comparison.reference not in known or is_swamped:
             return uncontrolled
         # Of equals, take the farthest reach, since the pilot may lack the heaviest rows.
         options = (_with_control(comparison, reach, estimators, has_model) for reach in reversed(REACHES))

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 
 from crm_spark.config.gate import Gate, ProtectedSegments
 
+from ..bounds.choosing_controls import counts_rare_events
 from ..estimators import Estimators
 from ..lift_bounds import LiftBounds
 from ..plan import Plan
 from ..statistics import SegmentValue, Statistics
 from .base import Evidence
-
-# A guardrail counts rare events if its mean is within this share of its range from its best value.
-RARE_EVENT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def resolve_guardrail_bounds(settings: Gate, plan: Plan, pilot: Statistics) -> G
     guardrails = []
     for index, guardrail in enumerate(settings.guardrails, start=1):
         if guardrail.bound == "auto":
-            is_rare = pilot.rows > 0 and Estimators(plan, pilot).logged_reward(index) > 1 - RARE_EVENT_SHARE
+            is_rare = counts_rare_events(Estimators(plan, pilot), index)
             has_controls = all(comparison.control for comparison in plan.comparisons if comparison.outcome == index)
             bound = "asymptotic" if is_rare and not has_controls else settings.bound
             guardrail = guardrail.model_copy(update={"bound": bound})
