@@ -71,7 +71,9 @@ class DrawnCampaign:
         """Return the predicted rates, as kinds × actions, from a ridge for each action on the first `end` rows."""
         shape = (len(self.inputs), len(ACTIONS))
         cell = self.kind[:end] * len(ACTIONS) + self.action[:end]
-        rows, sales = (np.bincount(cell, y, np.prod(shape)).reshape(shape) for y in (None, self.reward[:end]))
+        rows, sales = (
+            np.bincount(cell, y, np.prod(shape)).reshape(shape).astype(float) for y in (None, self.reward[:end])
+        )
 
         def ridge(counts: Floats, totals: Floats) -> Floats:
             gram = self.inputs.T @ (counts[:, None] * self.inputs) + PENALTY * np.eye(self.inputs.shape[1])
@@ -111,7 +113,7 @@ def proof_rates(name: str, logs: int, seed: int = 0) -> list[float]:
     for _ in range(logs):
         who = rng.integers(POPULATION, size=ROWS)
         action = rng.integers(len(ACTIONS), size=ROWS)
-        reward = (rng.random(ROWS) < rates[who, action]) * 1.0
+        reward = (rng.random(ROWS) < rates[who, action]).astype(float)
         log = DrawnCampaign(inputs, kinds[who], action, reward, bucket_of(np, rng.random(ROWS)).astype(int))
         seen = slice(ends[-2])
         baseline = int((np.bincount(action[seen], reward[seen]) / np.bincount(action[seen])).argmax())

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -61,12 +61,6 @@ class Decider:
         self._standing = self._read_standing()
         self._lineup = self._read_lineup()
         self._served: _Served | None = None
-
-    @overload
-    def decide(self, contexts: pd.DataFrame) -> pd.DataFrame: ...
-
-    @overload
-    def decide(self, contexts: Mapping[str, Any]) -> dict[str, Any]: ...
 
     def decide(self, contexts: pd.DataFrame | Mapping[str, Any]) -> pd.DataFrame | dict[str, Any]:
         """Return the contexts, a frame or one row's dict, with all that the next log needs but the feedback.

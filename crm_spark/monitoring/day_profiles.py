@@ -60,7 +60,7 @@ def _input_histograms(log: Log, first: int, end: int) -> dict[int, dict[str, His
     rows = next((frame for reason, frame in log.table.filters if reason == "immature"), log.frame)
     share = CELLS_A_DAY / len(names) / daily_totals(log).rows.mean()
     if share < 1:
-        rows = rows.sample(float(share), seed=0)
+        rows = rows.sample(fraction=float(share), seed=0)
     bins = F.posexplode(F.array(*(_bin_of(log, name) for name in names))).alias("column", "bin")
     cells = rows.select(day_column().alias("day"), bins).where(F.col("day").between(first, end - 1))
     histograms = defaultdict[int, dict[str, dict[str, float]]](dict)

@@ -73,7 +73,7 @@ def _axes_by_day(days: Sequence[DayStatus]) -> tuple[Figure, Axes, list[float]]:
 
 def _rewards_plot(days: Sequence[DayStatus]) -> bytes:
     figure, axes, places = _axes_by_day(days)
-    lines = {
+    lines: dict[str, tuple[Sequence[float | None], str]] = {
         "all decisions": ([day.reward for day in days], GREY),
         "the champion": ([day.champion_reward for day in days], BLUE),
         "the holdout": ([day.holdout_reward for day in days], ORANGE),

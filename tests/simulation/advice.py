@@ -55,10 +55,10 @@ def _online_totals(
             unit, day, copies = log.unit, rng.integers(0, days, len(row)), log.copies
         feedback = np.minimum(log.amount, world.highest)[row]
         parts.append((day, np.full(len(row), is_treated), feedback, copies, 2 * unit + round(is_treated)))
-    day, is_treated, feedback, copies, unit = map(np.concatenate, zip(*parts, strict=True))
+    day, arm, feedback, copies, unit = map(np.concatenate, zip(*parts, strict=True))
     if design.looks:
-        return OnlineLog(day, is_treated, (feedback,), unit=unit).totals(design, days)
-    return OnlineLog(day, is_treated, (feedback,), copies=copies).totals(design, days)
+        return OnlineLog(day, arm, (feedback,), unit=unit).totals(design, days)
+    return OnlineLog(day, arm, (feedback,), copies=copies).totals(design, days)
 
 
 def _online_plan(log: Log) -> OnlinePlan:

@@ -35,7 +35,7 @@ class OnlineLog:
         q = np.zeros(len(day)) if self.prediction is None else self.prediction[kept]
         if self.unit is None:
             ones = np.ones(len(day))
-            copies = ones if self.copies is None else self.copies[kept]
+            copies = ones if self.copies is None else self.copies[kept].astype(float)
             moments, wealths = online_terms(np, design, treated, outcomes, ones, ones, q)
             return OnlineTotals(_sums(moments | wealths, 0 * day, copies)[0], _sums(moments, day, copies))
 

@@ -38,7 +38,7 @@ class Shop:
         is_better = np.arange(SEGMENTS)[:, None] % self.actions == np.arange(self.actions)
         rates = BASE_RATE + self.lift * (is_better * self.actions - 1) / (self.actions - 1)
         if self.launch is None:
-            return rates
+            return np.asarray(rates)
         return np.column_stack([rates, np.full(SEGMENTS, BASE_RATE + 2.25 * self.lift)])
 
     @property
