@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from crm_spark.config import Config, ConfigSource, load_config
-from crm_spark.config.serving import Online
+from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError
 from crm_spark.policy.actions.kinds import KINDS
 from crm_spark.policy.external.building import constant_policy
@@ -21,7 +21,6 @@ from crm_spark.tracking.store import Store
 DecideFunction = Callable[[pd.DataFrame], pd.DataFrame]
 # Logged as the control's model URI while there is no champion.
 LOGGER = "logger"
-MODEL_COLUMN = "model_uri"
 
 
 def unit_column(config: Config) -> str:

@@ -1,6 +1,6 @@
 """Shops that run for eight weeks, in which about 5% of the decisions lead to a sale. A seed draws each one's tastes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,6 @@ class LoopWorld:
 
     name: str
     rows_a_day: int = 20_000
-    effect: float = 1.0  # scales every difference between the offers
     launch: int = NEVER
     retirement: int = NEVER  # of the offer that is then the best for the most customers
     drift_from: int = NEVER
@@ -44,7 +43,6 @@ WORLDS = {
         LoopWorld("all changes", launch=21, retirement=42, drift_from=30, drift_days=14),
     )
 }
-NO_GAIN = replace(WORLDS["steady"], name="no offer is better", effect=0.0)
 
 
 def _customers(count: int, rng: np.random.Generator) -> pd.DataFrame:
@@ -101,7 +99,7 @@ class ShopDays:
         effects = traits @ slopes + rng.normal(0, 0.1, len(OFFERS))
         effects[:, -1] += 0.2 * traits[:, rng.integers(7)]
         effects[:, -1] -= np.quantile(effects[:, -1] - effects[:, :-1].max(1), 2 / 3)
-        return np.asarray(self.world.effect * effects)
+        return np.asarray(effects)
 
     def _effects(self, day: int, who: slice | NDArray[np.int64] = slice(None)) -> Floats:
         angle = np.pi / 2 * np.clip((day + 1 - self.world.drift_from) / self.world.drift_days, 0, 1)

@@ -7,6 +7,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from .logs import Source
 from .section import Section, Text
 
+# Where a log names the model that decided.
+MODEL_COLUMN = "model_uri"
+
 
 class OnlineDesign(Section):
     """The keys of `online` that the test's advised size depends on."""
@@ -22,7 +25,7 @@ class Online(OnlineDesign):
 
     logs: dict[str, Any] = {}  # the keys of `logs` that differ for the test's log
     arm: Text = "arm"
-    model: Text | None = "model_uri"
+    model: Text | None = MODEL_COLUMN
 
 
 class Advance(Section):

@@ -56,7 +56,8 @@ class HoldoutComparison:
         """Return the lift on [0, 1], and its variance."""
         champion, holdout = self.windows[window]
         # A small holdout may have had no event, and would then seem to have no variance.
-        variance = champion.variance + max(holdout.variance, champion.variance * champion.units / holdout.units)
+        least = champion.variance * champion.units / holdout.units / 2
+        variance = champion.variance + max(holdout.variance, least)
         return champion.mean - holdout.mean, variance
 
     def lift(self, confidence: float) -> Estimate:

@@ -113,19 +113,26 @@ def _change_of_values(histogram: Histogram, references: Sequence[Histogram]) -> 
     counts = np.array([[other.get(name, 0.0) for name in bins] for other in (histogram, *references)])
     shares, *others = counts / counts.sum(1, keepdims=True)
     usual = np.array(others)
-    is_new = shares > RARITY * np.maximum(usual.max(0), 1 / counts[1:].sum())
+    least = 1 / counts[1:].sum()
+    is_new = _is_new(shares, usual, least)
     if is_new[0] and shares[0] >= NEW_SHARE:
         return f"{{}} is missing in {shares[0]:.0%} of the rows"
     if len(usual) < 2 or (usual.max(1) >= CALENDAR_SHARE).all():
         return None
-    apart = max(_distance(one, other) for one, other in combinations(usual, 2))
-    if shares[is_new].sum() >= NEW_SHARE and apart < MOVED_SHARE:
+    usually_new = max(own[_is_new(own, np.delete(usual, at, 0), least)].sum() for at, own in enumerate(usual))
+    if shares[is_new].sum() >= NEW_SHARE + 2 * usually_new:
         return f"{{}} has values in {shares[is_new].sum():.0%} of the rows that the days before did not"
+    apart = max(_distance(one, other) for one, other in combinations(usual, 2))
     moved = min(_distance(shares, other) for other in usual)
     by_chance = np.sqrt(shares * (1 - shares) / rows).sum()
     if moved > MOVED_SHARE + apart + by_chance:
         return f"the values of {{}} have shifted in {moved:.0%} of the rows or more"
     return None
+
+
+def _is_new(shares: Array, usual: Array, least: float) -> Array:
+    """Return which bins are far fuller than on any of the usual days, where a share counts as at least `least`."""
+    return shares > RARITY * np.maximum(usual.max(0), least)
 
 
 def _distance(shares: Array, others: Array) -> float:

@@ -14,9 +14,9 @@ import pandas as pd
 import pyarrow as pa
 
 from crm_spark.config import ConfigSource, load_config
-from crm_spark.config.serving import Online
+from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError
-from crm_spark.online_test import MODEL_COLUMN, arm_column
+from crm_spark.online_test import arm_column
 from crm_spark.policy.encoding.values import read_ids, read_offer
 from crm_spark.policy.encoding.vocabulary import as_ids
 from crm_spark.policy.policy import ELIGIBLE, Policy

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import pairwise
 
 import numpy as np
 import yaml
@@ -12,16 +11,15 @@ from tests.deployment.conftest import ROOT
 from tests.deployment.services import HOST
 
 
-def test_the_closed_loop_promotes_only_better_policies(start, home):
-    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "8")
-    assert process.popen.wait(900) == 0, process.output[-4000:]
+def test_the_closed_loop_earns_from_its_second_week_learns_a_launch_and_names_a_broken_feature(start, home):
+    process = start("python", ROOT / "examples/closed_loop.py", home / "loop", "--days", "13")
+    assert process.popen.wait(1200) == 0, process.output[-4000:]
     nights = json.loads((home / "loop/nights.json").read_text())
-    steps = [night["action"] for night in nights if night["action"] != "gathered"]
-    assert steps[:3] == ["trained", "challenger", "promoted"]
-    assert nights[-1]["true_loss"] < nights[0]["true_loss"] - 0.2
-    for before, after in pairwise(nights):
-        change = after["true_loss"] - before["true_loss"]
-        assert change < 0 if after["action"] == "promoted" else change == 0
+    steps = [night["action"] for night in nights]
+    assert steps == ["trained", *["gathered"] * 6, "promoted", *["refreshed"] * 3, "waiting", "refreshed"]
+    assert [night["day"] for night in nights if night["alarms"]] == [11]
+    assert "'device'" in nights[11]["alarms"][0]
+    assert nights[-1]["share_of_gain"] > 0.75
 
 
 def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):

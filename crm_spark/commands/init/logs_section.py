@@ -9,6 +9,7 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from crm_spark.config.logs import Roles
+from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import InvalidDataError
 from crm_spark.estimation.days import DAY_SECONDS, date_of
 from crm_spark.logs.column_survey import ColumnFacts, well_formed_rows
@@ -58,7 +59,10 @@ class LogsDrafter:
         """
         guesser = self._guesser
         propensity = guesser.propensity_line()
-        action_column, why = self._take_action(action, has_propensity=propensity is not None)
+        logger_lines, written_action = self._take_own_columns(propensity)
+        action_column, why = self._take_action(action or written_action, has_propensity=propensity is not None)
+        if written_action and not action:
+            why = "where `score` and `Decider` write it"
         if action_column is None:
             action_column, why = self._take_randomised_column(excluded=(reward, loss))
         action_line = guesser.action_line(action_column, why, items)
@@ -82,7 +86,29 @@ class LogsDrafter:
         stratum = self._likely_stratum(moved, doubts)
         propensity_lines = [propensity] if propensity else self._design_lines(arms, stratum, key_lines)
         doubts |= {column.name: DEPENDS_ON_THE_ACTION for column in moved}
-        return [action_line, *propensity_lines, *feedback_lines, *key_lines, *self._feature_lines(doubts)]
+        return [
+            action_line,
+            *propensity_lines,
+            *feedback_lines,
+            *key_lines,
+            *logger_lines,
+            *self._feature_lines(doubts),
+        ]
+
+    def _take_own_columns(self, propensity: ConfigLine | None) -> tuple[list[ConfigLine], str | None]:
+        """Take the columns that mark a log of our own decisions. Return the logger's line, and the action's name.
+
+        Such a log has `model_uri`, perhaps `arm`, and the action just before its propensity.
+        """
+        names = [column.name for column in self._columns]
+        if not (propensity and MODEL_COLUMN in names):
+            return [], None
+        place = names.index(propensity.value["column"])
+        action = names[place - 1] if place else None
+        self._guesser.take_named(MODEL_COLUMN)
+        if action != Online().arm:
+            self._guesser.take_named(Online().arm)
+        return [ConfigLine("logger", MODEL_COLUMN, "the model that decided")], action
 
     def _take_action(self, name: str | None, has_propensity: bool) -> tuple[ColumnFacts | None, str]:
         """Take the action's column, by the name that the user gave or a usual one, and return it with the reason."""

@@ -1,7 +1,7 @@
 """Which of a log's columns belong to a decision, and so cannot exist before it."""
 
 from crm_spark.config import Config
-from crm_spark.online_test import MODEL_COLUMN
+from crm_spark.config.serving import MODEL_COLUMN
 
 
 def decision_columns(config: Config) -> list[str]:

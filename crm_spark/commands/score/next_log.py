@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
 from crm_spark.config import Config
-from crm_spark.config.serving import Online
+from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError
 from crm_spark.live.lineup import ServedArm
 from crm_spark.logs.actions.base import listed_ids_column
@@ -20,7 +20,7 @@ from crm_spark.logs.sql import columns_read
 from crm_spark.logs.table import VERBATIM, normalised_name, quoted_column
 from crm_spark.logs.times import as_time
 from crm_spark.logs.values import as_id
-from crm_spark.online_test import MODEL_COLUMN, arm_column
+from crm_spark.online_test import arm_column
 from crm_spark.policy.encoding.vocabulary import Vocabulary
 from crm_spark.policy.policy import ELIGIBLE
 from crm_spark.policy.serving.arms import CHALLENGER_ARM, CHAMPION_ARM

@@ -1,0 +1,121 @@
+"""Broken days, and harm beside the holdout."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from crm_spark.estimation.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
+from crm_spark.estimation.odd_days import MISSING_BIN, DayProfile, RewardsByChoice, RewardSums, find_odd_days
+from crm_spark.estimation.plan import Plan
+
+WEEK = (1, 0.95, 0.9, 1, 1.05, 1.25, 1.2)
+
+
+def day(number, rng, favoured=0.08, other=0.05, explored=0.12, scale=(1, 1, 1, 1), rows=20_000, **columns):
+    """Return a day of four actions. Weekends sell more, and have more phones."""
+    season = WEEK[number % 7] * rng.normal(1, 0.05)
+
+    def sums(count, rate):
+        sales = float(rng.binomial(round(count / 4), min(1, rate * season)))
+        return RewardSums(round(count / 4), sales, sales)
+
+    rewards = {}
+    for action, factor in enumerate(scale):
+        tried = sums(rows * explored, other * factor)
+        rewards[str(action)] = RewardsByChoice(tried + sums(rows * (1 - explored), favoured * factor), tried)
+    phones = 0.45 * WEEK[number % 7]
+    shares = {
+        "device": {"phone": phones, "desk": 0.9 - phones, "tablet": 0.1},
+        "age": {str(size): share for size, share in enumerate((0.1, 0.3, 0.4, 0.2))},
+        "weekday": {str(number % 7): 1},
+        "month": {str(number // 30): 1},
+    } | columns
+    inputs = {
+        name: dict(zip(by_bin, rng.multinomial(rows, list(by_bin.values())), strict=True))
+        for name, by_bin in shares.items()
+    }
+    return DayProfile(inputs, rewards, 1 - 0.75 * explored)
+
+
+def found(days, changes=(), seed=0, known=(), **usual):
+    rng = np.random.default_rng(seed)
+    profiles = {number: day(number, rng, **usual | dict(changes).get(number, {})) for number in days}
+    return {number: " ".join(map(str, each)) for number, each in find_odd_days(profiles, known).items()}
+
+
+@pytest.mark.parametrize("rows", [300, 20_000, 2_000_000])
+def test_a_healthy_year_raises_at_most_one_alarm_in_a_hundred_nights(rows):
+    assert len(found(range(365), rows=rows)) <= 3
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"explored": 0.5},  # a planned test
+        {"explored": 1.0},  # the champion is withdrawn
+        {"favoured": 0.03},  # tastes move, and the champion is now worse than an even draw
+        {"favoured": 0.2},
+    ],
+    ids=str,
+)
+def test_another_logger_or_other_tastes_break_no_day(later):
+    assert found(range(28), dict.fromkeys(range(15, 28), later)) == {}
+
+
+@pytest.mark.parametrize(
+    ("incident", "said"),
+    [
+        ({"device": {"Phone": 0.45, "Desk": 0.45, "Tablet": 0.1}}, "'device' has values in 100% of the rows"),
+        ({"device": {"phone": 0.45, "desk": 0.45, "Tablet": 0.1}}, "'device' has values in 10% of the rows"),
+        ({"device": {"desk": 1}}, "the values of 'device' have shifted"),
+        ({"age": {MISSING_BIN: 0.3, "1": 0.3, "2": 0.4}}, "'age' is missing in 30% of the rows"),
+        ({"month": {MISSING_BIN: 1}}, "'month' is missing"),
+        ({"scale": (2, 2, 2, 2)}, "far better"),
+        ({"scale": (0.4, 0.4, 0.4, 0.4)}, "far worse"),
+        ({"scale": (1, 1, 1, 3.5)}, "far better"),
+    ],
+    ids=str,
+)
+def test_an_incident_is_named_on_each_of_its_days_and_on_no_other(incident, said):
+    named = found(range(24), dict.fromkeys(range(15, 19), incident))
+    assert list(named) == [15, 16, 17, 18] and all(said in message for message in named.values())
+
+
+def test_a_lasting_change_becomes_the_new_normal_and_a_known_day_stays_broken():
+    renamed = {number: {"device": {"Phone": 0.5, "Desk": 0.5}} for number in range(10, 40)}
+    assert list(found(range(40), renamed)) == list(range(10, 23))
+    assert list(found(range(10, 40), renamed, known=[10, 39])) == [10]
+
+
+def compared(lifts, rng, holdout_rows=1000, day_spread=0.0):
+    """Return the comparison of a champion that has these true lifts, day by day, over a holdout that sells to 5%."""
+    rows = np.array([19 * holdout_rows, holdout_rows])
+    rates = 0.05 + np.outer(lifts + rng.normal(0, day_spread, len(lifts)), [1, 0])
+    sales = rng.binomial(rows, rates.clip(0))
+
+    def arms(window):
+        days = len(sales[-window:])
+        return tuple(ArmSums(n, n, y, n, y, y) for n, y in zip(rows * days, sales[-window:].sum(0), strict=True))
+
+    daily = tuple((ours / rows[0] - theirs / rows[1], holdout_rows) for ours, theirs in sales)
+    return HoldoutComparison(Plan().outcomes[0], {window: arms(window) for window in (*WINDOWS, ALL_DAYS)}, daily)
+
+
+def test_the_lifts_interval_covers_the_truth():
+    rng = np.random.default_rng(0)
+    lifts = [compared(np.full(10, 0.01), rng).lift(0.95) for _ in range(400)]
+    assert np.mean([lift.low < 0.01 < lift.high for lift in lifts]) == approx(0.95, abs=0.03)
+
+
+@pytest.mark.parametrize("holdout_rows", [50, 1000, 100_000])
+def test_a_champion_that_is_a_little_better_is_hardly_ever_found_harmful(holdout_rows):
+    rng = np.random.default_rng(0)
+    assert sum(compared(np.full(28, 0.005), rng, holdout_rows, 0.003).harm() is not None for _ in range(1500)) <= 1
+
+
+def test_a_champion_that_falls_clearly_below_the_holdout_is_found_within_a_week_unless_it_has_mended():
+    rng = np.random.default_rng(0)
+    fallen = np.append(np.full(21, 0.02), np.full(7, -0.02))
+    assert np.mean([compared(fallen, rng).harm() is not None for _ in range(200)]) > 0.95
+    assert not any(compared(np.append(fallen, 0.03), rng).harm() for _ in range(50))
+    assert compared(fallen, rng).harm(margin=0.03) is None

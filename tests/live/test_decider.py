@@ -1,0 +1,135 @@
+"""Deciding by the aliases without Spark: the first day, the holdout, a test, and an action that is launched."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+
+from crm_spark import ConfigError, Decider, load_config
+from crm_spark.commands.advance.states import Situation, State, state_of
+from crm_spark.estimation.plan import Plan
+from crm_spark.policy.external.building import constant_policy
+from crm_spark.policy.serving.server import Server
+from crm_spark.policy.spec import Actions
+from crm_spark.results import SplitRule, Training
+from crm_spark.tracking.loop import write_broken_days
+from crm_spark.tracking.model import Model
+from crm_spark.tracking.registry import register_model
+from crm_spark.tracking.store import Store
+from tests.policy.forms import AGE, policy_of
+
+ROWS = 4000
+ACTIONS = Actions(kind="fixed", ids=("a", "b", "c"), offered_column="open")
+ROLES = {"id": "id", "unit": "user", "time": "at", "action": {"column": "item", "eligible": "open"}}
+
+
+def contexts(*offered):
+    return pd.DataFrame({"user": np.arange(ROWS) // 2, "age": 30.0, "open": [list(offered)] * ROWS}, index=[7] * ROWS)
+
+
+def shares(values):
+    return values.value_counts(normalize=True).to_dict()
+
+
+def register(config, action, alias):
+    store = Store.open(config)
+    split = SplitRule(by="hash", key="", seed=0, select_from=0, gate_from=0)
+    training = Training(
+        source="", data_fingerprint=None, split=split, folds={}, outcome=Plan().outcomes[0], logged=None, sweep=()
+    )
+    model = Model(constant_policy(ACTIONS, {action: 1.0}).with_exploration(0.03), None, training)
+    with store.run("test", {}) as run_id:
+        uri = register_model(store, run_id, model, action)
+    store.client.set_registered_model_alias(store.name, alias, uri.rpartition("/")[2])
+    return uri
+
+
+@pytest.mark.parametrize(
+    ("incumbent", "propensities"),
+    [
+        ({"uniform": True}, dict.fromkeys("abcd", 0.25)),
+        ({"constant": "a"}, {"a": 0.85} | dict.fromkeys("bcd", 0.05)),
+        ({"uniform": ["a", "b"]}, {"a": 0.45, "b": 0.45, "c": 0.05, "d": 0.05}),
+    ],
+    ids=str,
+)
+def test_with_no_log_the_incumbent_is_served_and_explores(configure, incumbent, propensities):
+    decider = Decider(configure(None, {"gate": {"incumbent": incumbent}}, **ROLES))
+    log = decider.decide(contexts(*"abcd"))
+    assert list(log) == ["user", "age", "open", "id", "at", "item", "p", "arm", "model_uri"]
+    assert log["p"].tolist() == approx(log["item"].map(propensities).tolist())
+    assert shares(log["item"]) == approx(propensities, abs=0.03)
+    assert (log["id"].is_unique, set(log["arm"]), list(log.index)) == (True, {"incumbent"}, [7] * ROWS)
+    assert list(decider.decide({"user": 1, "open": ["a", "b"]})) == ["id", "at", "user", "open", *list(log)[-4:]]
+    assert list(decider.decide(contexts("a")[:0])) == list(log)
+
+
+def test_an_empty_registry_is_refused_unless_the_config_names_an_incumbent(configure):
+    with pytest.raises(ConfigError, match=r"set gate\.incumbent"):
+        Decider(configure(None, **ROLES))
+    with pytest.raises(ConfigError, match="No model knows the actions"):
+        Decider(configure(None, {"gate": {"incumbent": {"constant": "a"}}}, time="at")).decide({"age": 1})
+
+
+def test_it_follows_the_aliases_and_keeps_each_unit_in_its_arm(configure):
+    config = configure(None, {"online": {}}, **ROLES)
+    champion = register(config, "a", "champion")
+    decider = Decider(config, check_seconds=0)
+    one_off = decider.decide(contexts(*"abcd"))
+    assert (set(one_off["model_uri"]), "d" in set(one_off["item"])) == ({champion}, False)
+
+    write_broken_days(Store.open(config), [])
+    looping = decider.decide(contexts(*"abcd"))
+    assert shares(looping["arm"]) == approx({"champion": 0.95, "holdout": 0.05}, abs=0.015)
+    assert looping[looping["arm"] == "holdout"]["p"].to_numpy() == approx(0.25)
+    served = looping[looping["arm"] == "champion"]
+    expected = {"a": 0.75 * 0.98, "b": 0.0075, "c": 0.0075, "d": 0.25}
+    assert served["p"].tolist() == approx(served["item"].map(expected).tolist())
+    assert shares(served["item"]) == approx(expected, abs=0.03)
+
+    challenger = register(config, "b", "challenger")
+    testing = decider.decide(contexts(*"abc"))
+    assert dict(zip(testing["arm"], testing["model_uri"], strict=True)) == {
+        "control": champion,
+        "challenger": challenger,
+        "holdout": "holdout",
+    }
+    assert testing.groupby("user")["arm"].nunique().max() == 1
+    assert ((testing["arm"] == "holdout") == (looping["arm"] == "holdout")).all()
+    lone_rows = [decider.decide({"user": user, "open": ["a", "b"]})["arm"] for user in range(40)]
+    assert lone_rows == testing["arm"][:80:2].tolist()
+    assert set(Decider(load_config(config, {"advance": {"holdout": 0}})).decide(contexts("a"))["arm"]) == {
+        "control",
+        "challenger",
+    }
+
+
+@pytest.mark.parametrize("eligible", [None, ["a", "new"], ["a", "b"]], ids=str)
+def test_a_new_action_has_an_even_share_of_what_every_list_allows(eligible):
+    policy = policy_of((AGE,), ACTIONS)
+    row = {"age": 30.0, "open": ["a", "b", "new", "newer"], "eligible": eligible}
+    allowed = set(eligible or row["open"])
+    trying, plain = Server(policy, tries_new_actions=True), Server(policy).decide(row)
+    for answer in (trying.decide(row), trying.predict(pd.DataFrame([row] * 2)).iloc[0]):
+        given = dict(zip(answer["actions"], answer["probabilities"], strict=True))
+        new = dict.fromkeys(allowed - set("ab"), 1 / len(allowed))
+        known = {action: p * (1 - sum(new.values())) for action, p in zip("abc", plain["probabilities"], strict=True)}
+        assert {action: p for action, p in given.items() if p} == approx({a: p for a, p in (known | new).items() if p})
+        assert answer["propensity"] == given[answer["action"]]
+
+
+@pytest.mark.parametrize(
+    ("facts", "state"),
+    [
+        ({}, State.WITHOUT_CANDIDATE),
+        ({"has_open_trial": True}, State.ON_TRIAL),
+        ({"has_challenger": True, "is_recipe_proven": True}, State.UNDER_TEST),
+        ({"has_challenger": True, "is_look_unpublished": True}, State.LOOK_CUT_SHORT),
+        ({"is_recipe_proven": True, "has_open_trial": True}, State.PROVEN),
+        ({"is_recipe_proven": True, "may_refresh": False}, State.WITHOUT_CANDIDATE),
+        ({"is_recipe_proven": True, "is_champion_harmful": True}, State.PROVEN),
+        ({"has_challenger": True, "is_champion_harmful": True, "may_promote": True}, State.HARMFUL),
+    ],
+)
+def test_each_situation_has_one_state(facts, state):
+    assert state_of(Situation(**facts)) == state
