@@ -1,6 +1,6 @@
 """A shop that starts with no log: `Decider` chooses each visitor's offer, and `advance` runs each night.
 
-python examples/closed_loop.py FOLDER [--seed 0] [--days 21] [--plot FILE.png]
+python examples/closed_loop.py FOLDER [--seed 0] [--days 16] [--plot FILE.png]
 
 An offer is launched on day 9. On day 11, an upstream job capitalises the devices. The true rates, which no step sees,
 say how much of the attainable gain each day took.
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for the log and the registry")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--days", type=int, default=21)
+    parser.add_argument("--days", type=int, default=16)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     home = arguments.folder.resolve()

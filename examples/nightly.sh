@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Take the night's step, on the last 28 whole days in UTC:  nightly.sh CONFIG [options of spark-submit]
+# Take the night's step, on the whole days so far in UTC:  nightly.sh CONFIG [options of spark-submit]
+# It exits with 6 on an alarm.
 # Under cron, set PATH so that spark-submit is found, and PYSPARK_PYTHON to the Python that has the package.
 set -euo pipefail
 config=$1
@@ -9,4 +10,4 @@ today=${TODAY:-$(date -u +%F)}
 name=$(printf %s "$(realpath --quiet --canonicalize-existing -- "$config" || echo "$config")" | sha256sum | cut -c1-16)
 lock=${TMPDIR:-/tmp}/crm-spark-$UID-$name.lock
 exec flock --nonblock "$lock" spark-submit "$@" "$(dirname "$0")/../jobs/advance.py" -c "$config" --json \
-  --since "$(date -u -d "$today 28 days ago" +%F)" --until "$today"
+  --exit-code --until "$today"

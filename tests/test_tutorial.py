@@ -1,8 +1,9 @@
-"""The tutorial's commands, run as it gives them, on a simulated campaign."""
+"""The tutorials' commands, run as they give them."""
 
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import mlflow
@@ -48,3 +49,25 @@ def test_the_tutorial_goes_from_a_csv_file_to_a_policy_that_is_truly_better(spar
     rates, served = campaign.buying_rates(people), np.stack(names["model"].predict(people)["probabilities"])
     best_for_all = rates.mean(0).max()
     assert (served * rates).sum(1).mean() > best_for_all + 0.7 * (rates.max(1).mean() - best_for_all)
+
+
+@pytest.mark.slow
+def test_the_second_tutorial_goes_from_no_log_to_a_champion_that_earns(spark, monkeypatch, tmp_path):
+    monkeypatch.setenv("CRM_SPARK_DEBUG", "")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")
+    monkeypatch.chdir(tmp_path)
+    (_, config), (_, world), *weeks = FENCED.findall(read("docs/tutorial-loop.md"))
+    Path("shop.yaml").write_text(config, encoding="utf-8")
+    steps = []
+    for _, block in weeks:
+        for program, *arguments in map(shlex.split, block.splitlines()):
+            if program == "python":
+                monkeypatch.setattr(sys, "argv", arguments)
+                exec(world, {})
+            else:
+                result = CliRunner().invoke(app, arguments)
+                assert result.exit_code == 0, result.output
+        steps.append(json.loads(Path("out/shop/advance.json").read_text(encoding="utf-8"))["action"])
+    status = json.loads(Path("out/shop/status.json").read_text(encoding="utf-8"))
+    assert (steps[:2], status["is_healthy"], len(status["days"])) == (["trained", "promoted"], True, 21)
+    assert status["lift"]["value"] == pytest.approx(0.049, abs=0.045)

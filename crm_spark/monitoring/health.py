@@ -65,9 +65,12 @@ def check_health(
     if not logged_days:
         return Health(days, frozenset(), ())
     mature_end = round(days.until / DAY_SECONDS)
-    profiles = day_profiles(log, mature_end - window_days, mature_end, end_of_source_days(log))
+    # A day that waits only because it has too little feedback is judged at once, so that a fault is named that night.
+    is_held_back = days.days_waiting and all(finding.check == "immature_days" for finding in days.findings)
+    judged_end = mature_end + 1 if is_held_back else mature_end
+    profiles = day_profiles(log, mature_end - window_days, judged_end, end_of_source_days(log))
     odd = find_odd_days(profiles, known_broken)
-    newest = {max(profiles, default=None), max((day for day in profiles if day < mature_end), default=None)}
+    newest = {max(profiles, default=None), max((day for day in profiles if day < judged_end), default=None)}
     findings = [finding for day in sorted(odd.keys() & newest) for finding in odd[day]]
     if earlier := sorted(odd.keys() - newest):
         dates = ", ".join(str(date_of(day)) for day in earlier)

@@ -40,7 +40,7 @@ class Shop:
         self.spark, self.config, self.day, self._rng = spark, config, 0, np.random.default_rng(0)
         self.offered = ["hat", "mug"]
 
-    def serve(self, days=1, gain=0.15, spoil=lambda log: log):
+    def serve(self, days=1, gain=0.15, base=0.15, spoil=lambda log: log):
         rows = days * ROWS
         ids = self.day * ROWS + np.arange(rows)
         user = self._rng.integers(9000, size=rows)
@@ -49,7 +49,7 @@ class Shop:
         contexts = contexts.assign(device=device, open=[self.offered] * rows)
         log = pd.read_parquet(score(self.config, self.spark, contexts).path)
         suits = log["item"] == log["device"].map({"phone": "hat", "desk": "mug", "tablet": SCRIPT})
-        log["click"] = 1 * (self._rng.random(rows) < 0.15 + gain * suits)
+        log["click"] = 1 * (self._rng.random(rows) < base + gain * suits)
         spoil(log).to_parquet(Path(self.config.logs.path[0]) / f"{self.day}.parquet")
         self.day += days
         return log
@@ -118,16 +118,16 @@ def test_a_shop_goes_from_no_log_through_a_launch_and_incidents_to_a_withdrawal(
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True)))
     called = CliRunner().invoke(app, ["advance", "-c", str(tmp_path / "config.yaml"), "--exit-code"])
     assert (called.exit_code, "On 2026-03-09, 'device' has values" in called.output, standing()) == (6, True, (4, 4))
-    shop.serve(spoil=lambda log: log.assign(click=1 - log["click"]))
+    shop.serve(spoil=lambda log: log.assign(click=log["click"] * (log["id"] % 5 == 0)))
     corrupted = advance(config, spark)
     assert (corrupted.action, [rule.check for rule in corrupted.findings]) == ("waiting", ["corrupted_feedback"])
 
-    shop.serve(days=3, gain=-0.15)
+    shop.serve(days=4, gain=-0.2, base=0.27)
     withdrawn = killed_and_repeated(shop, monkeypatch, "delete_registered_model_alias")
     assert (withdrawn.action, withdrawn.is_healthy, standing()) == ("rolled_back", False, (0, 4))
     assert shop.serve()["p"].to_numpy() == approx(1 / 3)
     assert advance(config, spark).action == "trained"
-    assert client.get_run(client.get_model_version(config.name, 5).run_id).data.metrics["rows_train"] < 12 * ROWS * 0.85
+    assert client.get_run(client.get_model_version(config.name, 5).run_id).data.metrics["rows_train"] < 13 * ROWS * 0.85
 
     drafted = yaml.safe_load(init(launched, spark).config)["logs"]
     assert (drafted["action"]["column"], drafted["logger"], drafted["features"]) == ("item", "model_uri", ["device"])

@@ -22,7 +22,7 @@ def test_the_closed_loop_earns_from_its_second_week_learns_a_launch_and_names_a_
     assert nights[-1]["share_of_gain"] > 0.75
 
 
-def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):
+def test_the_nightly_script_reads_the_whole_days_before_today(start, home, job):
     config = job("nightly", workers=1, epochs=5).config
     days = np.datetime64("2026-03-01") + np.arange(6000) % 30
     settings = yaml.safe_load(config.read_text())
@@ -35,5 +35,5 @@ def test_the_nightly_script_reads_the_last_28_whole_days(start, home, job):
     options = ["--master", "local[2]", "--conf", f"spark.driver.host={HOST}", "--conf", "spark.ui.enabled=false"]
     process = start(home / "examples/nightly.sh", config, *options, TODAY="2026-03-30")
     assert process.popen.wait(400) == 0, process.output[-4000:]
-    assert json.loads((home / "nightly/validate.json").read_text())["rows"] == 28 * 200
+    assert json.loads((home / "nightly/validate.json").read_text())["rows"] == 29 * 200
     assert json.loads((home / "nightly/advance.json").read_text())["action"] == "trained"
