@@ -25,6 +25,7 @@ from crm_spark.stages.mature_days import mature_days
 from crm_spark.stages.online_plan import planned_settings
 from crm_spark.stages.online_totals import log_day, online_totals, with_predictions
 from crm_spark.tracking.decisions import latest_decision
+from crm_spark.tracking.loop import uris_under_test
 from crm_spark.tracking.readouts import look_number, record_readout
 from crm_spark.tracking.registry import CHAMPION, pin_model, require_challenger, version_uri, version_with_alias
 
@@ -102,7 +103,7 @@ def read_online_test(job: Job, config: Config, whole_days_only: bool = True) -> 
 
     job.log = log = _without_other_arms(job.log, settings.arm)
     job.report_progress("Validating")
-    profile = _validate_test_log(log, settings, challenger_uri, champion_uri)
+    profile = _validate_test_log(log, settings, uris_under_test(job.store, challenger), champion_uri)
 
     job.report_progress("Reading the test")
     days = _WholeDays.of(job) if whole_days_only and log.settings.time else None
@@ -177,16 +178,19 @@ def online_test_config(config: Config) -> Config:
     return load_config(config, {"logs": {"propensity": propensity, "balanced": None}}, {"logs": test_logs})
 
 
-def _validate_test_log(log: Log, settings: Online, challenger_uri: str, champion_uri: str | None) -> LogProfile:
+def _validate_test_log(log: Log, settings: Online, challengers: list[str], champion: str | None) -> LogProfile:
     """Validate the test's log, and return its profile. Raise if it is invalid."""
-    checks = _arm_checks(log, settings, challenger_uri, champion_uri)
+    checks = _arm_checks(log, settings, challengers, champion)
     profile = validate_log(log, [], checks, [(settings.arm,)], fingerprint=True)
     findings = tuple(finding for finding in profile.findings if finding.check not in EXPLORATION_CHECKS)
     return replace(profile, findings=findings).require_valid()
 
 
-def _arm_checks(log: Log, settings: Online, challenger: str, champion: str | None) -> list[RowCheck]:
-    """Return the checks that each row is in a known arm, was decided by that arm's model, and was not down-sampled."""
+def _arm_checks(log: Log, settings: Online, challengers: list[str], champion: str | None) -> list[RowCheck]:
+    """Return the checks that each row is in a known arm, was decided by that arm's model, and was not down-sampled.
+
+    `challengers` are the URIs of the challenger and of its refits.
+    """
     log.table.require({name: "online" for name in (settings.arm, settings.model) if name})
     arm = log.table.column(settings.arm).cast("string")
     is_known = F.coalesce(arm.isin(CHALLENGER_ARM, CONTROL_ARM), F.lit(False))
@@ -198,8 +202,10 @@ def _arm_checks(log: Log, settings: Online, challenger: str, champion: str | Non
             suits_control = model.eqNullSafe(champion)
         else:
             suits_control = ~F.coalesce(model.startswith("models:/"), F.lit(False))
-        suits_arm = F.when(arm == CHALLENGER_ARM, model.eqNullSafe(challenger)).otherwise(suits_control)
-        problem = f"have a {settings.model!r} from another test than {challenger} against {champion or 'the logger'}"
+        suits_challenger = F.coalesce(model.isin(challengers), F.lit(False))
+        suits_arm = F.when(arm == CHALLENGER_ARM, suits_challenger).otherwise(suits_control)
+        test = f"{challengers[0]} against {champion or 'the logger'}"
+        problem = f"have a {settings.model!r} from another test than {test}"
         checks.append(RowCheck("arm_model", is_known & ~suits_arm, model, problem, remedy))
     if log.settings.weight:
         weight = F.col("weight")

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from crm_spark.findings import Finding, warning
+from crm_spark.findings import Finding, info, warning
 
 from .days import WEEK_DAYS, date_of
 from .outliers import differs_from_usual
@@ -72,6 +72,7 @@ class DayProfile:
     inputs: Mapping[str, Histogram] = field(default_factory=dict)  # by column
     rewards: Mapping[str, RewardsByChoice] = field(default_factory=dict)  # by action
     mean_propensity: float = 0.0
+    actions: Histogram = field(default_factory=dict)
 
     @property
     def all_rewards(self) -> RewardsByChoice:
@@ -92,6 +93,19 @@ def find_odd_days(profiles: Mapping[int, DayProfile], known: Collection[int] = (
         if findings := [*_input_findings(day, profile, references), *_reward_findings(day, profile, references)]:
             odd[day] = findings
     return odd
+
+
+def notes_on_actions(profiles: Mapping[int, DayProfile], odd: Collection[int]) -> list[Finding]:
+    """Return a note if the last day's actions are shared out unlike any healthy day's before it.
+
+    It is no alarm, since a promotion, a test, a launch and new tastes all do that too.
+    """
+    last = max(profiles, default=0)
+    usual = [profiles[day].actions for day in range(last - REFERENCE_DAYS, last) if day in profiles and day not in odd]
+    if not (usual and _change_of_values(profiles[last].actions, usual)):
+        return []
+    message = f"On {date_of(last)}, the actions' shares were unlike those of the days before."
+    return [info("shifted_actions", message, "Unless the champion or the offers changed, check how it is served.")]
 
 
 def _input_findings(day: int, profile: DayProfile, references: Sequence[DayProfile]) -> list[Finding]:

@@ -23,7 +23,7 @@ from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.policy.serving.arms import Arm, assign_arms
 from crm_spark.policy.serving.server import Server
 from crm_spark.policy.spec import Actions, Inputs
-from crm_spark.tracking.loop import BROKEN_DAYS_TAG
+from crm_spark.tracking.loop import BROKEN_DAYS_TAG, TEST_REFITS_TAG
 from crm_spark.tracking.registry import registered_model
 from crm_spark.tracking.store import Store
 
@@ -124,7 +124,7 @@ class Decider:
     def _read_standing(self) -> object:
         """Return all of the registered model that the arms depend on."""
         model = registered_model(self._store)
-        return model and (dict(model.aliases), BROKEN_DAYS_TAG in model.tags)
+        return model and (dict(model.aliases), BROKEN_DAYS_TAG in model.tags, model.tags.get(TEST_REFITS_TAG))
 
     def _read_lineup(self) -> Lineup:
         return Lineup.read(self._store, self._config, may_test=self._config.online is not None)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from mlflow.entities.model_registry import ModelVersion
+
 from crm_spark.config import Config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
 from crm_spark.online_test import LOGGER
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving.arms import CHALLENGER_ARM, CHAMPION_ARM, CONTROL_ARM, HOLDOUT_ARM, INCUMBENT_ARM, Arm
-from crm_spark.tracking.loop import is_looping, is_refresh
+from crm_spark.tracking.loop import is_looping, is_refresh, uris_under_test
 from crm_spark.tracking.registry import (
     CHALLENGER,
     PinnedModel,
@@ -41,7 +43,8 @@ class Lineup:
 
     name: str  # the registered model's
     champion: PinnedModel | None
-    challenger: PinnedModel | None = None  # only if it is under test
+    challenger: PinnedModel | None = None  # only if it is under test. Its latest refit stands in for it
+    test_key: str = ""  # the URI of the version that passed the gate, by which the test assigns units
     latest: PinnedModel | None = None  # the last version, where there is neither of those. It shows the actions
     is_looping: bool = False  # `advance` runs on this model, or is about to
 
@@ -52,7 +55,7 @@ class Lineup:
         champion = pin_champion(store)
         version = version_with_alias(store, CHALLENGER) if may_test and has_advanced else None
         if version and not is_refresh(version) and version_uri(version) != (champion and champion.uri):
-            return cls(store.name, champion, pin_model(store, version_uri(version)), is_looping=True)
+            return cls.of_a_test(store, champion, version, is_looping=True)
         if champion:
             return cls(store.name, champion, is_looping=has_advanced)
         if not (config.gate.incumbent or has_advanced):
@@ -64,6 +67,14 @@ class Lineup:
         is_first_day = latest is None and bool(config.logs.time)
         pinned = pin_model(store, version_uri(latest)) if latest else None
         return cls(store.name, None, latest=pinned, is_looping=has_advanced or is_first_day)
+
+    @classmethod
+    def of_a_test(
+        cls, store: Store, control: PinnedModel | None, challenger: ModelVersion, is_looping: bool
+    ) -> "Lineup":
+        """Return the lineup of this challenger's online test."""
+        uris = uris_under_test(store, challenger)
+        return cls(store.name, control, pin_model(store, uris[-1]), uris[0], is_looping=is_looping)
 
     @property
     def models(self) -> list[PinnedModel]:
@@ -90,7 +101,7 @@ class Lineup:
             arms = [ServedArm(Arm(name, LOGGER, tries_new_actions=is_even or explores), policy)]
         if self.challenger:
             share = (config.online or Online()).share
-            arms.append(self._of_model(CHALLENGER_ARM, self.challenger, self.challenger.uri, share))
+            arms.append(self._of_model(CHALLENGER_ARM, self.challenger, self.test_key, share))
         if self.champion and self.is_looping and config.advance.holdout:
             policy, is_even = incumbent()
             holdout = Arm(HOLDOUT_ARM, HOLDOUT_ARM, f"{HOLDOUT_ARM}:{self.name}", config.advance.holdout, is_even)

@@ -21,13 +21,13 @@ HALVINGS = 8  # of the propensity, that are told apart
 
 def day_profiles(log: Log, first: int, mature_end: int, whole_end: int) -> dict[int, DayProfile]:
     """Return the profile of each day from `first` up to `whole_end`. Those from `mature_end` on have no rewards."""
-    inputs = _input_histograms(log, first, whole_end)
+    inputs, actions = _histograms(log, first, whole_end)
     rewards = _rewards(log, first, mature_end)
     totals = daily_totals(log)
     propensities = dict(zip(totals.days.tolist(), totals.means["propensity"].tolist(), strict=True))
     return {
-        day: DayProfile(inputs.get(day, {}), rewards.get(day, {}), propensities.get(day, 0.0))
-        for day in {*inputs, *rewards}
+        day: DayProfile(inputs.get(day, {}), rewards.get(day, {}), propensities.get(day, 0.0), actions.get(day, {}))
+        for day in {*actions, *rewards}
     }
 
 
@@ -52,33 +52,37 @@ def _sum_of(listed: Column) -> Column:
     return F.aggregate(listed.cast("array<double>"), F.lit(0.0), lambda total, value: total + value)
 
 
-def _input_histograms(log: Log, first: int, end: int) -> dict[int, dict[str, Histogram]]:
-    """Return each day's histogram of each feature. The rows whose feedback is still to come count too."""
+def _action_bin(log: Log) -> Column:
+    """Return the group of each row's action. Actions that are not one id all share a group."""
+    return action_group(log.table.ids(log.settings.action.column)) if log.actions.is_one_choice else F.lit(0)
+
+
+def _histograms(log: Log, first: int, end: int) -> tuple[dict[int, dict[str, Histogram]], dict[int, Histogram]]:
+    """Return each day's histogram of each feature, and of the actions. Rows that still await feedback count too."""
     names = log.settings.features[:MOST_COLUMNS]
-    if not names:
-        return {}
+    bins = [*(_bin_of(log, name) for name in names), _action_bin(log).cast("string")]
     rows = next((frame for reason, frame in log.table.filters if reason == "immature"), log.frame)
-    share = CELLS_A_DAY / len(names) / daily_totals(log).rows.mean()
+    share = CELLS_A_DAY / len(bins) / daily_totals(log).rows.mean()
     if share < 1:
         rows = rows.sample(fraction=float(share), seed=0)
-    bins = F.posexplode(F.array(*(_bin_of(log, name) for name in names))).alias("column", "bin")
-    cells = rows.select(day_column().alias("day"), bins).where(F.col("day").between(first, end - 1))
-    histograms = defaultdict[int, dict[str, dict[str, float]]](dict)
-    for day, column, name, count in cells.groupBy("day", "column", "bin").count().collect():
-        histograms[day].setdefault(names[column], {})[name] = count
-    return {day: dict(by_column) for day, by_column in histograms.items()}
+    cells = rows.select(day_column().alias("day"), F.posexplode(F.array(*bins)).alias("column", "bin"))
+    counts = cells.where(F.col("day").between(first, end - 1)).groupBy("day", "column", "bin").count()
+    by_day = defaultdict[int, list[dict[str, float]]](lambda: [{} for _ in bins])
+    for day, column, name, count in counts.collect():
+        by_day[day][column][name] = count
+    inputs = {day: dict[str, Histogram](zip(names, columns, strict=False)) for day, columns in by_day.items()}
+    return inputs, {day: columns[-1] for day, columns in by_day.items()}
 
 
 def _rewards(log: Log, first: int, end: int) -> dict[int, dict[str, RewardsByChoice]]:
     """Return each day's rewards, by group of actions. They are the column's own, before any cost or cap."""
     declared = log.declared[0]
     reward = declared.to_reward(F.col("feedback"))
-    is_one_choice = log.actions.is_one_choice and not log.actions.has_density
     halvings = F.floor(-F.log2(F.greatest("propensity", F.lit(2.0**-HALVINGS))) + 1e-3)
     keys = {
         "day": day_column(),
-        "group": action_group(F.col("action")) if is_one_choice else F.lit(0),
-        "halvings": halvings if is_one_choice else F.lit(HALVINGS),
+        "group": _action_bin(log),
+        "halvings": halvings if log.actions.is_one_choice else F.lit(HALVINGS),
     }
     rows = log.frame.where(reward.between(0, 1) & (F.col("propensity") < math.inf))
     rows = rows.select(*(key.alias(name) for name, key in keys.items()), reward.alias("r"), log.row_weight.alias("w"))

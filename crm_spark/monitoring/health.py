@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 
 from crm_spark.estimation.days import DAY_SECONDS, date_of, day_of
 from crm_spark.estimation.holdout import HoldoutComparison
-from crm_spark.estimation.odd_days import find_odd_days
+from crm_spark.estimation.odd_days import find_odd_days, notes_on_actions
 from crm_spark.findings import Finding, info, warning
 from crm_spark.logs.daily_totals import daily_totals, day_column
 from crm_spark.logs.log import Log
@@ -75,7 +75,7 @@ def check_health(
     if earlier := sorted(odd.keys() - newest):
         dates = ", ".join(str(date_of(day)) for day in earlier)
         findings.append(info("broken_days", f"These broken days are left out: {dates}.", count=len(earlier)))
-    findings += days.findings
+    findings += [*notes_on_actions(profiles, odd), *days.findings]
 
     # A broken feature really does mislead the champion, so those days count against it. Broken rewards say nothing.
     unreadable = [day for day, found in odd.items() if any(finding.check != "broken_feature" for finding in found)]

@@ -142,10 +142,14 @@ class Policy:
         """Draw an action for each row, and return the columns of `output_types`. With no seed, draws are fresh."""
         request = self.encode_request(columns, rows)
         (probabilities,) = self.action_values(request, lambda batch, outputs: [self.probabilities(batch, outputs)])
+        return self.draw(probabilities, request.offered, seed)
+
+    def draw(self, probabilities: Floats, offered: pa.Array, seed: int | None = None) -> dict[str, pa.Array]:
+        """Draw each row's action from these probabilities of its `offered` ids, and return what `decide` does."""
         if not np.isfinite(probabilities).all():
             raise PolicyError("The policy's probabilities are not finite. Look for an extreme value in the request.")
         chosen, propensity = self.distribution.sample(probabilities, np.random.default_rng(seed))
-        return self.encoder.space.decisions(chosen, propensity, probabilities, request.offered)
+        return self.encoder.space.decisions(chosen, propensity, probabilities, offered)
 
     def output_types(self, id_type: str | None = None) -> dict[str, pa.DataType]:
         """Return the type of each column that `decide` gives. `id_type` replaces the spec's type for ids."""

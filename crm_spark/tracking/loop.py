@@ -1,16 +1,18 @@
-"""What the nightly loop keeps in the registry: the broken days, and which versions are refreshes of a proven recipe."""
+"""What the nightly loop keeps in the registry: the broken days, and which versions are refits of which."""
 
 import json
 from collections.abc import Collection
 
 from mlflow.entities.model_registry import ModelVersion
 
-from .registry import model_tags
+from .registry import model_tags, version_uri
 from .store import Store
 
 # On the registered model. Every call of `advance` writes it, so it also says that the loop is running.
 BROKEN_DAYS_TAG = "advance_broken_days"
 MOST_BROKEN_DAYS = 100
+# On the registered model: the numbers of the challenger under test and of its refits, the last of which serves its arm.
+TEST_REFITS_TAG = "advance_test_refits"
 # On a refresh: the champion that it may replace, and the number of the version whose pass proved their recipe.
 REFRESH_OF_TAG = "refresh_of"
 PROVEN_AS_TAG = "proven_as"
@@ -29,6 +31,25 @@ def read_broken_days(store: Store) -> list[int]:
 def write_broken_days(store: Store, days: Collection[int]) -> None:
     """Store the broken days, on a registered model that must exist."""
     store.client.set_registered_model_tag(store.name, BROKEN_DAYS_TAG, json.dumps(sorted(days)[-MOST_BROKEN_DAYS:]))
+
+
+def uris_under_test(store: Store, challenger: ModelVersion) -> list[str]:
+    """Return the challenger's URI, and then those of the refits that have served its arm of the online test."""
+    return [f"models:/{challenger.name}/{number}" for number in _numbers_under_test(store, challenger)]
+
+
+def add_refit_under_test(store: Store, challenger: ModelVersion, refit: ModelVersion) -> None:
+    """Make a refit the version that serves the challenger's arm of the online test."""
+    store.tag(refit, "verdict", "under_test")
+    description = f"A refit of {version_uri(challenger)}, which served its arm of the online test."
+    store.client.update_model_version(refit.name, refit.version, description)
+    numbers = [*_numbers_under_test(store, challenger), int(refit.version)]
+    store.client.set_registered_model_tag(store.name, TEST_REFITS_TAG, json.dumps(numbers))
+
+
+def _numbers_under_test(store: Store, challenger: ModelVersion) -> list[int]:
+    numbers = json.loads((model_tags(store) or {}).get(TEST_REFITS_TAG, "[]"))
+    return numbers if numbers[:1] == [int(challenger.version)] else [int(challenger.version)]
 
 
 def is_refresh(version: ModelVersion) -> bool:

@@ -25,12 +25,15 @@ from crm_spark.errors import ConfigError
 from crm_spark.policy import storage
 from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.policy.serving.numpy_runtime import needs_torch
+from crm_spark.policy.serving.server import MODEL_URI
 from crm_spark.results import TRAINING_FORMAT_VERSION, SplitRule, Training
 
 from .loaded_signature import FORMAT_VERSION_KEY
 
 REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "scipy")
 SIGNATURE_MODULE = "loaded_signature.py"
+# The artifact that holds the URI by which a model's answers name it.
+URI_FILE = "uri.txt"
 MLFLOW_TYPES = {"string": DataType.string, "int64": DataType.long, "double": DataType.double, "bool": DataType.boolean}
 # The script that MLflow runs to load a model. `package` is the name of the model's copy of the serving code.
 ENTRY_POINT = """\
@@ -64,7 +67,8 @@ class PolicyModel(PythonModel):
             worst, best = best, worst
         folder = context.artifacts.get("reward_model")
         reward_model = server.load(pathlib.Path(folder)) if folder else None
-        self.server = server.Server(self.policy, ranking.Ranker(reward_model, worst, best - worst))
+        uri = pathlib.Path(context.artifacts["uri"]).read_text(encoding="utf-8")
+        self.server = server.Server(self.policy, ranking.Ranker(reward_model, worst, best - worst), uri=uri)
 
     def decide(self, row):
         return self.server.decide(row)
@@ -115,13 +119,17 @@ class ForeignModelError(ConfigError):
         self.archive = archive
 
 
-def save_model(model: Model, folder: Path) -> None:
-    """Write the model to a new folder as an MLflow pyfunc, with its own copy of the serving code."""
+def save_model(model: Model, folder: Path, uri: str = "") -> None:
+    """Write the model to a new folder as an MLflow pyfunc, with its own copy of the serving code.
+
+    Its answers name it by `uri`.
+    """
     with tempfile.TemporaryDirectory() as scratch_name, warnings.catch_warnings():
         scratch = Path(scratch_name)
         package = _copy_serving_code(scratch)
         (scratch / "model.py").write_text(ENTRY_POINT.format(package=package.name))
-        artifacts = _write_artifacts(model, scratch)
+        artifacts = _write_artifacts(model, scratch) | {"uri": scratch / URI_FILE}
+        artifacts["uri"].write_text(uri, encoding="utf-8")
         # An example would copy a row of the log, which may be personal data, into the registry.
         warnings.filterwarnings("ignore", ".*An input example was not provided")
         mlflow.pyfunc.save_model(
@@ -205,6 +213,7 @@ def _signature(policy: Policy) -> ModelSignature:
     outputs: list[ColSpec | TensorSpec] = [
         ColSpec(_mlflow_type(arrow_type), name) for name, arrow_type in policy.output_types().items()
     ]
+    outputs.append(ColSpec(DataType.string, MODEL_URI))
     parameters = ParamSchema([ParamSpec("seed", DataType.long, -1), ParamSpec("top_k", DataType.long, 0)])
     return ModelSignature(inputs, Schema(outputs), parameters)
 

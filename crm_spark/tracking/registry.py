@@ -23,7 +23,7 @@ from crm_spark.io.locations import ARROW_SCHEMES, Uri, mlflow_artifact_uri
 from crm_spark.policy.storage import to_files
 
 from .mlflow_internals import download_from_unity_catalog, download_from_workspace
-from .model import Model, load_model, save_model
+from .model import URI_FILE, Model, load_model, save_model
 from .platforms import UNITY_CATALOG, WORKSPACE, scheme_of, tracking_uri_for_registry
 from .store import Store
 
@@ -66,7 +66,7 @@ def log_model(store: Store, run_id: str, model: Model) -> None:
     """Store the model as the run's artifact `model`, without any value from the log's rows."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "model"
-        save_model(replace(model, training=without_examples(model.training)), folder)
+        save_model(replace(model, training=without_examples(model.training)), folder, f"runs:/{run_id}/model")
         store.client.log_artifacts(run_id, str(folder), "model")
 
 
@@ -90,7 +90,13 @@ def register_model(store: Store, run_id: str, model: Model, key: str) -> str | N
     if any(int(other.version) < int(version.version) for other in versions_with_key(store, key)):
         client.delete_model_version(store.name, version.version)
         return None
+    name_model(store, version)
     return version_uri(version)
+
+
+def name_model(store: Store, version: ModelVersion) -> None:
+    """Make a new version's answers name it by its number, which only the registry could give, and not by its run."""
+    store.client.log_text(str(version.run_id), version_uri(version), f"model/artifacts/{URI_FILE}")
 
 
 def _ready_versions(store: Store, name: str) -> list[ModelVersion]:

@@ -12,7 +12,7 @@ from crm_spark.findings import without_examples
 from crm_spark.policy.spec import Spec
 from crm_spark.results import DayStatus, StatusResult, SweepRun, Training, ValidateResult
 
-from .registry import TRAINING_KEY_TAG, version_uri, versions_with_key
+from .registry import TRAINING_KEY_TAG, name_model, version_uri, versions_with_key
 from .store import STEP_TAG, Store
 
 # The fields of a `SweepRun` that are logged as parameters, and those besides its estimates that are metrics.
@@ -117,6 +117,7 @@ def find_earlier_training(store: Store, key: str) -> tuple[str, str | None, Trai
     if versions := versions_with_key(store, key):
         run_id = str(versions[0].run_id)
         if store.client.get_run(run_id).info.status != "FINISHED":
+            name_model(store, versions[0])
             store.end_run(run_id)
         return run_id, version_uri(versions[0]), _read_training(store, run_id)
     finished = f"tags.{TRAINING_KEY_TAG} = '{key}' and attributes.status = 'FINISHED'"

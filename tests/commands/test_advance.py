@@ -107,7 +107,7 @@ def test_a_trial_counts_whole_days_of_the_log_as_it_stands_and_then_is_tested_an
 
     shop.serve(0.4)
     passed = advance(config, spark)
-    assert (passed.action, passed.rows, aliases(client, config)) == ("challenger", 8 * 1500, {"challenger": 1})
+    assert (passed.action, passed.rows, aliases(client, config)) == ("challenger", 8 * 1500, {"challenger": 4})
     lift = recompute(passed.decision).policy.lift
     assert (lift.value, lift.lower) == (passed.looks[-1].lift, passed.looks[-1].lower)
     assert (lift.value, 1 - lift.confidence) == pytest.approx((0.198, first.alpha * 0.2 / 7), rel=0.08)
@@ -116,11 +116,11 @@ def test_a_trial_counts_whole_days_of_the_log_as_it_stands_and_then_is_tested_an
 
     test = OnlineTest.start(config, shop.uniform)
     shop.serve(0.4, test=test)
-    assert (advance(config, spark).verdict, aliases(client, config)) == ("wait", {"challenger": 1})
+    assert (advance(config, spark).verdict, aliases(client, config)) == ("wait", {"challenger": 4})
     shop.serve(0.4, days=7, test=test)
-    assert (advance(config, spark).action, aliases(client, config)) == ("ready", {"challenger": 1})
+    assert (advance(config, spark).action, aliases(client, config)) == ("ready", {"challenger": 4})
     promoted = advance(load_config(config, {"advance": {"promote": True}}), spark)
-    assert (promoted.action, promoted.champion_uri) == ("promoted", first.model_uri)
+    assert (promoted.action, promoted.champion_uri) == ("promoted", passed.model_uri)
     assert json.loads((Path(config.output) / "advance.json").read_text())["action"] == "promoted"
 
 

@@ -131,3 +131,41 @@ def test_a_shop_goes_from_no_log_through_a_launch_and_incidents_to_a_withdrawal(
 
     drafted = yaml.safe_load(init(launched, spark).config)["logs"]
     assert (drafted["action"]["column"], drafted["logger"], drafted["features"]) == ("item", "model_uri", ["device"])
+
+
+def test_a_challenger_is_refitted_under_test_while_outcomes_come_late_and_then_stall(spark, configure, tmp_path):
+    for name in ("log", "clicks"):
+        (tmp_path / name).mkdir()
+    late = {
+        "feedback_table": {"path": str(tmp_path / "clicks"), "id": "id", "time": "clicked_at"},
+        "reward": {"column": "click", "missing": 0},
+        "maturity": "1d",
+    }
+    config = configure(tmp_path / "log", SETTINGS, {"online": {}, "advance": {"holdout": 0.05}}, **ROLES | late)
+    shop = Shop(spark, config)
+
+    def apart(log):
+        clicks = log[log["click"] == 1].assign(clicked_at=log["at"] + pd.Timedelta(hours=20))
+        clicks[["id", "clicked_at", "click"]].to_parquet(tmp_path / "clicks" / f"{shop.day}.parquet")
+        return log.drop(columns="click")
+
+    shop.serve(days=4, spoil=apart)
+    assert advance(config, spark).action == "trained"
+    shop.serve(days=2, spoil=apart)
+    passed = advance(config, spark)
+    assert passed.action == "challenger"
+
+    first = shop.serve(gain=0.0, base=0.2, spoil=apart)
+    assert "now serves its arm" in advance(config, spark).message
+    second = shop.serve(days=4, spoil=apart)
+    served = [set(log.query("arm == 'challenger'")["model_uri"]) for log in (first, second)]
+    assert served == [{passed.model_uri}, {f"models:/{config.name}/2"}]
+    assert pd.concat([first, second]).groupby("user")["arm"].nunique().max() == 1
+    promoted = advance(config, spark)
+    assert (promoted.action, promoted.model_uri) == ("promoted", passed.model_uri)
+    assert promoted.readout.rows > ROWS and promoted.champion_uri == f"models:/{config.name}/3"
+
+    shop.serve(days=3, spoil=lambda log: log.drop(columns="click"))
+    stalled = advance(config, spark)
+    assert not stalled.is_healthy and "stalled_feedback" in [rule.check for rule in stalled.findings]
+    assert not status(config, spark).is_healthy

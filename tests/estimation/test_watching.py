@@ -5,7 +5,14 @@ import pytest
 from pytest import approx
 
 from crm_spark.estimation.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
-from crm_spark.estimation.odd_days import MISSING_BIN, DayProfile, RewardsByChoice, RewardSums, find_odd_days
+from crm_spark.estimation.odd_days import (
+    MISSING_BIN,
+    DayProfile,
+    RewardsByChoice,
+    RewardSums,
+    find_odd_days,
+    notes_on_actions,
+)
 from crm_spark.estimation.plan import Plan
 
 WEEK = (1, 0.95, 0.9, 1, 1.05, 1.25, 1.2)
@@ -85,6 +92,12 @@ def test_a_lasting_change_becomes_the_new_normal_and_a_known_day_stays_broken():
     renamed = {number: {"device": {"Phone": 0.5, "Desk": 0.5}} for number in range(10, 40)}
     assert list(found(range(40), renamed)) == list(range(10, 23))
     assert list(found(range(10, 40), renamed, known=[10, 39])) == [10]
+
+
+def test_actions_that_are_shared_out_otherwise_get_a_note_without_any_rewards():
+    usual = {number: DayProfile(actions={"a": 600 + 20 * number, "b": 400}) for number in range(7)}
+    notes = [notes_on_actions(usual | {7: DayProfile(actions={"a": a, "b": 400})}, ()) for a in (650, 200)]
+    assert [[(note.check, note.severity) for note in each] for each in notes] == [[], [("shifted_actions", "info")]]
 
 
 def compared(lifts, rng, holdout_rows=1000, day_spread=0.0):

@@ -1,5 +1,7 @@
 """Deciding by the aliases without Spark: the first day, the holdout, a test, and an action that is launched."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,14 +11,16 @@ from crm_spark import ConfigError, Decider, load_config
 from crm_spark.commands.advance.states import Situation, State, state_of
 from crm_spark.estimation.plan import Plan
 from crm_spark.policy.external.building import constant_policy
+from crm_spark.policy.policy import GREEDY_SHARPNESS
 from crm_spark.policy.serving.server import Server
-from crm_spark.policy.spec import Actions
+from crm_spark.policy.spec import Actions, Feature, Inputs
 from crm_spark.results import SplitRule, Training
 from crm_spark.tracking.loop import write_broken_days
 from crm_spark.tracking.model import Model
-from crm_spark.tracking.registry import register_model
+from crm_spark.tracking.registry import load_with_own_code, register_model, version_with_alias
 from crm_spark.tracking.store import Store
 from tests.policy.forms import AGE, policy_of
+from tests.policy.policies import CANDIDATES, page_policy, random_policy
 
 ROWS = 4000
 ACTIONS = Actions(kind="fixed", ids=("a", "b", "c"), offered_column="open")
@@ -116,6 +120,48 @@ def test_a_new_action_has_an_even_share_of_what_every_list_allows(eligible):
         known = {action: p * (1 - sum(new.values())) for action, p in zip("abc", plain["probabilities"], strict=True)}
         assert {action: p for action, p in given.items() if p} == approx({a: p for a, p in (known | new).items() if p})
         assert answer["propensity"] == given[answer["action"]]
+
+
+def given(policy, tries_new_actions, **row):
+    """Return the actions on offer and their probabilities, as slots × actions, after checking the draws by them."""
+    answers = Server(policy, tries_new_actions=tries_new_actions).predict(pd.DataFrame([{"age": 30.0} | row] * 1500), 0)
+    ids, probabilities = answers["actions"][0], np.atleast_2d(answers["probabilities"][0])
+    drawn = np.array(answers["action"].tolist()).reshape(len(answers), -1, 1) == np.array(ids)
+    assert drawn.mean(0) == approx(probabilities, abs=0.05) and drawn.sum(1).max() == 1
+    assert np.ravel(answers["propensity"].tolist()) == approx((drawn * probabilities).sum(2).ravel())
+    return ids, probabilities
+
+
+@pytest.mark.parametrize("known", ["abcde", "ab"])
+def test_a_new_item_has_an_even_share_of_each_slot_that_a_page_can_fill(known):
+    ids, probabilities = given(page_policy(sharpness=GREEDY_SHARPNESS), True, eligible=[*known, "new"])
+    assert ids[-1] == "new" and probabilities[:, -1] == approx([1 / (len(known) + 1)] * min(3, len(known)))
+
+
+@pytest.mark.parametrize("count", [1, 2, 12])
+@pytest.mark.parametrize("build", [partial(random_policy, (AGE,)), page_policy], ids=["one choice", "a page"])
+def test_new_candidates_are_raised_to_an_even_share_but_not_by_more_than_a_tenth(build, count):
+    known = tuple("abcdefghijklmn")
+    items = Inputs(features=(Feature(name="id", kind="category", vocabulary=known), AGE))
+    policy = build(CANDIDATES.model_copy(update={"item_inputs": items}), exploration=0.0, sharpness=GREEDY_SHARPNESS)
+    ids = [*known, *(f"new {number}" for number in range(count))]
+    shown = [{"id": name, "age": 10 + 3 * place} for place, name in enumerate(ids)]
+    (_, own), (_, raised) = (given(policy, tries, shown=shown) for tries in (False, True))
+    is_passed_over = (own.sum(0) < 1e-6) & ~np.isin(ids, known)
+    assert is_passed_over.any()
+    assert raised[:, is_passed_over] == approx(min(1 / len(ids), 0.1 / is_passed_over.sum()), rel=0.15)
+    assert (raised >= 0.9 * own - 1e-9).all()
+    assert given(policy, True, shown=shown[:5])[1] == approx(given(policy, False, shown=shown[:5])[1])
+
+
+def test_a_loaded_model_names_its_version_in_every_answer(configure):
+    config = configure(None, **ROLES)
+    register(config, "a", "challenger")
+    uri = register(config, "b", "champion")
+    store = Store.open(config)
+    model = load_with_own_code(store, version_with_alias(store, "champion"))
+    assert model.unwrap_python_model().decide({"open": ["a", "b"]})["model_uri"] == uri == f"models:/{config.name}/2"
+    assert [set(model.predict(contexts("a")[["open"]][:rows])["model_uri"]) for rows in (1, 2)] == [{uri}] * 2
 
 
 @pytest.mark.parametrize(

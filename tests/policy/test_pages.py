@@ -15,17 +15,10 @@ from crm_spark.policy.actions.assignments import best_pages, draw_page, slot_pro
 from crm_spark.policy.encoding.batch import Batch
 from crm_spark.policy.policy import GREEDY_SHARPNESS
 from crm_spark.policy.serving.server import predict
-from crm_spark.policy.spec import LENGTH, SHARED, SLOT, Actions, Feature, Page, PolicyError
-from tests.policy.policies import AGE, CANDIDATES, random_policy
+from crm_spark.policy.spec import LENGTH, SHARED, SLOT, Actions, PolicyError
+from tests.policy.policies import CANDIDATES, page_policy, random_policy
 
-SLOTS = Feature(name=SLOT, kind="category", vocabulary=("1", "2", "3"))
 EDGES = (5.0, 6.0, 8.0, 9.0, 14.0, 20.0)
-
-
-def page_policy(actions=None, page=None, **extra):
-    actions = actions or Actions(kind="fixed", ids=tuple("abcde"))
-    page = Page(item_kind=actions.kind, slots=SLOTS.vocabulary, **page or {})
-    return random_policy((AGE, SLOTS), actions.model_copy(update={"kind": "slate", "page": page}), **extra)
 
 
 def range_policy(edges=EDGES, bandwidth=None, **extra):

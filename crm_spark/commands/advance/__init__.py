@@ -1,18 +1,26 @@
 """`advance`: take the night's step in training, judging, testing, refreshing or withdrawing a policy."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.errors import ConfigError
 from crm_spark.estimation.rules.data import failed_rule
 from crm_spark.results import AdvanceResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
-from crm_spark.tracking.registry import CHALLENGER, CHAMPION, require_challenger, uri_or_none, version_with_alias
+from crm_spark.tracking.registry import (
+    CHALLENGER,
+    CHAMPION,
+    pin_champion,
+    require_challenger,
+    uri_or_none,
+    version_with_alias,
+)
 
 from ..rollback import withdraw_recipe
 from .night import Night
 from .online_test import follow_online_test
-from .refresh import refresh
+from .refresh import refresh, refresh_under_test
 from .states import State, state_of
 from .trial import Trials
 
@@ -50,7 +58,18 @@ def _finish_look(night: Night) -> AdvanceResult:
 def _follow_test(night: Night) -> AdvanceResult:
     if record := night.challengers_record:
         record.save_with(night.job.store, is_closed=True)
-    return follow_online_test(night, require_challenger(night.job.store))
+    store = night.job.store
+    challenger = require_challenger(store)
+    result = follow_online_test(night, challenger)
+    if not (night.config.advance.refresh and night.config.online):
+        return result
+    if result.verdict == "wait":
+        return refresh_under_test(night, challenger, result)
+    # The version that passed the gate is by now weeks old, so it is refreshed before it serves a day.
+    promoted = replace(night, champion=pin_champion(store), challenger=None)
+    if result.action == "promoted" and state_of(promoted.situation()) == State.PROVEN:
+        return result.model_copy(update={"message": f"{result.message} {refresh(promoted).message}"})
+    return result
 
 
 def _resume_trial(night: Night) -> AdvanceResult:

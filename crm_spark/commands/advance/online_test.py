@@ -17,6 +17,7 @@ from crm_spark.results import AdvanceResult, ReadoutResult
 from crm_spark.stages.job import Job
 from crm_spark.tracking.aliases import move_alias
 from crm_spark.tracking.decisions import latest_decision
+from crm_spark.tracking.loop import uris_under_test
 from crm_spark.tracking.readouts import ONLINE_VERDICT_TAG, readout_tags_against
 from crm_spark.tracking.registry import CHALLENGER, version_uri
 from crm_spark.tracking.trials import mark_retired
@@ -105,15 +106,15 @@ def _read_if_begun(
     test_config = online_test_config(config.model_copy(update={"logs": logs}))
     has_own_source = "path" in online.logs or "table" in online.logs
     test_job = replace(job, reading=test_config.narrowed_to(ReadSettings), data=None if has_own_source else job.data)
-    if not _narrow_to_the_test(test_job, online, version_uri(challenger), passed_at):
+    if not _narrow_to_the_test(test_job, online, uris_under_test(job.store, challenger), passed_at):
         return None
     if not has_own_source:
         test_job.log = night.health.healthy_rows(test_job.log)
     return read_online_test(test_job, test_config)
 
 
-def _narrow_to_the_test(job: Job, settings: Online, uri: str, passed_at: float | None) -> bool:
-    """Narrow `job.log` to this challenger's test, and return whether that has any rows.
+def _narrow_to_the_test(job: Job, settings: Online, uris: list[str], passed_at: float | None) -> bool:
+    """Narrow `job.log` to the test of the challenger with these URIs, and return whether that has any rows.
 
     One log may hold every test so far.
     """
@@ -131,7 +132,7 @@ def _narrow_to_the_test(job: Job, settings: Online, uri: str, passed_at: float |
     arm = log.table.column(settings.arm).cast("string")
     seconds = F.col("time")
     if settings.model:
-        is_this_test = log.table.column(settings.model).cast("string") == uri
+        is_this_test = log.table.column(settings.model).cast("string").isin(uris)
     else:
         is_this_test = seconds >= (passed_at or -math.inf)
     this_tests_times = F.when((arm == CHALLENGER_ARM) & is_this_test, seconds)

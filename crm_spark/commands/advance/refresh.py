@@ -1,7 +1,8 @@
-"""Refreshing a proven recipe: refit it on the new rows, check the refit, and let it replace the champion."""
+"""Refreshing a recipe that passed the gate: refit it on the new rows, check the refit, and let it be served."""
 
 from collections.abc import Sequence
 
+from mlflow.entities.model_registry import ModelVersion
 from pyspark.sql import functions as F
 
 from crm_spark.estimation.days import DAY_SECONDS
@@ -17,7 +18,7 @@ from crm_spark.results import AdvanceResult
 from crm_spark.stages import plans
 from crm_spark.stages.measure import measure
 from crm_spark.tracking.aliases import ROLLED_BACK_TAG, move_alias
-from crm_spark.tracking.loop import REFRESH_OF_TAG, mark_refresh
+from crm_spark.tracking.loop import REFRESH_OF_TAG, add_refit_under_test, mark_refresh, uris_under_test
 from crm_spark.tracking.registry import (
     CHALLENGER,
     PinnedModel,
@@ -35,34 +36,63 @@ from .night import Night
 def refresh(night: Night) -> AdvanceResult:
     """Refit the champion's recipe if there is a new day, and promote the refit or offer it to a person."""
     champion = night.champion
-    assert champion is not None
-    job = night.job
+    assert champion is not None and champion.version is not None
+    store = night.job.store
     latest = champion
     if night.challenger and night.challenger.tags.get(REFRESH_OF_TAG) == champion.uri:
-        latest = pin_model(job.store, version_uri(night.challenger))
-    if night.health.days.until <= (latest.model.training.frozen_at or 0.0) <= night.clock_limit:
+        latest = pin_model(store, version_uri(night.challenger))
+    if _is_up_to_date(night, latest):
         if latest is not champion:
             return _promote_or_offer(night, latest.uri)
         message = night.waiting_message(f"{champion.uri} has learned from every whole, healthy day.")
         return AdvanceResult(action="waiting", model_uri=champion.uri, message=message)
 
-    profile = job.run_validation()
+    refit = _checked_refit(night, latest, champion)
+    if isinstance(refit, AdvanceResult):
+        return refit
+    mark_refresh(store, refit, champion.version, champion.uri)
+    move_alias(store, CHALLENGER, version_with_alias(store, CHALLENGER), refit, f"It is a refresh of {champion.uri}.")
+    return _promote_or_offer(night, version_uri(refit))
+
+
+def refresh_under_test(night: Night, challenger: ModelVersion, reading: AdvanceResult) -> AdvanceResult:
+    """Refit the recipe of a challenger whose online test goes on, and let the refit serve its arm.
+
+    Return the test's `reading`, with what became of the refit.
+    """
+    store = night.job.store
+    serving = pin_model(store, uris_under_test(store, challenger)[-1])
+    if _is_up_to_date(night, serving) or not night.has_todays_recipe(serving.model):
+        return reading
+    refit = _checked_refit(night, serving, serving)
+    if isinstance(refit, AdvanceResult):
+        alarms = {"findings": refit.findings, "is_healthy": refit.is_healthy}
+        return reading.model_copy(update=alarms | {"message": f"{reading.message} {refit.message}"})
+    add_refit_under_test(store, challenger, refit)
+    message = f"{reading.message} Its refit {version_uri(refit)} now serves its arm."
+    return reading.model_copy(update={"message": message})
+
+
+def _is_up_to_date(night: Night, fit: PinnedModel) -> bool:
+    return night.health.days.until <= (fit.model.training.frozen_at or 0.0) <= night.clock_limit
+
+
+def _checked_refit(night: Night, latest: PinnedModel, serving: PinnedModel) -> ModelVersion | AdvanceResult:
+    """Refit the latest fit's recipe, and return the new version if it may replace `serving`, or else why not."""
+    profile = night.job.run_validation()
     if flaws := _flaws((*profile.findings, *night.health.days.findings)):
         return _held_back("The log has a flaw, so no refit learned from it.", flaws)
     uri = night.fit_again(latest.model, profile)
     if uri is None:
         return AdvanceResult(action="waiting", message="Every run of the sweep was discarded: see train.json.")
-    refitted = pin_model(job.store, uri)
-    assert refitted.version is not None and champion.version is not None
+    refitted = pin_model(night.job.store, uri)
+    assert refitted.version is not None
     if ROLLED_BACK_TAG in refitted.version.tags:
         message = f"{uri} was rolled back, so the next refit waits for a new day."
         return AdvanceResult(action="waiting", model_uri=uri, message=message)
-    if objections := _objections(night, refitted, champion):
-        return _held_back(f"{uri} was refitted, but the champion stays.", objections, uri)
-    mark_refresh(job.store, refitted.version, champion.version, champion.uri)
-    why = f"It is a refresh of {champion.uri}."
-    move_alias(job.store, CHALLENGER, version_with_alias(job.store, CHALLENGER), refitted.version, why)
-    return _promote_or_offer(night, uri)
+    if objections := _objections(night, refitted, serving):
+        return _held_back(f"{uri} was refitted, but {serving.uri} stays.", objections, uri)
+    return refitted.version
 
 
 def _flaws(findings: Sequence[Finding]) -> list[Rule]:

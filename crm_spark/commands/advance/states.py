@@ -9,7 +9,7 @@ class State(Enum):
 
     HARMFUL = "withdraw the champion's recipe"
     LOOK_CUT_SHORT = "finish recording the look that made the challenger"
-    UNDER_TEST = "read the challenger's online test, and promote or withdraw it"
+    UNDER_TEST = "read the challenger's online test, and promote, withdraw or refit it"
     PROVEN = "refit the champion's recipe on the new rows"
     ON_TRIAL = "judge the candidate on the days since it was frozen"
     WITHOUT_CANDIDATE = "train a candidate, and begin its trial"

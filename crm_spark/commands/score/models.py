@@ -20,7 +20,14 @@ from crm_spark.policy.spec import Actions
 from crm_spark.stages.job import Job
 from crm_spark.stages.targets import source_for
 from crm_spark.tracking.loop import is_looping
-from crm_spark.tracking.registry import CHALLENGER, CHAMPION, PinnedModel, pin_model, version_with_alias
+from crm_spark.tracking.registry import (
+    CHAMPION,
+    PinnedModel,
+    pin_model,
+    require_challenger,
+    version_uri,
+    version_with_alias,
+)
 
 
 def read_lineup(job: Job, config: Config) -> Lineup:
@@ -49,10 +56,10 @@ def _lineup_of_a_test(job: Job, config: Config) -> Lineup:
         raise ConfigError(
             "gate.incumbent can be served only for a fixed set of actions. Use `OnlineTest` with a `logger`."
         )
-    challenger = pin_model(store, f"models:/{store.name}@{CHALLENGER}")
-    if control and control.uri == challenger.uri:
+    challenger = require_challenger(store)
+    if control and control.uri == version_uri(challenger):
         raise ConfigError(f"{control.uri} would be in both arms. Remove score.online_test.")
-    return Lineup(store.name, control, challenger, is_looping=not named and is_looping(store))
+    return Lineup.of_a_test(store, control, challenger, is_looping=not named and is_looping(store))
 
 
 def served_arms(job: Job, config: Config, lineup: Lineup, table: Table) -> Sequence[ServedArm]:

@@ -15,7 +15,6 @@ try:
 except ImportError:  # before pandas 3
     create_dataframe_from_blocks = None
 
-DECISION_COLUMNS = pd.Index(["action", "propensity", "actions", "probabilities"])
 HALF = struct.Struct("e")
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
@@ -45,7 +44,12 @@ def decision_frame(decision: Mapping[str, Any], index: pd.Index) -> pd.DataFrame
     if create_dataframe_from_blocks is None:
         return pd.DataFrame(dict(zip(decision, cells, strict=True)), index, copy=False)
     blocks = [(cell[None] if type(cell) is np.ndarray else cell, np.array([place])) for place, cell in enumerate(cells)]
-    return create_dataframe_from_blocks(blocks, index, DECISION_COLUMNS.view())
+    return create_dataframe_from_blocks(blocks, index, _column_index(tuple(decision)).view())
+
+
+@lru_cache
+def _column_index(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
 
 
 def _cell(value: Any) -> Any:

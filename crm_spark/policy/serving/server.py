@@ -27,6 +27,7 @@ for _kind in KINDS.values():
 
 # Bounds the memory of one forward pass, however many rows a caller sends.
 CHUNK_ROWS = 4096
+MODEL_URI = "model_uri"
 RANKING_COLUMNS = ("ranking", "expected_rewards")
 
 
@@ -78,9 +79,15 @@ def predict(
 
 
 class Server:
-    """A policy that is ready to answer requests. A lone row takes the quick way where it can."""
+    """A policy that is ready to answer requests. A lone row takes the quick way where it can.
 
-    def __init__(self, policy: Policy, ranker: Ranker | None = None, tries_new_actions: bool = False) -> None:
+    With a `uri`, each decision has that as its `model_uri`.
+    """
+
+    def __init__(
+        self, policy: Policy, ranker: Ranker | None = None, tries_new_actions: bool = False, uri: str | None = None
+    ) -> None:
+        self._named = {} if uri is None else {MODEL_URI: uri}
         self._policy = as_served(policy)
         self._predict = partial(predict, self._policy, ranker=ranker, tries_new_actions=tries_new_actions)
         self._row_decider = RowDecider.of(self._policy, tries_new_actions)
@@ -88,7 +95,8 @@ class Server:
     def decide(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Return one row's action, its propensity, and every action's probability."""
         decision = self._row_decider(row) if self._row_decider else None
-        return decision or dict(self._predict(one_row(self._policy.spec, row)).to_dict("records")[0])
+        decision = decision or dict(self._predict(one_row(self._policy.spec, row)).to_dict("records")[0])
+        return decision | self._named
 
     def predict(self, request: pd.DataFrame | dict[str, Any], seed: int | None = None, top_k: int = 0) -> pd.DataFrame:
         """Return a frame with a decision for each row of the request. A dict is one row."""
@@ -96,9 +104,10 @@ class Server:
             row = request if isinstance(request, dict) else row_of(request)
             decision = None if row is None else self._row_decider(row)
             if decision:
-                return decision_frame(decision, pd.RangeIndex(1) if isinstance(request, dict) else request.index)
+                index = pd.RangeIndex(1) if isinstance(request, dict) else request.index
+                return decision_frame(decision | self._named, index)
         frame = one_row(self._policy.spec, request) if isinstance(request, dict) else request
-        return self._predict(frame, seed, top_k)
+        return self._predict(frame, seed, top_k).assign(**self._named)
 
 
 def _read_column(policy: Policy, name: str, column: RawColumn) -> RawColumn:
