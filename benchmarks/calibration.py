@@ -1,6 +1,6 @@
 """How often the gate promotes in simulated worlds whose true lift is known, beside a normal test.
 
-python -m benchmarks.calibration [--tables errors power kinds shops campaigns readout advice] [--logs 2000] [--write]
+python -m benchmarks.calibration [--tables errors power kinds shops campaigns readout advice watch] [--write]
 """
 
 import argparse
@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import numpy as np
+
+from crm_spark.estimation.odd_days import find_odd_days
 from tests.simulation.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from tests.simulation.forward import Schedule, mean_true_lift, shop_rates
 from tests.simulation.gates import promotion_rates
@@ -16,6 +19,7 @@ from tests.simulation.named_worlds import BETTER_WORLDS, NULL_WORLDS
 from tests.simulation.online_tests import READOUT_WORLDS, readout_rates
 from tests.simulation.other_worlds import OTHER_BETTER_WORLDS, OTHER_NULL_WORLDS, SEASONS, OtherWorld, other_rates
 from tests.simulation.shop import Shop
+from tests.simulation.watching import day, withdrawal_rate
 from tests.simulation.world import World
 
 from .campaigns.rolling import proof_rates
@@ -25,6 +29,8 @@ Table = Iterator[list[str]]  # its header first
 
 # Advice is worked out for each log, which takes longer.
 ADVISED_SHARE = 0.15
+# The watch looks on each night of a run.
+WATCHED_SHARE = 0.1
 
 
 def _figures(rates: list[float]) -> list[str]:
@@ -98,6 +104,19 @@ def _advice(logs: int, seed: int) -> Table:
     print("Go where clicks for each unit fall by 4%:", go_rate_with_fewer_visits(NULL_WORLDS[0], logs, seed))
 
 
+def _watch(logs: int, seed: int) -> Table:
+    header = ["Rows a day", "Alarms in 100 healthy nights", "Years with a rollback, at a lift of 0.002", "at 0.005"]
+    yield [*header, "Withdrawn within a week, at −0.01", "at −0.02"]
+    runs = round(WATCHED_SHARE * logs)
+    for rows in (2000, 20_000, 200_000):
+        rng = np.random.default_rng(seed)
+        alarms = len(find_odd_days({number: day(number, rng, rows=rows) for number in range(logs)}))
+        years = (np.full(365, lift) for lift in (0.002, 0.005))
+        falls = (np.append(np.full(21, 0.02), np.full(7, lift)) for lift in (-0.01, -0.02))
+        rates = [withdrawal_rate(lifts, rows // 20, runs, seed) for lifts in (*years, *falls)]
+        yield [f"{rows:,}", f"{100 * alarms / logs:.2f}", *_figures(rates)]
+
+
 TABLES: dict[str, Callable[[int, int], Table]] = {
     "errors": _errors,
     "power": _power,
@@ -106,6 +125,7 @@ TABLES: dict[str, Callable[[int, int], Table]] = {
     "campaigns": _campaigns,
     "readout": _readout,
     "advice": _advice,
+    "watch": _watch,
 }
 
 

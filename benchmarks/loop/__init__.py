@@ -1,1 +1,1 @@
-"""The nightly loop in simulated shops, beside Vowpal Wabbit."""
+"""The nightly loop in simulated shops, beside Vowpal Wabbit and a plain Thompson sampler."""

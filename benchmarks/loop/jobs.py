@@ -44,7 +44,7 @@ def _serve(config: Config, shop: ShopDays, day: int, seed: int) -> dict[str, flo
     """Decide and log one day, and return its true gain over an even draw, and the best policy's."""
     who, rates = shop.visitors(day)
     offered = shop.offered(day)
-    contexts = shop.people.iloc[who].assign(
+    contexts = shop.contexts(day, who).assign(
         visit=day * len(who) + np.arange(len(who)),
         customer=who,
         time=FIRST_DAY + pd.Timedelta(days=day),
@@ -52,8 +52,8 @@ def _serve(config: Config, shop: ShopDays, day: int, seed: int) -> dict[str, flo
     )
     log = pd.read_parquet(crm_spark.score(config, quiet_session(), contexts).path).sort_values("visit")
     action = pd.Index(OFFERS).get_indexer(log["offer"])
-    is_sold = np.random.default_rng([seed, 4, day]).random(len(who)) < rates[np.arange(len(who)), action]
-    log.assign(sale=1 * is_sold).to_parquet(Path(config.logs.path[0]) / f"{day}.parquet", index=False)
+    sales = shop.logged_sales(day, rates, action, np.random.default_rng([seed, 4, day]))
+    log.assign(sale=sales.astype(int)).to_parquet(Path(config.logs.path[0]) / f"{day}.parquet", index=False)
     takings = Takings()
     takings.add(rates, offered, action)
     return {"gained": takings.gained[0], "attainable": takings.attainable[0]}

@@ -1,4 +1,4 @@
-"""The loop without Spark: the product's own learner, served policy, arms, gate rules and checks on the rewards.
+"""The loop without Spark: the product's own learner, served policy, arms, gate rules and checks on each day.
 
 The Bayesian model stands for each sweep's winner, the delay of the outcomes is known, and there is no online test.
 """
@@ -10,6 +10,7 @@ from operator import add
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from crm_spark.config.gate import Gate
@@ -58,10 +59,11 @@ class LoggedDay:
     reward: Floats
     by_champion: NDArray[np.bool_]
     moments: tuple[Floats, Floats]
+    devices: dict[str, float]  # rows by value
 
     @property
     def profile(self) -> DayProfile:
-        """Its rewards by action."""
+        """Its devices, and its rewards by action."""
 
         def sums(rows: NDArray[np.bool_]) -> RewardSums:
             sales = float(self.reward[rows].sum())
@@ -70,7 +72,7 @@ class LoggedDay:
         is_explored = self.propensity <= EXPLORED_BELOW
         taken = {str(offer): self.action == offer for offer in np.flatnonzero(self.offered)}
         rewards = {offer: RewardsByChoice(sums(rows), sums(rows & is_explored)) for offer, rows in taken.items()}
-        return DayProfile({}, rewards, float(self.propensity.mean()))
+        return DayProfile({"device": self.devices}, rewards, float(self.propensity.mean()))
 
 
 @dataclass
@@ -79,7 +81,7 @@ class LoopOutcome:
 
     takings: Takings = field(default_factory=Takings)
     promoted_on: int | None = None  # the first night that gave a champion
-    alarms: int = 0  # nights on which the rewards were taken for corrupted
+    alarms: list[int] = field(default_factory=list)  # the days that were taken for broken
     rollbacks: int = 0
     launch_share: float | None = None  # of those for whom the new offer is best, on the tenth day after its launch
 
@@ -117,7 +119,6 @@ class ProductLoop:
         steps = Steps.of(self._spec)
         assert steps is not None
         self._steps = steps
-        self._table = pa.Table.from_pandas(shop.people).to_batches()[0]
         self._is_held_out = in_share(pa.array(range(len(shop.people))), HOLDOUT_ARM, SETTINGS.holdout)
         self._days: list[LoggedDay] = []
         self._profiles: dict[int, DayProfile] = {}
@@ -136,21 +137,21 @@ class ProductLoop:
                 self._advance(number, mature)
         return self.outcome
 
-    def _columns(self, who: NDArray[np.int64], offered: NDArray[np.bool_]) -> dict[str, pa.Array]:
-        rows = self._table.take(who)
+    def _columns(self, number: int, who: NDArray[np.int64], offered: NDArray[np.bool_]) -> dict[str, pa.Array]:
+        rows = pa.Table.from_pandas(self._shop.contexts(number, who)).combine_chunks().to_batches()[0]
         eligible = pa.array([OFFERS[offered].tolist()]).take(np.zeros(len(who), int))
         return {name: rows[name] for name in FEATURES} | {"eligible": eligible}
 
     def _serve(self, number: int) -> LoggedDay:
         who, rates = self._shop.visitors(number)
         offered = self._shop.offered(number)
-        columns = self._columns(who, offered)
+        columns = self._columns(number, who, offered)
         action = self._rng.choice(np.flatnonzero(offered), len(who))
         propensity = np.full(len(who), 1 / offered.sum())
         by_champion = ~self._is_held_out[who] & (self._champion is not None)
         if self._champion:
             decided = decide_with_new_actions(self._champion, columns, len(who), int(self._rng.integers(2**32)))
-            chosen = pa.compute.index_in(decided["action"], pa.array(OFFERS)).to_numpy()
+            chosen = pc.index_in(decided["action"], pa.array(OFFERS)).to_numpy()
             action = np.where(by_champion, chosen, action)
             propensity = np.where(by_champion, decided["propensity"].to_numpy(), propensity)
         self.outcome.takings.add(rates, offered, action)
@@ -158,13 +159,14 @@ class ProductLoop:
             is_suited = np.where(offered, rates, 0).argmax(1) == len(OFFERS) - 1
             self.outcome.launch_share = float(np.mean(action[is_suited] == len(OFFERS) - 1))
 
-        reward = (self._rng.random(len(who)) < rates[np.arange(len(who)), action]).astype(float)
+        reward = self._shop.logged_sales(number, rates, action, self._rng)
         dense = Batch.from_arrow(Policy(self._spec, {}).encoder.encode(columns, len(who))).context.dense.numpy()
         sums = DailyMoments.zeros(len(OFFERS), self._steps.width)
         scaled = (reward - USUAL_RATE) / self._spec.reward_spread
         sums.add(self._steps.design(dense), np.zeros(len(who)), action, scaled, np.ones(len(who)))
         moments = (sums.grams[0].copy(), sums.sums[0].copy())
-        return LoggedDay(number, who, offered, action, propensity, reward, by_champion, moments)
+        devices = columns["device"].to_pandas().value_counts().to_dict()
+        return LoggedDay(number, who, offered, action, propensity, reward, by_champion, moments, devices)
 
     def _advance(self, night: int, days: list[LoggedDay]) -> None:
         newest = days[-1]
@@ -172,7 +174,7 @@ class ProductLoop:
         odd = find_odd_days(self._profiles)
         days = [day for day in days if day.number not in odd]
         if newest.number in odd:
-            self.outcome.alarms += 1
+            self.outcome.alarms.append(newest.number)
         elif self._champion and self._is_harmful(days):
             self._champion = None
             self.outcome.rollbacks += 1
@@ -222,7 +224,8 @@ class ProductLoop:
     def _measure(self, plan: Plan, day: LoggedDay) -> Statistics:
         """Return the latest fit's statistics on a day of even draws."""
         assert self._fit is not None
-        batch, outputs, _ = self._fit.forward_raw_columns(self._columns(day.who, day.offered), len(day.who))
+        columns = self._columns(day.number, day.who, day.offered)
+        batch, outputs, _ = self._fit.forward_raw_columns(columns, len(day.who))
         probabilities = np.zeros((len(day.who), len(OFFERS)))
         probabilities[:, : len(self._fit.spec.actions.ids)] = self._fit.probabilities(batch, outputs)
         control = plan.comparisons[0].control

@@ -18,10 +18,10 @@ VW_SETTINGS = (
 )
 
 
-def _shared_lines(people: pd.DataFrame) -> list[str]:
+def _shared_lines(people: pd.DataFrame, everyone: pd.DataFrame) -> list[str]:
     """Return each customer's line, with the numbers standardised, since that suits it best."""
-    numbers = people[list(NUMBERS)].assign(spend=np.log(people["spend"]))
-    numbers = ((numbers - numbers.mean()) / numbers.std()).round(2)
+    numbers, usual = (frame[list(NUMBERS)].assign(spend=np.log(frame["spend"])) for frame in (people, everyone))
+    numbers = ((numbers - usual.mean()) / usual.std()).round(2)
     line = "shared |c one member=" + people["is_member"].astype(str)
     for name in NUMBERS:
         line += f" {name}:" + numbers[name].astype(str)
@@ -35,7 +35,7 @@ def vowpal_share(shop: ShopDays, settings: str, seed: int) -> float:
     from vowpalwabbit import Workspace
 
     rng = np.random.default_rng([seed, 3])
-    shared = _shared_lines(shop.people)
+    shared = _shared_lines(shop.people, shop.people)
     takings = Takings()
     logs = []
     with tempfile.TemporaryDirectory() as folder:
@@ -49,23 +49,24 @@ def vowpal_share(shop: ShopDays, settings: str, seed: int) -> float:
         for day in range(DAYS):
             who, rates = shop.visitors(day)
             offered = shop.offered(day)
+            described = [shared[person] for person in who]
+            if day in shop.world.broken_feature:
+                described = _shared_lines(shop.contexts(day, who), shop.people)
             lines = [f"|a {offer}\n" for offer in OFFERS[offered]]
             probabilities = np.full((len(who), len(lines)), 1 / len(lines))
             if model.exists():
                 listed = "".join(lines) + "\n"
-                call("".join(shared[person] + listed for person in who), "-t", "-p", str(answers))
+                call("".join(line + listed for line in described), "-t", "-p", str(answers))
                 pairs = np.array(answers.read_text().replace(":", " ").replace(",", " ").split(), float)
                 places, shares = pairs.reshape(len(who), len(lines), 2).transpose(2, 0, 1)
                 np.put_along_axis(probabilities, places.astype(int), shares / shares.sum(1, keepdims=True), 1)
             place = (probabilities.cumsum(1)[:, :-1] < rng.random((len(who), 1))).sum(1)
             action = np.flatnonzero(offered)[place]
             takings.add(rates, offered, action)
-            sold = rng.random(len(who)) < rates[np.arange(len(who)), action]
+            sold = shop.logged_sales(day, rates, action, rng)
             around = [("".join(lines[:at]), "".join(lines[at:]) + "\n") for at in range(len(lines))]
-            rows = zip(who, place, sold, probabilities[np.arange(len(who)), place], strict=True)
-            logs.append(
-                "".join(f"{shared[i]}{around[at][0]}0:{-int(y)}:{p:.5f} {around[at][1]}" for i, at, y, p in rows)
-            )
+            rows = zip(described, place, sold, probabilities[np.arange(len(who)), place], strict=True)
+            logs.append("".join(f"{line}{around[at][0]}0:{-int(y)}:{p:.5f} {around[at][1]}" for line, at, y, p in rows))
             if len(logs) > shop.world.delay:
                 call(logs.pop(0), "-f", str(model))
     return takings.share

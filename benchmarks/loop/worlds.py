@@ -30,6 +30,14 @@ class LoopWorld:
     drift_days: int = 1  # in which the tastes become new ones
     users: int = 0  # who return, each with a liking of their own for buying
     delay: int = 0  # the days until a day's outcomes are complete
+    broken_feature: range = range(0)  # the days on which the devices are capitalised
+    false_sales: range = range(0)  # on which a tenth of the rows are logged as sales, and half of one offer's
+    lost_sales: range = range(0)  # on which the feed delivers none
+
+    @property
+    def bad_days(self) -> set[int]:
+        """The days of all its incidents."""
+        return {*self.broken_feature, *self.false_sales, *self.lost_sales}
 
 
 WORLDS = {
@@ -41,6 +49,7 @@ WORLDS = {
         LoopWorld("sudden drift", drift_from=30),
         LoopWorld("returning users, late outcomes", users=60_000, delay=3),
         LoopWorld("all changes", launch=21, retirement=42, drift_from=30, drift_days=14),
+        LoopWorld("incidents", broken_feature=range(18, 21), false_sales=range(30, 32), lost_sales=range(42, 45)),
     )
 }
 
@@ -117,6 +126,18 @@ class ShopDays:
         rng = np.random.default_rng([self._seed, 1, day])
         who = rng.choice(len(self.people), self.world.rows_a_day, p=self._activity)
         return who, expit(self._base[who, None] + WEEK[day % 7] + self._effects(day, who))
+
+    def contexts(self, day: int, who: NDArray[np.int64]) -> pd.DataFrame:
+        """Return the customers as the shop's systems describe them on a day."""
+        people = self.people.iloc[who]
+        return people.assign(device=people["device"].str.capitalize()) if day in self.world.broken_feature else people
+
+    def logged_sales(self, day: int, rates: Floats, action: NDArray[np.int64], rng: np.random.Generator) -> Floats:
+        """Draw a day's sales, and return them as they are logged."""
+        is_sold = rng.random(len(action)) < rates[np.arange(len(action)), action]
+        if day in self.world.false_sales:
+            is_sold |= rng.random(len(action)) < np.where(action == 0, 0.5, 0.1)
+        return np.asarray(is_sold * float(day not in self.world.lost_sales))
 
 
 class Takings:

@@ -4,44 +4,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from crm_spark.estimation.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
 from crm_spark.estimation.odd_days import (
     MISSING_BIN,
     DayProfile,
-    RewardsByChoice,
-    RewardSums,
     find_odd_days,
     notes_on_actions,
 )
-from crm_spark.estimation.plan import Plan
-
-WEEK = (1, 0.95, 0.9, 1, 1.05, 1.25, 1.2)
-
-
-def day(number, rng, favoured=0.08, other=0.05, explored=0.12, scale=(1, 1, 1, 1), rows=20_000, **columns):
-    """Return a day of four actions. Weekends sell more, and have more phones."""
-    season = WEEK[number % 7] * rng.normal(1, 0.05)
-
-    def sums(count, rate):
-        sales = float(rng.binomial(round(count / 4), min(1, rate * season)))
-        return RewardSums(round(count / 4), sales, sales)
-
-    rewards = {}
-    for action, factor in enumerate(scale):
-        tried = sums(rows * explored, other * factor)
-        rewards[str(action)] = RewardsByChoice(tried + sums(rows * (1 - explored), favoured * factor), tried)
-    phones = 0.45 * WEEK[number % 7]
-    shares = {
-        "device": {"phone": phones, "desk": 0.9 - phones, "tablet": 0.1},
-        "age": {str(size): share for size, share in enumerate((0.1, 0.3, 0.4, 0.2))},
-        "weekday": {str(number % 7): 1},
-        "month": {str(number // 30): 1},
-    } | columns
-    inputs = {
-        name: dict(zip(by_bin, rng.multinomial(rows, list(by_bin.values())), strict=True))
-        for name, by_bin in shares.items()
-    }
-    return DayProfile(inputs, rewards, 1 - 0.75 * explored)
+from tests.simulation.watching import comparison_of, day, sales_by_arm
 
 
 def found(days, changes=(), seed=0, known=(), **usual):
@@ -102,16 +71,7 @@ def test_actions_that_are_shared_out_otherwise_get_a_note_without_any_rewards():
 
 def compared(lifts, rng, holdout_rows=1000, day_spread=0.0):
     """Return the comparison of a champion that has these true lifts, day by day, over a holdout that sells to 5%."""
-    rows = np.array([19 * holdout_rows, holdout_rows])
-    rates = 0.05 + np.outer(lifts + rng.normal(0, day_spread, len(lifts)), [1, 0])
-    sales = rng.binomial(rows, rates.clip(0))
-
-    def arms(window):
-        days = len(sales[-window:])
-        return tuple(ArmSums(n, n, y, n, y, y) for n, y in zip(rows * days, sales[-window:].sum(0), strict=True))
-
-    daily = tuple((ours / rows[0] - theirs / rows[1], holdout_rows) for ours, theirs in sales)
-    return HoldoutComparison(Plan().outcomes[0], {window: arms(window) for window in (*WINDOWS, ALL_DAYS)}, daily)
+    return comparison_of(sales_by_arm(lifts, rng, holdout_rows, day_spread), holdout_rows)
 
 
 def test_the_lifts_interval_covers_the_truth():
