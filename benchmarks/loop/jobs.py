@@ -53,7 +53,7 @@ def _serve(config: Config, shop: ShopDays, day: int, seed: int) -> dict[str, flo
     log = pd.read_parquet(crm_spark.score(config, quiet_session(), contexts).path).sort_values("visit")
     action = pd.Index(OFFERS).get_indexer(log["offer"])
     sales = shop.logged_sales(day, rates, action, np.random.default_rng([seed, 4, day]))
-    log.assign(sale=sales.astype(int)).to_parquet(Path(config.logs.path[0]) / f"{day}.parquet", index=False)
+    log.assign(sale=sales.astype(int)).to_parquet(Path(config.output).with_name("log") / f"{day}.parquet", index=False)
     takings = Takings()
     takings.add(rates, offered, action)
     return {"gained": takings.gained[0], "attainable": takings.attainable[0]}

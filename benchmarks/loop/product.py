@@ -244,7 +244,7 @@ class ProductLoop:
             who = np.concatenate([day.who[day.by_champion == is_champion] for day in days[-window:]])
             reward = np.concatenate([day.reward[day.by_champion == is_champion] for day in days[-window:]])
             n, y = np.bincount(who), np.bincount(who, reward)
-            return ArmSums(np.count_nonzero(n), n.sum(), y.sum(), n @ n, n @ y, y @ y)
+            return ArmSums(*map(float, (np.count_nonzero(n), n.sum(), y.sum(), n @ n, n @ y, y @ y)))
 
         windows = {window: (arm_sums(window, True), arm_sums(window, False)) for window in (*WINDOWS, ALL_DAYS)}
         lifts = tuple(

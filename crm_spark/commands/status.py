@@ -13,7 +13,7 @@ from crm_spark.monitoring.health import Health, check_health
 from crm_spark.report.status import render_status_page, status_summary
 from crm_spark.results import StatusResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.tracking.loop import proven_as, read_broken_days
+from crm_spark.tracking.loop import proven_as
 from crm_spark.tracking.registry import CHAMPION, uri_or_none, version_with_alias
 from crm_spark.tracking.runs import log_status
 
@@ -54,7 +54,7 @@ def health_of(job: Job, config: Config, champion: ModelVersion | None) -> Health
         column = (config.online or Online()).model or MODEL_COLUMN
         line = ChampionLine(column, job.store.name, proven_as(champion), int(champion.version))
     margins = [guardrail.margin for guardrail in config.gate.guardrails]
-    return check_health(job, config.advance.days_read, line, margins, read_broken_days(job.store))
+    return check_health(job, config.advance.days_read, line, margins)
 
 
 def _status_result(job: Job, config: Config, champion: ModelVersion | None, health: Health) -> StatusResult:

@@ -36,6 +36,7 @@ class Log:
     fills: tuple[float | None, ...] = (None,)  # for each outcome, what a null counts as
     declared: tuple[Outcome, ...] = ()  # the outcomes as their columns hold them, before any cap or cost
     costs: Costs | None = None  # with the actions spelled as in the log
+    feed_until: float | None = None  # the latest time in a table of feedback, in seconds
     quarantined: int = 0  # how many bad rows were set aside
     placed_by: tuple[str, ...] | None = None  # the columns behind `place`, where rows have no id or unit
     balance: "Callable[[Log], Log] | None" = None  # gives the rows the propensity of their loggers' mixture

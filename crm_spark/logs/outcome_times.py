@@ -34,8 +34,8 @@ ALL_ACTIONS = -1
 
 def apply_outcome_times(
     table: Table, feedback: Table, settings: Logs, resting: Mapping[str, float]
-) -> tuple[Table, Maturity | None]:
-    """Return the feedback that counts, and the maturity window for the log's rows, as of the feed's latest time.
+) -> tuple[Table, Maturity | None, float | None]:
+    """Return the feedback that counts, the maturity window for the log's rows, and the feed's latest time.
 
     A declared window is an attribution window. Without one, every outcome counts, and the window is their measured
     delay. `resting` gives each outcome's value where nothing has happened: rows with only such values need no time.
@@ -50,7 +50,7 @@ def apply_outcome_times(
     is_any_event = reduce(operator.or_, is_event)
     reach = _checked_reach(timed, is_any_event, feedback.column(name))
     if reach is None:
-        return feedback, settings.maturity
+        return feedback, settings.maturity, None
 
     events = timed.join(_decisions(table, settings), "id", "left")
     events = events.withColumn("delay", F.col("happened") - F.col("decided"))
@@ -58,7 +58,7 @@ def apply_outcome_times(
     maturity = settings.maturity
     if maturity is None:
         window, findings = _measured_window(events, is_event, reach)
-        return feedback.with_notes(*findings), Maturity(window=window, as_of=as_of)
+        return feedback.with_notes(*findings), Maturity(window=window, as_of=as_of), reach
 
     is_too_late = F.coalesce(is_any_event & (F.col("delay") > maturity.seconds), F.lit(False))
     attributed = replace(feedback, frame=events.where(~is_too_late).select(*feedback.frame.columns))
@@ -66,8 +66,8 @@ def apply_outcome_times(
         message = f"{too_late:,} outcomes came more than {maturity.window} after their decision, and do not count."
         attributed = attributed.with_notes(info("feedback_after_window", message, count=too_late))
     if isinstance(maturity.as_of, datetime):
-        return attributed, maturity
-    return attributed, maturity.model_copy(update={"as_of": as_of})
+        return attributed, maturity, reach
+    return attributed, maturity.model_copy(update={"as_of": as_of}), reach
 
 
 def _differs(feedback: Table, name: str, resting: float) -> Column:

@@ -70,12 +70,13 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     sources = {"": table}
     fills = tuple(outcome.missing for outcome in (logs.feedback, *settings.guardrails))
     maturity = logs.maturity
+    feed_until = None
     if logs.feedback_table:
         feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
         sources["feedback_table: "] = feedback
         if logs.feedback_table.time:
             resting = {one.name: resting_value(one, fill) for one, fill in zip(outcomes, fills, strict=True)}
-            feedback, maturity = apply_outcome_times(table, feedback, logs, resting)
+            feedback, maturity, feed_until = apply_outcome_times(table, feedback, logs, resting)
         table = join_feedback(table, feedback, logs, [outcome.name for outcome in outcomes])
     table.require(_named_columns(settings))
     items = None
@@ -95,7 +96,7 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     if logs.time:
         table = replace(table, frame=table.frame.withColumn("time", epoch_seconds(table, logs)))
         table = apply_time_windows(table, logs.model_copy(update={"maturity": maturity}))
-    log = replace(log, table=table)
+    log = replace(log, table=table, feed_until=feed_until)
     frame = table.frame.withColumns(log.actions.columns())
     return replace(log, frame=frame.withColumns(propensity_and_outcome_columns(log) | key_columns(log)))
 

@@ -14,9 +14,11 @@ from crm_spark.logs.daily_totals import daily_totals, day_column
 from crm_spark.logs.log import Log
 from crm_spark.stages.job import Job
 from crm_spark.stages.mature_days import MatureDays, end_of_source_days, mature_days
+from crm_spark.tracking.loop import read_broken_days, read_feed_lags
 
 from .arms import ArmTotals, ChampionLine
 from .day_profiles import day_profiles
+from .feed import FeedLag
 
 HARM = "champion_harm"
 
@@ -35,6 +37,7 @@ class Health:
     findings: tuple[Finding, ...]  # each warning is an alarm
     totals: ArmTotals | None = None  # of the mature days
     comparisons: Sequence[HoldoutComparison] = ()  # for each outcome, if the log has a holdout
+    feed_lag: FeedLag | None = None
 
     @property
     def is_healthy(self) -> bool:
@@ -51,12 +54,10 @@ class Health:
         return log.only("broken_days", is_not_on(self.broken_days)) if self.broken_days else log
 
 
-def check_health(
-    job: Job, window_days: int, line: ChampionLine | None, margins: Sequence[float], known_broken: Collection[int]
-) -> Health:
+def check_health(job: Job, window_days: int, line: ChampionLine | None, margins: Sequence[float]) -> Health:
     """Look for broken days among the last `window_days`, and compare the champion with the holdout.
 
-    `margins` are those of the guardrails. `known_broken` are the days that an earlier call found to be broken.
+    `margins` are those of the guardrails. What earlier calls of `advance` found is read from the registry.
     """
     log = job.log
     job.report_progress("Checking the last days")
@@ -68,14 +69,19 @@ def check_health(
     # A day that waits only because it has too little feedback is judged at once, so that a fault is named that night.
     is_held_back = days.days_waiting and all(finding.check == "immature_days" for finding in days.findings)
     judged_end = mature_end + 1 if is_held_back else mature_end
-    profiles = day_profiles(log, mature_end - window_days, judged_end, end_of_source_days(log))
-    odd = find_odd_days(profiles, known_broken)
+    source_end = end_of_source_days(log)
+    profiles = day_profiles(log, mature_end - window_days, judged_end, source_end)
+    odd = find_odd_days(profiles, read_broken_days(job.store))
     newest = {max(profiles, default=None), max((day for day in profiles if day < judged_end), default=None)}
     findings = [finding for day in sorted(odd.keys() & newest) for finding in odd[day]]
     if earlier := sorted(odd.keys() - newest):
         dates = ", ".join(str(date_of(day)) for day in earlier)
         findings.append(info("broken_days", f"These broken days are left out: {dates}.", count=len(earlier)))
     findings += [*notes_on_actions(profiles, odd), *days.findings]
+    until = job.reading.logs.until
+    lag = FeedLag.of(log, min(source_end, int(until.timestamp() // DAY_SECONDS)) if until else source_end)
+    if lag:
+        findings += lag.findings(read_feed_lags(job.store))
 
     # A broken feature really does mislead the champion, so those days count against it. Broken rewards say nothing.
     unreadable = [day for day, found in odd.items() if any(finding.check != "broken_feature" for finding in found)]
@@ -86,7 +92,7 @@ def check_health(
     if day_of(days.until) in odd:
         last_healthy = max((day for day in logged_days if day < mature_end and day not in odd), default=None)
         days = replace(days, until=float(DAY_SECONDS * (logged_days[0] if last_healthy is None else last_healthy + 1)))
-    return Health(days, frozenset(odd), tuple(findings), totals, comparisons)
+    return Health(days, frozenset(odd), tuple(findings), totals, comparisons, lag)
 
 
 def _harm_findings(comparisons: Sequence[HoldoutComparison], margins: Sequence[float]) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""What the nightly loop keeps in the registry: the broken days, and which versions are refits of which."""
+"""What the nightly loop keeps in the registry: the log's health, and which versions are refits of which."""
 
 import json
 from collections.abc import Collection
@@ -11,6 +11,9 @@ from .store import Store
 # On the registered model. Every call of `advance` writes it, so it also says that the loop is running.
 BROKEN_DAYS_TAG = "advance_broken_days"
 MOST_BROKEN_DAYS = 100
+# On the registered model: by how many days a timed feed lagged, on each of the last nights.
+FEED_LAGS_TAG = "advance_feed_lags"
+MOST_FEED_LAGS = 14
 # On the registered model: the numbers of the challenger under test and of its refits, the last of which serves its arm.
 TEST_REFITS_TAG = "advance_test_refits"
 # On a refresh: the champion that it may replace, and the number of the version whose pass proved their recipe.
@@ -31,6 +34,17 @@ def read_broken_days(store: Store) -> list[int]:
 def write_broken_days(store: Store, days: Collection[int]) -> None:
     """Store the broken days, on a registered model that must exist."""
     store.client.set_registered_model_tag(store.name, BROKEN_DAYS_TAG, json.dumps(sorted(days)[-MOST_BROKEN_DAYS:]))
+
+
+def read_feed_lags(store: Store) -> dict[int, int]:
+    """Return the feed's lag in days, by the day after the last whole one that a call of `advance` saw."""
+    return dict(json.loads((model_tags(store) or {}).get(FEED_LAGS_TAG, "[]")))
+
+
+def add_feed_lag(store: Store, end: int, days: int) -> None:
+    """Store one night's lag, on a registered model that must exist."""
+    lags = sorted((read_feed_lags(store) | {end: days}).items())
+    store.client.set_registered_model_tag(store.name, FEED_LAGS_TAG, json.dumps(lags[-MOST_FEED_LAGS:]))
 
 
 def uris_under_test(store: Store, challenger: ModelVersion) -> list[str]:

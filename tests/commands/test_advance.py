@@ -120,7 +120,8 @@ def test_a_trial_counts_whole_days_of_the_log_as_it_stands_and_then_is_tested_an
     shop.serve(0.4, days=7, test=test)
     assert (advance(config, spark).action, aliases(client, config)) == ("ready", {"challenger": 4})
     promoted = advance(load_config(config, {"advance": {"promote": True}}), spark)
-    assert (promoted.action, promoted.champion_uri) == ("promoted", passed.model_uri)
+    assert (promoted.action, promoted.model_uri) == ("promoted", passed.model_uri)
+    assert aliases(client, config)["champion"] == 5  # refreshed at once, with the day that it passed on
     assert json.loads((Path(config.output) / "advance.json").read_text())["action"] == "promoted"
 
 

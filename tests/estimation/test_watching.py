@@ -10,6 +10,7 @@ from crm_spark.estimation.odd_days import (
     find_odd_days,
     notes_on_actions,
 )
+from crm_spark.monitoring.feed import FeedLag
 from tests.simulation.watching import comparison_of, day, sales_by_arm
 
 
@@ -67,6 +68,14 @@ def test_actions_that_are_shared_out_otherwise_get_a_note_without_any_rewards():
     usual = {number: DayProfile(actions={"a": 600 + 20 * number, "b": 400}) for number in range(7)}
     notes = [notes_on_actions(usual | {7: DayProfile(actions={"a": a, "b": 400})}, ()) for a in (650, 200)]
     assert [[(note.check, note.severity) for note in each] for each in notes] == [[], [("shifted_actions", "info")]]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "days", "is_named"),
+    [({}, 0, False), ({}, 1, True), ({8: 1, 9: 1}, 1, False), ({8: 0, 9: 1}, 1, True), ({9: 1, 10: 2}, 2, True)],
+)
+def test_a_timed_feed_is_named_once_it_lags_more_than_it_did(earlier, days, is_named):
+    assert bool(FeedLag(10, days).findings(earlier)) == is_named
 
 
 def compared(lifts, rng, holdout_rows=1000, day_spread=0.0):

@@ -39,7 +39,8 @@ def day(
         "age": {str(size): share for size, share in enumerate((0.1, 0.3, 0.4, 0.2))},
         "weekday": {str(number % 7): 1},
         "month": {str(number // 30): 1},
-    } | columns
+        **columns,
+    }
     inputs = {
         name: dict(zip(by_bin, rng.multinomial(rows, list(by_bin.values())), strict=True))
         for name, by_bin in shares.items()

@@ -17,7 +17,7 @@ from crm_spark.logs.whole_days import end_of_whole_days
 from crm_spark.monitoring.health import Health
 from crm_spark.stages.job import Job
 from crm_spark.stages.mature_days import record_feedback_totals
-from crm_spark.tracking.loop import is_refresh, write_broken_days
+from crm_spark.tracking.loop import add_feed_lag, is_refresh, write_broken_days
 from crm_spark.tracking.model import Model
 from crm_spark.tracking.registry import CHALLENGER, CHAMPION, PinnedModel, pin_champion, version_with_alias
 from crm_spark.tracking.trials import TrialRecord
@@ -47,6 +47,8 @@ class Night:
         health = health_of(job, config, champion)
         if record_feedback_totals(job):
             write_broken_days(job.store, health.broken_days)
+        if health.feed_lag:
+            add_feed_lag(job.store, health.feed_lag.end, health.feed_lag.days)
         job.log = health.healthy_rows(job.log)
         challenger = version_with_alias(job.store, CHALLENGER)
         if challenger and champion and challenger.version == champion.version:

@@ -44,7 +44,7 @@ def _own_and_even(policy: Policy, request: Request) -> list[Floats]:
 
 def _mixed(policy: Policy, own: Floats, extra: Floats) -> Floats:
     """Return the policy's own probabilities with the extra ones taken out of them, in the shape that it samples."""
-    mixed = own * (1 - extra.sum(2, keepdims=True)) + extra
+    mixed: Floats = own * (1 - extra.sum(2, keepdims=True)) + extra
     return mixed if policy.spec.actions.page else mixed[:, 0]
 
 
