@@ -7,13 +7,15 @@ from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.days import date_of, day_of
 from crm_spark.estimation.holdout import ALL_DAYS
+from crm_spark.estimation.rules.data import is_flaw
 from crm_spark.findings import info
+from crm_spark.live.incumbent import holds_out_the_incumbent
 from crm_spark.monitoring.arms import ChampionLine, action_figures
-from crm_spark.monitoring.health import Health, check_health
+from crm_spark.monitoring.health import Health, check_health, last_days
 from crm_spark.report.status import render_status_page, status_summary
 from crm_spark.results import StatusResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job
-from crm_spark.tracking.loop import proven_as
+from crm_spark.tracking.loop import line_of
 from crm_spark.tracking.registry import CHAMPION, uri_or_none, version_with_alias
 from crm_spark.tracking.runs import log_status
 
@@ -52,16 +54,18 @@ def health_of(job: Job, config: Config, champion: ModelVersion | None) -> Health
     line = None
     if champion:
         column = (config.online or Online()).model or MODEL_COLUMN
-        line = ChampionLine(column, job.store.name, proven_as(champion), int(champion.version))
-    margins = [guardrail.margin for guardrail in config.gate.guardrails]
+        line = ChampionLine(column, job.store.name, line_of(champion))
+    # A draw that sells little also has few refunds, so a guardrail is held only against the policy that the gate used.
+    margins = [guardrail.margin for guardrail in config.gate.guardrails if holds_out_the_incumbent(config)]
     return check_health(job, config.advance.days_read, line, margins)
 
 
 def _status_result(job: Job, config: Config, champion: ModelVersion | None, health: Health) -> StatusResult:
     findings = list(health.findings)
+    whole = job.log
+    job.log = health.healthy_rows(last_days(whole, config.advance.days_read))
     try:
-        job.log = health.healthy_rows(whole := job.log)
-        job.run_validation(fingerprint=False)
+        findings += filter(is_flaw, job.run_validation(fingerprint=False).findings)
     except InvalidDataError as error:
         findings += [finding for finding in error.findings if finding.severity == "error"]
     if champion and not health.comparisons:

@@ -24,6 +24,7 @@ FEWEST_ROWS = 100
 # A column with this share in one bin on each day, such as the month, describes the day and not the row.
 CALENDAR_SHARE = 0.99
 # The factor by which the odds of a reward may leave the range of the like days, given at least so many of those.
+# With fewer, or until its weekday has been seen, only the last factor holds.
 ODDS_FACTORS = ((WEEK_DAYS, 1.35), (2, 1.6))
 UNLIKE_FACTOR = 3.0
 ACTION_FACTOR = 1.5  # further, for one action's reward
@@ -80,19 +81,44 @@ class DayProfile:
         return sum(self.rewards.values(), RewardsByChoice())
 
 
-def find_odd_days(profiles: Mapping[int, DayProfile], known: Collection[int] = ()) -> dict[int, list[Finding]]:
-    """Return the findings on each broken day. The `known` ones stay so, once they are too old to judge again."""
-    last = max(profiles, default=0)
+def find_odd_days(profiles: Mapping[int, DayProfile], known: Collection[int] | None = None) -> dict[int, list[Finding]]:
+    """Return the findings on each broken day.
+
+    `known` are the days that an earlier look found to be broken. Its verdicts stand on the oldest days, since those
+    that they were compared with may have left the log.
+    """
     odd: dict[int, list[Finding]] = {}
-    for day, profile in sorted(profiles.items()):
-        if day in known and day <= last - REFERENCE_DAYS:
+    first_judged = min(profiles, default=0)
+    if known is not None:
+        first_judged = min(first_judged + REFERENCE_DAYS, max(profiles, default=0) + 1 - REFERENCE_DAYS)
+        for day in (day for day in known if day < first_judged):
             odd[day] = [warning("odd_day", f"{date_of(day)} was found to be broken.", REMEDY)]
-            continue
-        before = (other for other in range(day - REFERENCE_DAYS, day) if other in profiles and other not in odd)
-        references = [profiles[other] for other in before]
-        if findings := [*_input_findings(day, profile, references), *_reward_findings(day, profile, references)]:
+    for day in sorted(day for day in profiles if day >= first_judged):
+        if findings := _findings(day, profiles[day], _References.of(day, profiles, odd)):
             odd[day] = findings
     return odd
+
+
+@dataclass(frozen=True)
+class _References:
+    """The days that one is compared with, in order, and those among them that are of its own weekday."""
+
+    days: Sequence[DayProfile]
+    same_weekday: Sequence[DayProfile]
+
+    @classmethod
+    def of(cls, day: int, profiles: Mapping[int, DayProfile], odd: Collection[int]) -> "_References":
+        """Take the healthy days, and that of a week ago if its oddness did not last, since it may be weekly."""
+        before = [other for other in range(day - REFERENCE_DAYS, day) if other in profiles]
+        taken = {other for other in before if other not in odd}
+        if max(taken, default=0) > day - WEEK_DAYS and day - WEEK_DAYS in before:
+            taken.add(day - WEEK_DAYS)
+        weekly = [profiles[other] for other in sorted(taken) if (day - other) % WEEK_DAYS == 0]
+        return cls([profiles[other] for other in sorted(taken)], weekly)
+
+
+def _findings(day: int, profile: DayProfile, references: _References) -> list[Finding]:
+    return [*_input_findings(day, profile, references), *_reward_findings(day, profile, references)]
 
 
 def notes_on_actions(profiles: Mapping[int, DayProfile], odd: Collection[int]) -> list[Finding]:
@@ -108,17 +134,20 @@ def notes_on_actions(profiles: Mapping[int, DayProfile], odd: Collection[int]) -
     return [info("shifted_actions", message, "Unless the champion or the offers changed, check how it is served.")]
 
 
-def _input_findings(day: int, profile: DayProfile, references: Sequence[DayProfile]) -> list[Finding]:
+def _input_findings(day: int, profile: DayProfile, references: _References) -> list[Finding]:
     findings = []
     for column, histogram in profile.inputs.items():
-        usual = [other.inputs[column] for other in references if column in other.inputs]
-        if change := _change_of_values(histogram, usual):
+        usual = [other.inputs[column] for other in references.days if column in other.inputs]
+        if change := _change_of_values(histogram, usual, bool(references.same_weekday)):
             findings.append(warning("broken_feature", f"On {date_of(day)}, {change.format(repr(column))}.", REMEDY))
     return findings
 
 
-def _change_of_values(histogram: Histogram, references: Sequence[Histogram]) -> str | None:
-    """Return how a column's values differ from those of every healthy day, as words around `{}`, or else None."""
+def _change_of_values(histogram: Histogram, references: Sequence[Histogram], knows_weekday: bool = True) -> str | None:
+    """Return how a column's values differ from those of every healthy day, as words around `{}`, or else None.
+
+    A mere shift may be the weekday's own, so it counts only if the references show that weekday.
+    """
     references = [other for other in references if sum(other.values()) >= FEWEST_ROWS]
     rows = sum(histogram.values())
     if rows < FEWEST_ROWS or not references:
@@ -139,7 +168,7 @@ def _change_of_values(histogram: Histogram, references: Sequence[Histogram]) -> 
     apart = max(_distance(one, other) for one, other in combinations(usual, 2))
     moved = min(_distance(shares, other) for other in usual)
     by_chance = np.sqrt(shares * (1 - shares) / rows).sum()
-    if moved > MOVED_SHARE + apart + by_chance:
+    if knows_weekday and moved > MOVED_SHARE + apart + by_chance:
         return f"the values of {{}} have shifted in {moved:.0%} of the rows or more"
     return None
 
@@ -154,22 +183,24 @@ def _distance(shares: Array, others: Array) -> float:
     return float(np.abs(shares - others).sum() / 2)
 
 
-def _reward_findings(day: int, profile: DayProfile, references: Sequence[DayProfile]) -> list[Finding]:
+def _reward_findings(day: int, profile: DayProfile, compared: _References) -> list[Finding]:
     """Return a warning if the day's rewards left the usual range, or one action's rose far above it.
 
     A new champion or new tastes also move the mean reward, but hardly that of the actions which were only explored.
     """
-    references = [other for other in references if other.rewards]
+    references = [other for other in compared.days if other.rewards]
+    weekly = [other.all_rewards for other in compared.same_weekday if other.rewards]
     if not (profile.rewards and references):
         return []
     alike = [other for other in references if abs(other.mean_propensity - profile.mean_propensity) < LIKE_PROPENSITY]
-    factor = next((factor for days, factor in ODDS_FACTORS if len(alike) >= days), UNLIKE_FACTOR)
+    factor = next((factor for days, factor in ODDS_FACTORS if weekly and len(alike) >= days), UNLIKE_FACTOR)
     if factor != UNLIKE_FACTOR:
         references = alike[-WEEK_DAYS:]
     usual = [other.all_rewards for other in references]
     tests = 2 + len(profile.rewards)
     for direction, word in ((1, "better"), (-1, "worse")):
-        if _has_moved(profile.all_rewards, usual, factor, direction, tests):
+        is_weekly = any(_explains(other, profile.all_rewards, factor, direction) for other in weekly)
+        if not is_weekly and _has_moved(profile.all_rewards, usual, factor, direction, tests):
             return [_reward_warning(day, f"the feedback is far {word} than on the days before, whatever the action")]
     for action, rewards in profile.rewards.items():
         own = [other.rewards[action] for other in references if action in other.rewards]
@@ -177,6 +208,11 @@ def _reward_findings(day: int, profile: DayProfile, references: Sequence[DayProf
         if own and is_far_above_all and _has_moved(rewards, own, factor * ACTION_FACTOR, 1, tests):
             return [_reward_warning(day, "one action's feedback is far better than on the days before")]
     return []
+
+
+def _explains(earlier: RewardsByChoice, rewards: RewardsByChoice, factor: float, direction: int) -> bool:
+    """Return whether an earlier day's explored rewards, which hardly depend on its logger, lay about as far out."""
+    return (_odds(rewards.explored.mean) / _odds(earlier.explored.mean)) ** direction <= math.sqrt(factor)
 
 
 def _reward_warning(day: int, change: str) -> Finding:

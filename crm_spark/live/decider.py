@@ -136,25 +136,28 @@ class Decider:
         try:
             standing = self._read_standing()
             if standing != self._standing:
-                self._lineup = self._read_lineup()
+                lineup = self._read_lineup()
+                self._served = self._load(lineup, {}) if lineup.example else None
+                self._lineup = lineup
                 self._standing = standing
-                self._served = None
         except Exception:  # each store's library has errors of its own, and none should stop a shop
-            LOGGER.warning("The registry could not be read, so the same models go on deciding.", exc_info=True)
+            LOGGER.warning("The new models could not be loaded, so the same models go on deciding.", exc_info=True)
 
     def _served_for(self, contexts: Any) -> _Served:
         """Return the loaded arms. Before any model knows the actions, the first contexts show them."""
         served = self._served
         if served is None:
-            offered_ids = partial(self._offered_ids, contexts)
-            lineup = self._lineup
-            incumbent = partial(incumbent_policy, self._config, lineup.example, offered_ids, _refuse_written)
-            arms = lineup.arms(self._config, incumbent)
-            servers = [Server(each.policy, tries_new_actions=each.arm.tries_new_actions) for each in arms]
-            served = _Served([each.arm for each in arms], servers)
+            served = self._load(self._lineup, contexts)
             # The next contexts may list other actions.
-            self._served = served if lineup.example else None
+            self._served = served if self._lineup.example else None
         return served
+
+    def _load(self, lineup: Lineup, contexts: Any) -> _Served:
+        offered_ids = partial(self._offered_ids, contexts)
+        incumbent = partial(incumbent_policy, self._config, lineup.example, offered_ids, _refuse_written)
+        arms = lineup.arms(self._config, incumbent)
+        servers = [Server(each.policy, most_for_new=each.arm.most_for_new) for each in arms]
+        return _Served([each.arm for each in arms], servers)
 
     def _offered_ids(self, contexts: Any) -> tuple[list[str], bool]:
         action = self._config.logs.action

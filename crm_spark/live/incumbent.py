@@ -1,11 +1,15 @@
 """The policy that is served where no champion is: `gate.incumbent` if it can be served, and else an even draw."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import compress
+
+import pyarrow as pa
 
 from crm_spark.config import Config
 from crm_spark.errors import ConfigError
 from crm_spark.policy.actions.kinds import KINDS
+from crm_spark.policy.encoding.vocabulary import Vocabulary
 from crm_spark.policy.external.building import constant_policy
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.spec import Actions, IdType, PolicyError
@@ -31,13 +35,25 @@ def incumbent_policy(
     shares = incumbent.shares if incumbent else {}
     if not incumbent and config.costs and config.costs.budget:
         shares = {min(config.costs.by_action, key=config.costs.by_action.__getitem__): 1.0}
-    actions = example.spec.actions if example else _first_actions(config, list(shares), offered_ids)
+    actions = _with_ids(example.spec.actions, shares) if example else _first_actions(config, list(shares), offered_ids)
     if incumbent and (incumbent.rule or incumbent.model):
         return build_written(actions), False
     try:
         return constant_policy(actions, shares or dict.fromkeys(actions.ids, 1 / len(actions.ids))), not shares
     except PolicyError as error:
         raise ConfigError(f"gate.incumbent: {error}") from None
+
+
+def holds_out_the_incumbent(config: Config) -> bool:
+    """Return whether the holdout keeps `gate.incumbent`, and not some policy that stands in for it."""
+    incumbent = config.gate.incumbent
+    return incumbent is not None and (KINDS[config.logs.action.kind].is_fixed_set or bool(incumbent.uniform))
+
+
+def _with_ids(actions: Actions, named: Collection[str]) -> Actions:
+    """Return a model's actions with any of these that it lacks, since they were launched later or retired long ago."""
+    is_known = Vocabulary(actions.ids, "action").positions(pa.array(list(named), pa.string())) >= 0
+    return actions.model_copy(update={"ids": (*actions.ids, *compress(named, ~is_known))})
 
 
 def _first_actions(config: Config, named: list[str], offered_ids: OfferedIds) -> Actions:

@@ -25,7 +25,7 @@ from crm_spark.tracking.store import Store
 
 # While there is no champion, the incumbent explores this much, so that its log can teach and prove one.
 FIRST_EXPLORATION = 0.2
-# Or this much under a budget, which exploring spends.
+# Or this much under a budget, which exploring spends. That is also the most that new actions then get.
 BUDGET_EXPLORATION = 0.02
 
 
@@ -61,7 +61,7 @@ class Lineup:
         if not (config.gate.incumbent or has_advanced):
             raise ConfigError(
                 f"The registry has no models:/{store.name}@champion. Promote a version, or check the name and "
-                "mlflow.tracking_uri. To serve before there is one, set gate.incumbent, such as {uniform: true}."
+                "mlflow.tracking_uri. To serve before there is one, set gate.incumbent, such as {uniform: [a, b]}."
             )
         latest = find_version(store, f"models:/{store.name}/latest")
         is_first_day = latest is None and bool(config.logs.time)
@@ -89,26 +89,29 @@ class Lineup:
 
     def arms(self, config: Config, incumbent: Callable[[], tuple[Policy, bool]]) -> Sequence[ServedArm]:
         """Return the arms in order. `incumbent` gives that policy, and whether it is an even draw, if it is needed."""
+        has_budget = bool(config.costs and config.costs.budget)
+        most_for_new = BUDGET_EXPLORATION if has_budget else 1.0
+
+        def of_model(name: str, pinned: PinnedModel, key: str = "", share: float = 1.0) -> ServedArm:
+            policy = pinned.model.policy
+            explores = self.is_looping and policy.spec.exploration > 0  # a rule acts exactly as it is written
+            return ServedArm(Arm(name, pinned.uri, key, share, most_for_new * explores), policy)
+
         if self.champion:
-            arms = [self._of_model(CONTROL_ARM if self.challenger else CHAMPION_ARM, self.champion)]
+            arms = [of_model(CONTROL_ARM if self.challenger else CHAMPION_ARM, self.champion)]
         else:
             policy, is_even = incumbent()
             explores = self.is_looping and not (is_even or self.challenger)
             if explores:
-                by_default = BUDGET_EXPLORATION if config.costs and config.costs.budget else FIRST_EXPLORATION
+                by_default = BUDGET_EXPLORATION if has_budget else FIRST_EXPLORATION
                 policy = policy.with_exploration(config.policy.even_share(by_default))
             name = CONTROL_ARM if self.challenger else INCUMBENT_ARM
-            arms = [ServedArm(Arm(name, LOGGER, tries_new_actions=is_even or explores), policy)]
+            arms = [ServedArm(Arm(name, LOGGER, most_for_new=1.0 if is_even else most_for_new * explores), policy)]
         if self.challenger:
             share = (config.online or Online()).share
-            arms.append(self._of_model(CHALLENGER_ARM, self.challenger, self.test_key, share))
+            arms.append(of_model(CHALLENGER_ARM, self.challenger, self.test_key, share))
         if self.champion and self.is_looping and config.advance.holdout:
             policy, is_even = incumbent()
-            holdout = Arm(HOLDOUT_ARM, HOLDOUT_ARM, f"{HOLDOUT_ARM}:{self.name}", config.advance.holdout, is_even)
-            arms.append(ServedArm(holdout, policy))
+            key = f"{HOLDOUT_ARM}:{self.name}"
+            arms.append(ServedArm(Arm(HOLDOUT_ARM, HOLDOUT_ARM, key, config.advance.holdout, float(is_even)), policy))
         return arms
-
-    def _of_model(self, name: str, pinned: PinnedModel, key: str = "", share: float = 1.0) -> ServedArm:
-        """Return a model's arm. In the loop it tries new actions, unless it is a rule that acts exactly as written."""
-        policy = pinned.model.policy
-        return ServedArm(Arm(name, pinned.uri, key, share, self.is_looping and policy.spec.exploration > 0), policy)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyspark.sql import Column
@@ -21,12 +22,11 @@ MOST_ACTIONS = 50
 
 @dataclass(frozen=True)
 class ChampionLine:
-    """A registered model's versions from a recipe's first champion to today's, and the column that names them."""
+    """The versions of a registered model that one recipe's champions have been, and the column that names them."""
 
     column: str
     name: str
-    first: int
-    last: int
+    runs: Sequence[Sequence[int]]  # the first and last of each unbroken run of numbers
 
     def arm_of_rows(self, log: Log) -> Column:
         """Return which of `ARMS` each row is in, or null for neither."""
@@ -34,7 +34,8 @@ class ChampionLine:
             return F.lit(None).cast("string")
         uri = F.col(log.table.find(self.column) or "").cast("string")
         digits = F.regexp_extract(uri, rf"^models:/{re.escape(self.name)}/(\d{{1,9}})$", 1)
-        is_champion = F.when(digits != "", digits.cast("int").between(self.first, self.last))
+        number = F.when(digits != "", digits.cast("int"))
+        is_champion = F.array_max(F.array(*(number.between(first, last) for first, last in self.runs)))
         return F.when(uri == HOLDOUT_ARM, HOLDOUT_ARM).when(is_champion, CHAMPION_ARM)
 
 

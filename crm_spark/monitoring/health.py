@@ -11,14 +11,16 @@ from crm_spark.estimation.holdout import HoldoutComparison
 from crm_spark.estimation.odd_days import find_odd_days, notes_on_actions
 from crm_spark.findings import Finding, info, warning
 from crm_spark.logs.daily_totals import daily_totals, day_column
+from crm_spark.logs.late_feedback import today
 from crm_spark.logs.log import Log
+from crm_spark.logs.whole_days import end_of_whole_days
 from crm_spark.stages.job import Job
 from crm_spark.stages.mature_days import MatureDays, end_of_source_days, mature_days
-from crm_spark.tracking.loop import read_broken_days, read_feed_lags
+from crm_spark.tracking.loop import read_broken_days, read_lags
 
 from .arms import ArmTotals, ChampionLine
 from .day_profiles import day_profiles
-from .feed import FeedLag
+from .lags import Lag, lags_of
 
 HARM = "champion_harm"
 
@@ -26,6 +28,17 @@ HARM = "champion_harm"
 def is_not_on(days: Collection[int]) -> Column:
     """Return whether a row is on none of these days. One whose time is unusable is on none."""
     return ~F.coalesce(day_column().isin(list(days)), F.lit(False))
+
+
+def last_days(log: Log, count: int) -> Log:
+    """Return the log without the rows from before its last so many whole days."""
+    totals = daily_totals(log)
+    if not len(totals.days):
+        return log
+    first = end_of_whole_days(totals.rows_by_day, today()) - count
+    if totals.days[0] >= first:
+        return log
+    return log.only("outside_window", day_column().isNull() | (F.col("time") >= first * DAY_SECONDS))
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,7 @@ class Health:
     findings: tuple[Finding, ...]  # each warning is an alarm
     totals: ArmTotals | None = None  # of the mature days
     comparisons: Sequence[HoldoutComparison] = ()  # for each outcome, if the log has a holdout
-    feed_lag: FeedLag | None = None
+    lags: tuple[Lag, ...] = ()
 
     @property
     def is_healthy(self) -> bool:
@@ -57,7 +70,7 @@ class Health:
 def check_health(job: Job, window_days: int, line: ChampionLine | None, margins: Sequence[float]) -> Health:
     """Look for broken days among the last `window_days`, and compare the champion with the holdout.
 
-    `margins` are those of the guardrails. What earlier calls of `advance` found is read from the registry.
+    `margins` are those of the guardrails to compare. What earlier calls of `advance` found is read from the registry.
     """
     log = job.log
     job.report_progress("Checking the last days")
@@ -74,14 +87,12 @@ def check_health(job: Job, window_days: int, line: ChampionLine | None, margins:
     odd = find_odd_days(profiles, read_broken_days(job.store))
     newest = {max(profiles, default=None), max((day for day in profiles if day < judged_end), default=None)}
     findings = [finding for day in sorted(odd.keys() & newest) for finding in odd[day]]
-    if earlier := sorted(odd.keys() - newest):
+    if earlier := sorted(odd.keys() & profiles.keys() - newest):
         dates = ", ".join(str(date_of(day)) for day in earlier)
         findings.append(info("broken_days", f"These broken days are left out: {dates}.", count=len(earlier)))
     findings += [*notes_on_actions(profiles, odd), *days.findings]
-    until = job.reading.logs.until
-    lag = FeedLag.of(log, min(source_end, int(until.timestamp() // DAY_SECONDS)) if until else source_end)
-    if lag:
-        findings += lag.findings(read_feed_lags(job.store))
+    lags = lags_of(log, source_end, job.reading.logs.until)
+    findings += [finding for lag in lags for finding in lag.findings(read_lags(job.store, lag.check))]
 
     # A broken feature really does mislead the champion, so those days count against it. Broken rewards say nothing.
     unreadable = [day for day, found in odd.items() if any(finding.check != "broken_feature" for finding in found)]
@@ -92,7 +103,7 @@ def check_health(job: Job, window_days: int, line: ChampionLine | None, margins:
     if day_of(days.until) in odd:
         last_healthy = max((day for day in logged_days if day < mature_end and day not in odd), default=None)
         days = replace(days, until=float(DAY_SECONDS * (logged_days[0] if last_healthy is None else last_healthy + 1)))
-    return Health(days, frozenset(odd), tuple(findings), totals, comparisons, lag)
+    return Health(days, frozenset(odd), tuple(findings), totals, comparisons, lags)
 
 
 def _harm_findings(comparisons: Sequence[HoldoutComparison], margins: Sequence[float]) -> list[Finding]:

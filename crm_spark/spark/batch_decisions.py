@@ -48,8 +48,8 @@ class _Deciders:
         for index, (policy, arm) in enumerate(zip(self.policies, arms, strict=True)):
             rows = batch.filter(pa.array(acting == index))
             if len(rows):
-                decide = decide_with_new_actions if arm.tries_new_actions else Policy.decide
-                yield index, rows, decide(policy, raw_columns(rows, self._inputs), len(rows))
+                columns = raw_columns(rows, self._inputs)
+                yield index, rows, decide_with_new_actions(policy, columns, len(rows), most=arm.most_for_new)
 
     def refusals(self, batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, str]]:
         """Yield each row that cannot be decided, with the reason, by halving the batch."""

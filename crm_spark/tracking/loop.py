@@ -11,14 +11,17 @@ from .store import Store
 # On the registered model. Every call of `advance` writes it, so it also says that the loop is running.
 BROKEN_DAYS_TAG = "advance_broken_days"
 MOST_BROKEN_DAYS = 100
-# On the registered model: by how many days a timed feed lagged, on each of the last nights.
-FEED_LAGS_TAG = "advance_feed_lags"
-MOST_FEED_LAGS = 14
+# On the registered model: by how many days a source lagged, on each of the last nights.
+LAGS_PREFIX = "advance_lags_"
+MOST_LAGS = 14
 # On the registered model: the numbers of the challenger under test and of its refits, the last of which serves its arm.
 TEST_REFITS_TAG = "advance_test_refits"
 # On a refresh: the champion that it may replace, and the number of the version whose pass proved their recipe.
 REFRESH_OF_TAG = "refresh_of"
 PROVEN_AS_TAG = "proven_as"
+# And the numbers of the champions from that one to itself, as the first and last of each unbroken run.
+LINE_TAG = "line"
+MOST_RUNS = 200
 
 
 def is_looping(store: Store) -> bool:
@@ -26,9 +29,10 @@ def is_looping(store: Store) -> bool:
     return BROKEN_DAYS_TAG in (model_tags(store) or {})
 
 
-def read_broken_days(store: Store) -> list[int]:
-    """Return the days, counted from 1970, that the last call of `advance` left out."""
-    return list(json.loads((model_tags(store) or {}).get(BROKEN_DAYS_TAG, "[]")))
+def read_broken_days(store: Store) -> list[int] | None:
+    """Return the days, counted from 1970, that `advance` has found to be broken, or None if it has not run."""
+    days: list[int] | None = json.loads((model_tags(store) or {}).get(BROKEN_DAYS_TAG, "null"))
+    return days
 
 
 def write_broken_days(store: Store, days: Collection[int]) -> None:
@@ -36,15 +40,15 @@ def write_broken_days(store: Store, days: Collection[int]) -> None:
     store.client.set_registered_model_tag(store.name, BROKEN_DAYS_TAG, json.dumps(sorted(days)[-MOST_BROKEN_DAYS:]))
 
 
-def read_feed_lags(store: Store) -> dict[int, int]:
-    """Return the feed's lag in days, by the day after the last whole one that a call of `advance` saw."""
-    return dict(json.loads((model_tags(store) or {}).get(FEED_LAGS_TAG, "[]")))
+def read_lags(store: Store, check: str) -> dict[int, int]:
+    """Return the lags in days that this check found on the last nights, by the day up to which each was counted."""
+    return dict(json.loads((model_tags(store) or {}).get(LAGS_PREFIX + check, "[]")))
 
 
-def add_feed_lag(store: Store, end: int, days: int) -> None:
+def add_lag(store: Store, check: str, end: int, days: int) -> None:
     """Store one night's lag, on a registered model that must exist."""
-    lags = sorted((read_feed_lags(store) | {end: days}).items())
-    store.client.set_registered_model_tag(store.name, FEED_LAGS_TAG, json.dumps(lags[-MOST_FEED_LAGS:]))
+    lags = sorted((read_lags(store, check) | {end: days}).items())
+    store.client.set_registered_model_tag(store.name, LAGS_PREFIX + check, json.dumps(lags[-MOST_LAGS:]))
 
 
 def uris_under_test(store: Store, challenger: ModelVersion) -> list[str]:
@@ -76,9 +80,18 @@ def proven_as(version: ModelVersion) -> int:
     return int(version.tags.get(PROVEN_AS_TAG, version.version))
 
 
+def line_of(version: ModelVersion) -> list[list[int]]:
+    """Return the numbers of the version and of the champions that it refreshes, as each run's first and last."""
+    return list(json.loads(version.tags.get(LINE_TAG, "[]"))) or [[int(version.version)] * 2]
+
+
 def mark_refresh(store: Store, version: ModelVersion, champion: ModelVersion, champion_uri: str) -> None:
     """Record that a version has passed the checks of a refresh, and may replace this champion."""
     store.tag(version, PROVEN_AS_TAG, proven_as(champion))
+    *earlier, (first, last) = line_of(champion)
+    number = int(version.version)
+    newest = [[first, number]] if number == last + 1 else [[first, last], [number, number]]
+    store.tag(version, LINE_TAG, json.dumps([*earlier, *newest][-MOST_RUNS:]))
     store.tag(version, "verdict", "refresh")
     description = f"A refit of the recipe that version {proven_as(champion)} proved. It was not gated again."
     store.client.update_model_version(version.name, version.version, description)

@@ -168,4 +168,7 @@ def test_a_challenger_is_refitted_under_test_while_outcomes_come_late_and_then_s
     shop.serve(days=3, spoil=lambda log: log.drop(columns="click"))
     stalled = advance(config, spark)
     assert not stalled.is_healthy and "stalled_feedback" in [rule.check for rule in stalled.findings]
-    assert not status(config, spark).is_healthy
+    for day in (16, 17):  # the decisions end on the 14th, and the scheduler asks for one more day each night
+        nightly = load_config(config, {"logs": {"until": f"2026-03-{day}"}})
+        result = advance(nightly, spark) if day == 16 else status(nightly, spark)
+    assert {"stalled_feedback", "stalled_log"} <= {finding.check for finding in result.findings}

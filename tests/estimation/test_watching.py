@@ -10,11 +10,11 @@ from crm_spark.estimation.odd_days import (
     find_odd_days,
     notes_on_actions,
 )
-from crm_spark.monitoring.feed import FeedLag
+from crm_spark.monitoring.lags import Lag
 from tests.simulation.watching import comparison_of, day, sales_by_arm
 
 
-def found(days, changes=(), seed=0, known=(), **usual):
+def found(days, changes=(), seed=0, known=None, **usual):
     rng = np.random.default_rng(seed)
     profiles = {number: day(number, rng, **usual | dict(changes).get(number, {})) for number in days}
     return {number: " ".join(map(str, each)) for number, each in find_odd_days(profiles, known).items()}
@@ -58,6 +58,32 @@ def test_an_incident_is_named_on_each_of_its_days_and_on_no_other(incident, said
     assert list(named) == [15, 16, 17, 18] and all(said in message for message in named.values())
 
 
+LOCAL_WEEKEND = {4: {"0": 0.75, "1": 0.25}, 5: {"1": 1}, 6: {"0": 0.25, "1": 0.75}}
+
+
+@pytest.mark.parametrize("first", [0, 4, 5])
+@pytest.mark.parametrize(
+    ("weekly", "most"),
+    [
+        (lambda weekday: {"phone": {"0": 0.55, "1": 0.45} if weekday < 5 else {"0": 0.3, "1": 0.7}}, 0),
+        (lambda weekday: {"is_weekend": LOCAL_WEEKEND.get(weekday, {"0": 1})}, 0),
+        (lambda weekday: {"scale": (1 if weekday < 5 else 1.7,) * 4}, 0),
+        (lambda weekday: {"agent": {"a": 0.5, "b": 0.5} if weekday < 5 else {MISSING_BIN: 1}}, 2),
+    ],
+    ids=["more phones", "a local weekend", "more sales", "no agent"],
+)
+def test_a_weekly_pattern_is_at_worst_named_in_its_first_week_as_the_window_slides(first, weekly, most):
+    rng = np.random.default_rng(0)
+    days = range(first, first + 50)
+    # A champion takes over from the even draw in the middle of the second week.
+    profiles = {number: day(number, rng, explored=1 if number < 9 else 0.12, **weekly(number % 7)) for number in days}
+    known, named = None, set()
+    for night in days[::2]:
+        known = find_odd_days({number: profiles[number] for number in days if 0 <= night - number < 30}, known)
+        named |= set(known)
+    assert len(named) <= most and max(named, default=0) < first + 7
+
+
 def test_a_lasting_change_becomes_the_new_normal_and_a_known_day_stays_broken():
     renamed = {number: {"device": {"Phone": 0.5, "Desk": 0.5}} for number in range(10, 40)}
     assert list(found(range(40), renamed)) == list(range(10, 23))
@@ -72,10 +98,18 @@ def test_actions_that_are_shared_out_otherwise_get_a_note_without_any_rewards():
 
 @pytest.mark.parametrize(
     ("earlier", "days", "is_named"),
-    [({}, 0, False), ({}, 1, True), ({8: 1, 9: 1}, 1, False), ({8: 0, 9: 1}, 1, True), ({9: 1, 10: 2}, 2, True)],
+    [
+        ({}, 0, False),
+        ({}, 1, True),
+        ({8: 1, 9: 1}, 1, False),
+        ({8: 0, 9: 1}, 1, True),
+        ({9: 1, 10: 2}, 2, True),
+        ({3: 2, 8: 0, 9: 1}, 2, False),
+        ({3: 2, 8: 0, 9: 2}, 3, True),
+    ],
 )
-def test_a_timed_feed_is_named_once_it_lags_more_than_it_did(earlier, days, is_named):
-    assert bool(FeedLag(10, days).findings(earlier)) == is_named
+def test_a_source_is_named_once_it_lags_more_than_it_did(earlier, days, is_named):
+    assert bool(Lag("stalled_log", "The log", 10, days, 0).findings(earlier)) == is_named
 
 
 def compared(lifts, rng, holdout_rows=1000, day_spread=0.0):

@@ -15,9 +15,9 @@ from crm_spark.policy.policy import GREEDY_SHARPNESS
 from crm_spark.policy.serving.server import Server
 from crm_spark.policy.spec import Actions, Feature, Inputs
 from crm_spark.results import SplitRule, Training
-from crm_spark.tracking.loop import write_broken_days
+from crm_spark.tracking.loop import line_of, mark_refresh, write_broken_days
 from crm_spark.tracking.model import Model
-from crm_spark.tracking.registry import load_with_own_code, register_model, version_with_alias
+from crm_spark.tracking.registry import find_version, load_with_own_code, register_model, version_with_alias
 from crm_spark.tracking.store import Store
 from tests.policy.forms import AGE, policy_of
 from tests.policy.policies import CANDIDATES, page_policy, random_policy
@@ -108,12 +108,35 @@ def test_it_follows_the_aliases_and_keeps_each_unit_in_its_arm(configure):
     }
 
 
+def test_the_incumbent_may_name_an_action_that_the_champion_lacks_and_a_budget_limits_a_new_one(configure):
+    costs = {"by_action": {"a": 0, "b": 1, "c": 1, "d": 9}, "budget": 0.5}
+    config = configure(None, {"gate": {"incumbent": {"uniform": ["a", "d"]}}, "costs": costs}, **ROLES)
+    register(config, "a", "champion")
+    write_broken_days(Store.open(config), [])
+    log = Decider(config).decide(contexts(*"abcd")).query("item == 'd'")
+    assert dict(zip(log["arm"], log["p"], strict=True)) == approx({"holdout": 0.5, "champion": 0.02})
+
+
+def test_a_restored_champions_line_leaves_out_the_recipe_that_was_withdrawn(configure):
+    store = Store.open(config := configure(None, **ROLES))
+
+    def version(number):
+        return find_version(store, f"models:/{config.name}/{number}")
+
+    register(config, "a", "champion")
+    for _ in range(4):
+        store.client.create_model_version(config.name, version(1).source, version(1).run_id)
+    for refresh, champion in ((2, 1), (5, 2)):
+        mark_refresh(store, version(refresh), version(champion), "")
+    assert [line_of(version(number)) for number in (3, 5)] == [[[3, 3]], [[1, 2], [5, 5]]]
+
+
 @pytest.mark.parametrize("eligible", [None, ["a", "new"], ["a", "b"]], ids=str)
 def test_a_new_action_has_an_even_share_of_what_every_list_allows(eligible):
     policy = policy_of((AGE,), ACTIONS)
     row = {"age": 30.0, "open": ["a", "b", "new", "newer"], "eligible": eligible}
     allowed = set(eligible or row["open"])
-    trying, plain = Server(policy, tries_new_actions=True), Server(policy).decide(row)
+    trying, plain = Server(policy, most_for_new=1.0), Server(policy).decide(row)
     for answer in (trying.decide(row), trying.predict(pd.DataFrame([row] * 2)).iloc[0]):
         given = dict(zip(answer["actions"], answer["probabilities"], strict=True))
         new = dict.fromkeys(allowed - set("ab"), 1 / len(allowed))
@@ -124,7 +147,9 @@ def test_a_new_action_has_an_even_share_of_what_every_list_allows(eligible):
 
 def given(policy, tries_new_actions, **row):
     """Return the actions on offer and their probabilities, as slots × actions, after checking the draws by them."""
-    answers = Server(policy, tries_new_actions=tries_new_actions).predict(pd.DataFrame([{"age": 30.0} | row] * 1500), 0)
+    answers = Server(policy, most_for_new=1.0 * tries_new_actions).predict(
+        pd.DataFrame([{"age": 30.0} | row] * 1500), 0
+    )
     ids, probabilities = answers["actions"][0], np.atleast_2d(answers["probabilities"][0])
     drawn = np.array(answers["action"].tolist()).reshape(len(answers), -1, 1) == np.array(ids)
     assert drawn.mean(0) == approx(probabilities, abs=0.05) and drawn.sum(1).max() == 1

@@ -4,20 +4,15 @@ import time
 from dataclasses import dataclass
 
 from mlflow.entities.model_registry import ModelVersion
-from pyspark.sql import functions as F
 
 from crm_spark.config import Config
 from crm_spark.config.stages import FitSettings, SweepSettings
 from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.logs.checks.validation import LogProfile
-from crm_spark.logs.daily_totals import daily_totals, day_column
-from crm_spark.logs.late_feedback import today
-from crm_spark.logs.log import Log
-from crm_spark.logs.whole_days import end_of_whole_days
-from crm_spark.monitoring.health import Health
+from crm_spark.monitoring.health import Health, last_days
 from crm_spark.stages.job import Job
 from crm_spark.stages.mature_days import record_feedback_totals
-from crm_spark.tracking.loop import add_feed_lag, is_refresh, write_broken_days
+from crm_spark.tracking.loop import add_lag, is_refresh, write_broken_days
 from crm_spark.tracking.model import Model
 from crm_spark.tracking.registry import CHALLENGER, CHAMPION, PinnedModel, pin_champion, version_with_alias
 from crm_spark.tracking.trials import TrialRecord
@@ -42,13 +37,13 @@ class Night:
     @classmethod
     def begin(cls, job: Job, config: Config) -> "Night":
         """Check the log's last days, and narrow the job's log to the healthy ones among them."""
-        job.log = _last_days(job.log, config.advance.days_read)
+        job.log = last_days(job.log, config.advance.days_read)
         champion = version_with_alias(job.store, CHAMPION)
         health = health_of(job, config, champion)
         if record_feedback_totals(job):
             write_broken_days(job.store, health.broken_days)
-        if health.feed_lag:
-            add_feed_lag(job.store, health.feed_lag.end, health.feed_lag.days)
+        for lag in health.lags:
+            add_lag(job.store, lag.check, lag.end, lag.days)
         job.log = health.healthy_rows(job.log)
         challenger = version_with_alias(job.store, CHALLENGER)
         if challenger and champion and challenger.version == champion.version:
@@ -101,14 +96,3 @@ class Night:
         """Return the opening sentence, and then why the log's last days do not count yet."""
         notes = (finding for finding in self.health.days.findings if finding.severity == "info")
         return " ".join([opening, *map(str, notes)])
-
-
-def _last_days(log: Log, count: int) -> Log:
-    """Return the log without the rows from before its last so many whole days."""
-    totals = daily_totals(log)
-    if not len(totals.days):
-        return log
-    first = end_of_whole_days(totals.rows_by_day, today()) - count
-    if totals.days[0] >= first:
-        return log
-    return log.only("outside_window", day_column().isNull() | (F.col("time") >= first * DAY_SECONDS))

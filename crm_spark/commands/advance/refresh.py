@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.holdout import RECENT_DAYS
 from crm_spark.estimation.rules import Evidence, Rule
-from crm_spark.estimation.rules.data import failed_rule
+from crm_spark.estimation.rules.data import failed_rule, is_flaw
 from crm_spark.estimation.rules.lifts import harm_rules
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.findings import Finding
@@ -97,8 +97,7 @@ def _checked_refit(night: Night, latest: PinnedModel, serving: PinnedModel) -> M
 
 def _flaws(findings: Sequence[Finding]) -> list[Rule]:
     """Return the findings that would keep any policy from passing the gate, as failed rules."""
-    rules = (failed_rule(finding) for finding in findings if finding.severity != "info")
-    return [rule for rule in rules if rule.is_flaw]
+    return [failed_rule(finding) for finding in findings if is_flaw(finding)]
 
 
 def _held_back(message: str, rules: Sequence[Rule], uri: str | None = None) -> AdvanceResult:

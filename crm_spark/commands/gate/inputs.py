@@ -9,6 +9,7 @@ from mlflow.entities.model_registry import ModelVersion
 from pyspark.sql import functions as F
 
 from crm_spark.config.stages import GateSettings
+from crm_spark.config.targets import Target
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.decision import Lineage
@@ -16,6 +17,7 @@ from crm_spark.findings import Finding, warning
 from crm_spark.logs.checks.policy_inputs import check_policy_inputs
 from crm_spark.logs.checks.row_check import run_checks
 from crm_spark.logs.checks.validation import LogProfile
+from crm_spark.logs.design import declared_action_count
 from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import has_key_of, with_folds
@@ -115,7 +117,7 @@ class GateInputs:
 
         incumbent = None
         if settings.gate.incumbent and not champion:
-            incumbent = source_for(job, "gate.incumbent", settings.gate.incumbent)
+            incumbent = source_for(job, "gate.incumbent", _as_served(settings.gate.incumbent, log, candidate))
             log = incumbent.prepare_log(log)
             features += incumbent.features
             other_columns += incumbent.columns_read(log.table)
@@ -195,3 +197,10 @@ class GateInputs:
             earlier_attempts=attempts,
             incumbent=self.incumbent.describe() if self.incumbent else None,
         )
+
+
+def _as_served(incumbent: Target, log: Log, candidate: PinnedModel) -> Target:
+    """Return the incumbent. If that is an even draw and nothing lists the actions, it is over the model's."""
+    if incumbent.uniform is not True or log.actions.log_action_count() is not None or declared_action_count(log):
+        return incumbent
+    return incumbent.model_copy(update={"uniform": len(candidate.model.policy.spec.actions.ids) or True})

@@ -55,7 +55,7 @@ class NextLog:
         self._arm_column: str | None = None  # a one-off champion's decisions have none
         if CHALLENGER_ARM in names:
             self._arm_column = self._online.arm
-        elif not is_own_column and (names != {CHAMPION_ARM} or models[0].arm.tries_new_actions):
+        elif not is_own_column and (names != {CHAMPION_ARM} or models[0].arm.most_for_new):
             self._arm_column = arm_column(config)
         self._stale = set(map(normalised_name, stale)) - self._model_inputs
 

@@ -8,6 +8,7 @@ from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.row_sketches import sketch_training_rows
 from crm_spark.logs.split import fold_sizes, in_fold, with_folds
 from crm_spark.policy.policy import Policy
+from crm_spark.policy.spec import Actions
 from crm_spark.stages.balanced_ips import balance_if_declared
 from crm_spark.stages.fitting import Fitter, describe_fold, worker_count
 from crm_spark.stages.job import Job
@@ -19,11 +20,15 @@ from crm_spark.version import __version__
 
 from .fitting import before, served_policy
 
+# A sweep is due once the candidates' ids that it did not know are this share of those that it did.
+NEW_IDS_SHARE = 0.05
+
 
 def refit(job: Job, settings: SweepSettings, profile: LogProfile, previous: Model, frozen_at: float) -> str | None:
     """Refit a model of `advance` on the rows before `frozen_at`, register it, and return its URI.
 
-    Return None where a full sweep is due: a week after the last, for a new action, or if the refit fails.
+    Return None where a full sweep is due: a week after the last, for a new action or range of rewards, or if the
+    refit fails.
     """
     fitting = settings.fitting
     origin = previous.training.origin
@@ -41,12 +46,17 @@ def refit(job: Job, settings: SweepSettings, profile: LogProfile, previous: Mode
     log = balance_if_declared(job, with_folds(job.splittable_log, split), profile.actions)
     rows = before(in_fold(log, "train", "select"), frozen_at)
     spec, content = read_winner(job.store, origin.run_id)
-    if rows.actions.action_unknown_to(spec.actions):
+    if rows.actions.action_unknown_to(spec.actions) or previous.training.outcome != log.outcomes[0]:
         return None
     job.require_package_on_executors()
     sizes = fold_sizes(log)
     count = sizes["train"].rows + sizes["select"].rows
-    template = Policy(spec, {}, items=previous.policy.items)
+    items = None
+    if spec.actions.item_inputs.features:
+        actions, items = rows.actions.fit(count, fitting.policy)
+        if _has_new_candidates(actions, spec.actions):
+            return None
+    template = Policy(spec, {}, items=items)
     learners = Sweep.of(fitting, template, describe_fold(rows, count), is_for_loop=True).learners
     (winner,) = SweepOutcome.from_bytes(content, learners).candidates
     fitter = Fitter(job, fitting.train, template, worker_count(job, fitting.train, count), frozen_at)
@@ -69,3 +79,14 @@ def refit(job: Job, settings: SweepSettings, profile: LogProfile, previous: Mode
         job.store.log(run_id, {"source": job.source}, {"rows_train": count, "half_life": refitted.member.half_life})
         job.store.log_record(run_id, training, "training.json")
         return register_model(job.store, run_id, Model(policy, reward_model, training, seen_rows), key)
+
+
+def _has_new_candidates(now: Actions, swept: Actions) -> bool:
+    """Return whether the catalogue has changed since the sweep, or many candidates have ids that it did not learn."""
+
+    def learned_ids(actions: Actions) -> set[str]:
+        features = actions.item_inputs.features
+        return {one for feature in features if feature.name == actions.id_field for one in feature.vocabulary}
+
+    known = learned_ids(swept)
+    return now.ids != swept.ids or len(learned_ids(now) - known) > NEW_IDS_SHARE * len(known)

@@ -33,6 +33,11 @@ BLOCKING_WARNINGS = (
 )
 
 
+def is_flaw(finding: Finding) -> bool:
+    """Return whether a finding about the data would keep any policy from passing."""
+    return finding.severity != "info" and failed_rule(finding).is_flaw
+
+
 def failed_rule(finding: Finding) -> Rule:
     """Return a finding about the data as a failed rule. An error rejects, and a blocking warning is inconclusive."""
     on_failure: Consequence

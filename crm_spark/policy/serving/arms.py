@@ -27,7 +27,7 @@ class Arm:
     uri: str  # what is logged as the model that decided
     key: str = ""  # salts the hash by which it takes its `share` of the units
     share: float = 1.0
-    tries_new_actions: bool = False
+    most_for_new: float = 0.0  # the probability that actions which its policy has never seen may have together
 
 
 def in_share(units: pa.Array, key: str, share: float) -> NDArray[np.bool_]:

@@ -22,15 +22,19 @@ Columns = Mapping[str, pa.Array]
 
 
 def decide_with_new_actions(
-    policy: Policy, columns: Columns, rows: int, seed: int | None = None
+    policy: Policy, columns: Columns, rows: int, seed: int | None = None, most: float = 1.0
 ) -> dict[str, pa.Array]:
-    """Decide as `Policy.decide` does, but raise each new action's probability to that of an even draw."""
+    """Decide as `Policy.decide` does, but raise each new action's probability to that of an even draw.
+
+    Together they are raised by no more than `most`.
+    """
     actions = policy.spec.actions
-    is_fixed_set = KINDS[actions.page.item_kind if actions.page else actions.kind].is_fixed_set
-    found = (_with_new_members if is_fixed_set else _with_new_candidates)(policy, columns, rows)
-    if found is None:
-        return policy.decide(columns, rows, seed)
-    return policy.draw(*found, seed)
+    found = None
+    if most and KINDS[actions.page.item_kind if actions.page else actions.kind].is_fixed_set:
+        found = _with_new_members(policy, columns, rows, most)
+    elif most:
+        found = _with_new_candidates(policy, columns, rows, min(most, MOST_FOR_NEW_CANDIDATES))
+    return policy.draw(*found, seed) if found else policy.decide(columns, rows, seed)
 
 
 def _own_and_even(policy: Policy, request: Request) -> list[Floats]:
@@ -42,13 +46,14 @@ def _own_and_even(policy: Policy, request: Request) -> list[Floats]:
     return [values.reshape(len(values), -1, values.shape[-1]) for values in policy.action_values(request, both)]
 
 
-def _mixed(policy: Policy, own: Floats, extra: Floats) -> Floats:
-    """Return the policy's own probabilities with the extra ones taken out of them, in the shape that it samples."""
+def _mixed(policy: Policy, own: Floats, extra: Floats, most: float) -> Floats:
+    """Return the policy's own probabilities with up to `most` given to the extra ones, in the shape it samples."""
+    extra = extra * (most / extra.sum(2).max(1).clip(most))[:, None, None]
     mixed: Floats = own * (1 - extra.sum(2, keepdims=True)) + extra
     return mixed if policy.spec.actions.page else mixed[:, 0]
 
 
-def _with_new_members(policy: Policy, columns: Columns, rows: int) -> tuple[Floats, pa.Array] | None:
+def _with_new_members(policy: Policy, columns: Columns, rows: int, most: float) -> tuple[Floats, pa.Array] | None:
     """Return the probabilities and the ids of a fixed set with its new actions added, or None if it has none."""
     space = policy.encoder.space
     page = policy.spec.actions.page
@@ -71,7 +76,7 @@ def _with_new_members(policy: Policy, columns: Columns, rows: int) -> tuple[Floa
     counts = is_known.sum(2, keepdims=True) + is_offered.sum(1)[:, None, None]
     new_shares = is_known.any(2, keepdims=True) * is_offered[:, None] / np.maximum(counts, 1)
     own = np.concatenate([own, np.zeros_like(new_shares)], 2)
-    probabilities = _mixed(policy, own, np.concatenate([np.zeros_like(even), new_shares], 2))
+    probabilities = _mixed(policy, own, np.concatenate([np.zeros_like(even), new_shares], 2), most)
 
     try:
         ids = pa.concat_arrays([space.ids, new_ids.cast(space.ids.type)]).cast(request.offered.type.value_type)
@@ -80,7 +85,7 @@ def _with_new_members(policy: Policy, columns: Columns, rows: int) -> tuple[Floa
     return probabilities, as_lists(np.full(rows, len(ids)), ids.take(np.tile(np.arange(len(ids)), rows)))
 
 
-def _with_new_candidates(policy: Policy, columns: Columns, rows: int) -> tuple[Floats, pa.Array] | None:
+def _with_new_candidates(policy: Policy, columns: Columns, rows: int, most: float) -> tuple[Floats, pa.Array] | None:
     """Return the probabilities and the ids of each row's candidates, or None if the policy keeps no list of ids."""
     actions = policy.spec.actions
     learned = next((feature for feature in actions.item_inputs.features if feature.name == actions.id_field), None)
@@ -95,8 +100,7 @@ def _with_new_candidates(policy: Policy, columns: Columns, rows: int) -> tuple[F
     # The shortfall is of the whole page, so that no item is raised above one place on it.
     shortfall = 1 - own.sum(1) / np.maximum(even.sum(1), np.finfo(float).tiny)
     extra = even * (shortfall.clip(0) * is_new)[:, None]
-    extra *= MOST_FOR_NEW_CANDIDATES / extra.sum(2).max(1).clip(MOST_FOR_NEW_CANDIDATES)[:, None, None]
-    return _mixed(policy, own, extra), request.offered
+    return _mixed(policy, own, extra, most), request.offered
 
 
 def _is_a_limit(policy: Policy) -> bool:

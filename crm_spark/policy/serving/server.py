@@ -55,7 +55,7 @@ def predict(
     seed: int | None = None,
     top_k: int = 0,
     ranker: Ranker | None = None,
-    tries_new_actions: bool = False,
+    most_for_new: float = 0.0,
 ) -> pd.DataFrame:
     """Return a decision for each row of a frame, and if `top_k` is above 0, a ranking of that many actions."""
     if top_k < 0:
@@ -65,12 +65,11 @@ def predict(
     decisions: dict[str, list[Any]] = {name: [] for name in policy.output_types()}
     if top_k:
         decisions |= {name: [] for name in RANKING_COLUMNS}
-    decide = decide_with_new_actions if tries_new_actions else Policy.decide
     for start in range(0, len(frame), CHUNK_ROWS):
         chunk = {name: values[start : start + CHUNK_ROWS] for name, values in columns.items()}
         rows = min(CHUNK_ROWS, len(frame) - start)
         chunk_seed = None if seed is None else int(seed) << 40 | start
-        for name, values in decide(policy, chunk, rows, chunk_seed).items():
+        for name, values in decide_with_new_actions(policy, chunk, rows, chunk_seed, most_for_new).items():
             decisions[name] += values.to_pylist()
         if top_k:
             for name, ranked in (ranker or Ranker()).rank(policy, chunk, rows, top_k).items():
@@ -81,16 +80,17 @@ def predict(
 class Server:
     """A policy that is ready to answer requests. A lone row takes the quick way where it can.
 
-    With a `uri`, each decision has that as its `model_uri`.
+    With a `uri`, each decision has that as its `model_uri`. Actions that the policy has never seen are tried, with a
+    probability of up to `most_for_new` together.
     """
 
     def __init__(
-        self, policy: Policy, ranker: Ranker | None = None, tries_new_actions: bool = False, uri: str | None = None
+        self, policy: Policy, ranker: Ranker | None = None, most_for_new: float = 0.0, uri: str | None = None
     ) -> None:
         self._named = {} if uri is None else {MODEL_URI: uri}
         self._policy = as_served(policy)
-        self._predict = partial(predict, self._policy, ranker=ranker, tries_new_actions=tries_new_actions)
-        self._row_decider = RowDecider.of(self._policy, tries_new_actions)
+        self._predict = partial(predict, self._policy, ranker=ranker, most_for_new=most_for_new)
+        self._row_decider = RowDecider.of(self._policy, most_for_new > 0)
 
     def decide(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Return one row's action, its propensity, and every action's probability."""
