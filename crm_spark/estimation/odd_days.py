@@ -24,8 +24,8 @@ FEWEST_ROWS = 100
 # A column with this share in one bin on each day, such as the month, describes the day and not the row.
 CALENDAR_SHARE = 0.99
 # The factor by which the odds of a reward may leave the range of the like days, given at least so many of those.
-# With fewer, or until its weekday has been seen, only the last factor holds.
-ODDS_FACTORS = ((WEEK_DAYS, 1.35), (2, 1.6))
+# With none, or until its weekday has been seen, only the last factor holds.
+ODDS_FACTORS = ((WEEK_DAYS, 1.35), (2, 1.6), (1, 2.0))
 UNLIKE_FACTOR = 3.0
 ACTION_FACTOR = 1.5  # further, for one action's reward
 # Two days had a like logger if their mean propensities are this close.
@@ -194,8 +194,7 @@ def _reward_findings(day: int, profile: DayProfile, compared: _References) -> li
         return []
     alike = [other for other in references if abs(other.mean_propensity - profile.mean_propensity) < LIKE_PROPENSITY]
     factor = next((factor for days, factor in ODDS_FACTORS if weekly and len(alike) >= days), UNLIKE_FACTOR)
-    if factor != UNLIKE_FACTOR:
-        references = alike[-WEEK_DAYS:]
+    references = alike[-WEEK_DAYS:] or references
     usual = [other.all_rewards for other in references]
     tests = 2 + len(profile.rewards)
     for direction, word in ((1, "better"), (-1, "worse")):

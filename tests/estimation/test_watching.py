@@ -58,6 +58,11 @@ def test_an_incident_is_named_on_each_of_its_days_and_on_no_other(incident, said
     assert list(named) == [15, 16, 17, 18] and all(said in message for message in named.values())
 
 
+def test_lost_sales_are_named_on_a_champions_second_day_although_the_even_draw_sold_little():
+    logger = {number: {"explored": 1.0} for number in range(8)}
+    assert list(found(range(10), logger | {9: {"scale": (0.3,) * 4}}, favoured=0.15)) == [9]
+
+
 LOCAL_WEEKEND = {4: {"0": 0.75, "1": 0.25}, 5: {"1": 1}, 6: {"0": 0.25, "1": 0.75}}
 
 

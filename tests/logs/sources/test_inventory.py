@@ -160,6 +160,7 @@ def test_the_counts_say_where_each_row_went(spark, configure, tmp_path):
         "outside_window": 18,
         "immature": 5,
         "quarantined": 2,
+        "broken_days": 0,
     }
     assert json.loads(validate(config, spark).model_dump_json())["row_counts"] == counts | {
         "other_folds": 0,
