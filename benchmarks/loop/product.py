@@ -44,7 +44,7 @@ from .worlds import CATEGORIES, DAYS, FEATURES, OFFERS, Floats, ShopDays, Taking
 PLAN = Plan(betting="constant", by_day=True)
 SETTINGS = Advance()
 USUAL_RATE = 0.055
-EXPLORED_BELOW = 0.25  # as `monitoring` finds it for this many offers
+EXPLORED_BELOW = 0.25  # as `monitoring` finds it for seven offers
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -28,8 +29,10 @@ CALENDAR_SHARE = 0.99
 ODDS_FACTORS = ((WEEK_DAYS, 1.35), (2, 1.6), (1, 2.0))
 UNLIKE_FACTOR = 3.0
 ACTION_FACTOR = 1.5  # further, for one action's reward
-# Two days had a like logger if their mean propensities are this close.
-LIKE_PROPENSITY = 0.15
+# A fault moves the explored actions' log-odds as far as all the others. New tastes move them by less than this share.
+FOLLOWED_SHARE = 2 / 3
+# Two days had a like logger if their mean propensities differ by no more than this share.
+LIKE_PROPENSITY = 0.2
 REMEDY = (
     "No model learns from that day. Mend its rows, and it counts again. If the change is meant, set logs.since to its "
     f"first day, or wait {REFERENCE_DAYS} days."
@@ -192,7 +195,8 @@ def _reward_findings(day: int, profile: DayProfile, compared: _References) -> li
     weekly = [other.all_rewards for other in compared.same_weekday if other.rewards]
     if not (profile.rewards and references):
         return []
-    alike = [other for other in references if abs(other.mean_propensity - profile.mean_propensity) < LIKE_PROPENSITY]
+    is_alike = partial(math.isclose, profile.mean_propensity, rel_tol=LIKE_PROPENSITY)
+    alike = [other for other in references if is_alike(other.mean_propensity)]
     factor = next((factor for days, factor in ODDS_FACTORS if weekly and len(alike) >= days), UNLIKE_FACTOR)
     references = alike[-WEEK_DAYS:] or references
     usual = [other.all_rewards for other in references]
@@ -227,10 +231,11 @@ def _has_moved(
 ) -> bool:
     """Return whether the rewards lie beyond every usual day's by an odds factor, and the explored ones follow."""
     nearest = max((other.every for other in usual), key=lambda sums: direction * sums.mean)
-    explored = sum((other.explored for other in usual), RewardSums())
-    return _is_beyond(rewards.every, nearest, factor, direction, tests) and _is_beyond(
-        rewards.explored, explored, math.sqrt(factor), direction, 1
-    )
+    if not _is_beyond(rewards.every, nearest, factor, direction, tests):
+        return False
+    pooled = sum(usual, RewardsByChoice())
+    move = (_odds(rewards.every.mean) / _odds(pooled.every.mean)) ** direction
+    return _is_beyond(rewards.explored, pooled.explored, move**FOLLOWED_SHARE, direction, 1)
 
 
 def _is_beyond(sums: RewardSums, usual: RewardSums, factor: float, direction: int, tests: int) -> bool:

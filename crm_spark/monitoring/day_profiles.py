@@ -1,8 +1,10 @@
 """Taking each day's histograms of the inputs and sums of the rewards, which `estimation.odd_days` compares."""
 
 import math
+import sys
 from collections import defaultdict
 
+import pandas as pd
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
@@ -16,7 +18,8 @@ CELLS_A_DAY = 500_000  # rows × columns, beyond which the inputs are sampled
 CATEGORY_BINS = 61
 # A number's bin is its sign and its size in half powers of two, which need no model. Sizes below this share one.
 SMALLEST_SIZE = 2.0**-4
-HALVINGS = 8  # of the propensity, that are told apart
+RAREST = 60  # propensities are told apart down to about one in a billion
+ABOUT_EVEN = 1.3  # times an even draw's propensity
 
 
 def day_profiles(log: Log, first: int, mature_end: int, whole_end: int) -> dict[int, DayProfile]:
@@ -78,25 +81,28 @@ def _rewards(log: Log, first: int, end: int) -> dict[int, dict[str, RewardsByCho
     """Return each day's rewards, by group of actions. They are the column's own, before any cost or cap."""
     declared = log.declared[0]
     reward = declared.to_reward(F.col("feedback"))
-    halvings = F.floor(-F.log2(F.greatest("propensity", F.lit(2.0**-HALVINGS))) + 1e-3)
-    keys = {
-        "day": day_column(),
-        "group": _action_bin(log),
-        "halvings": halvings if log.actions.is_one_choice else F.lit(HALVINGS),
-    }
-    rows = log.frame.where(reward.between(0, 1) & (F.col("propensity") < math.inf))
-    rows = rows.select(*(key.alias(name) for name, key in keys.items()), reward.alias("r"), log.row_weight.alias("w"))
-    r, w = F.col("r"), F.col("w")
+    propensity = F.col("propensity")
+    rarity = F.floor(-2 * F.log2(propensity) + 1e-3)  # in half powers of two
+    keys = {"day": day_column(), "group": _action_bin(log), "rarity": F.least(rarity, F.lit(RAREST))}
+    values = {"r": reward, "w": log.row_weight, "inverse": 1 / propensity}
+    rows = log.frame.where(reward.between(0, 1) & propensity.between(sys.float_info.min, sys.float_info.max))
+    rows = rows.select(*(column.alias(name) for name, column in (keys | values).items()))
+    r, w, inverse = map(F.col, values)
+    sums = {"rows": F.lit(1), "weight": w, "total": w * r, "squares": w * r * r, "inverses": w * inverse}
     grouped = rows.where(F.col("day").between(first, end - 1)).groupBy(*keys)
-    cells = grouped.agg(F.count(r), F.sum(w), F.sum(w * r), F.sum(w * r * r)).dropna().collect()
+    cells = grouped.agg(*(F.sum(term).alias(name) for name, term in sums.items())).where("weight > 0").collect()
+    if not cells:
+        return {}
 
-    # An action counts as explored if its propensity is about that of an even draw, or less.
-    least_halvings = max(1, int(math.log2(max(1, len({cell.group for cell in cells})) / 1.3)))
+    # The mean of 1 / p is the number of actions, of any kind. Those with about an even share or less are explored.
+    by_day = pd.DataFrame(cells, columns=[*keys, *sums]).groupby("day").sum()
+    least_rarity = math.floor(2 * math.log2((by_day["inverses"] / by_day["weight"]).median() / ABOUT_EVEN))
     # Weighted sums are scaled to count as many rows as there are.
-    scale = sum(cell[3] for cell in cells) / (sum(cell[4] for cell in cells) or 1.0)
+    scale = by_day["rows"].sum() / by_day["weight"].sum()
     rewards = defaultdict[int, dict[str, RewardsByChoice]](dict)
-    for day, group, halved, _, *totals in cells:
-        sums = RewardSums(*(scale * total for total in totals))
-        more = RewardsByChoice(sums, sums if halved >= least_halvings else RewardSums())
-        rewards[day][str(group)] = rewards[day].get(str(group), RewardsByChoice()) + more
+    for cell in cells:
+        every = RewardSums(scale * cell.weight, scale * cell.total, scale * cell.squares)
+        more = RewardsByChoice(every, every if cell.rarity >= min(least_rarity, RAREST) else RewardSums())
+        group = str(cell.group)
+        rewards[cell.day][group] = rewards[cell.day].get(group, RewardsByChoice()) + more
     return rewards

@@ -172,3 +172,17 @@ def test_a_challenger_is_refitted_under_test_while_outcomes_come_late_and_then_s
         nightly = load_config(config, {"logs": {"until": f"2026-03-{day}"}})
         result = advance(nightly, spark) if day == 16 else status(nightly, spark)
     assert {"stalled_feedback", "stalled_log"} <= {finding.check for finding in result.findings}
+
+
+@pytest.mark.parametrize(("kept", "named"), [(1.0, []), (0.3, ["corrupted_feedback"])])
+def test_a_far_better_policy_of_prices_is_no_alarm_but_lost_sales_are(spark, configure, kept, named):
+    rng = np.random.default_rng(0)
+    day = np.repeat(np.arange(11), ROWS)
+    is_aimed = (day >= 8) & (rng.random(len(day)) < 0.8)
+    price = rng.uniform(0, np.where(is_aimed, 10, 100))
+    rate = np.where(price < 10, 0.7, 0.1) * np.where(day == 10, kept, 1)
+    log = pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "item": price, "click": rng.random(len(day)) < rate})
+    log = log.assign(p=np.where(day >= 8, 0.002 + 0.08 * (price < 10), 0.01), device="phone")
+    action = {"column": "item", "kind": "continuous", "range": [0, 100]}
+    report = status(configure(None, time="at", features=["device"], action=action, maturity="0s"), spark, log)
+    assert [finding.check for finding in report.findings if finding.severity != "info"] == named

@@ -32,6 +32,7 @@ def test_a_healthy_year_raises_at_most_one_alarm_in_a_hundred_nights(rows):
         {"explored": 1.0},  # the champion is withdrawn
         {"favoured": 0.03},  # tastes move, and the champion is now worse than an even draw
         {"favoured": 0.2},
+        {"favoured": 0.035, "other": 0.04},  # the runners-up, which are explored the most, fall a little too
     ],
     ids=str,
 )
