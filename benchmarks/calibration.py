@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from crm_spark.estimation.odd_days import find_odd_days
+from crm_spark.monitoring.odd_days import find_odd_days
 from tests.simulation.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from tests.simulation.forward import Schedule, mean_true_lift, shop_rates
 from tests.simulation.gates import promotion_rates

@@ -18,9 +18,7 @@ from crm_spark.config.serving import Advance
 from crm_spark.estimation.betting_stakes import clipped_probability_gain
 from crm_spark.estimation.bounds.choosing_controls import place_bets
 from crm_spark.estimation.days import DAY_SECONDS
-from crm_spark.estimation.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
 from crm_spark.estimation.in_memory import compute_statistics
-from crm_spark.estimation.odd_days import DayProfile, RewardsByChoice, RewardSums, find_odd_days
 from crm_spark.estimation.plan import Plan
 from crm_spark.estimation.rows import Rows
 from crm_spark.estimation.rules import Evidence
@@ -31,6 +29,8 @@ from crm_spark.learning.learners.thompson import ThompsonLearner
 from crm_spark.learning.recipe import Recipe, Schedule
 from crm_spark.learning.tabular.daily_moments import PERIOD_AGES, DailyMoments
 from crm_spark.learning.tabular.steps import Steps
+from crm_spark.monitoring.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
+from crm_spark.monitoring.odd_days import DayProfile, RewardsByChoice, RewardSums, find_odd_days
 from crm_spark.policy.encoding.batch import Batch
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving.arms import HOLDOUT_ARM, in_share

@@ -6,12 +6,12 @@ from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.estimation.days import date_of, day_of
-from crm_spark.estimation.holdout import ALL_DAYS
 from crm_spark.estimation.rules.data import is_flaw
 from crm_spark.findings import info
 from crm_spark.live.incumbent import holds_out_the_incumbent
 from crm_spark.monitoring.arms import ChampionLine, action_figures
 from crm_spark.monitoring.health import Health, check_health, last_days
+from crm_spark.monitoring.holdout import ALL_DAYS
 from crm_spark.report.status import render_status_page, status_summary
 from crm_spark.results import StatusResult
 from crm_spark.stages.job import Data, Job, Progress, Spark, open_job

@@ -10,11 +10,12 @@ from pyspark.sql import functions as F
 
 from crm_spark.estimation.days import WEEK_DAYS, date_of
 from crm_spark.estimation.estimators import Estimate, t_quantile
-from crm_spark.estimation.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
 from crm_spark.logs.daily_totals import day_column
 from crm_spark.logs.log import Log
 from crm_spark.policy.serving.arms import CHAMPION_ARM, HOLDOUT_ARM
 from crm_spark.results import ActionStatus, DayStatus
+
+from .holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
 
 ARMS = (CHAMPION_ARM, HOLDOUT_ARM)
 MOST_ACTIONS = 50

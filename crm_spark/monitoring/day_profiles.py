@@ -1,4 +1,4 @@
-"""Taking each day's histograms of the inputs and sums of the rewards, which `estimation.odd_days` compares."""
+"""Taking each day's histograms of the inputs and sums of the rewards, which `odd_days` compares."""
 
 import math
 import sys
@@ -8,10 +8,11 @@ import pandas as pd
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from crm_spark.estimation.odd_days import MISSING_BIN, DayProfile, Histogram, RewardsByChoice, RewardSums
 from crm_spark.logs.daily_totals import action_group, daily_totals, day_column
 from crm_spark.logs.log import Log
 from crm_spark.logs.values import as_id, shape_of
+
+from .odd_days import MISSING_BIN, DayProfile, Histogram, RewardsByChoice, RewardSums
 
 MOST_COLUMNS = 200
 CELLS_A_DAY = 500_000  # rows × columns, beyond which the inputs are sampled

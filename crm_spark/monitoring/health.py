@@ -7,8 +7,6 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from crm_spark.estimation.days import DAY_SECONDS, date_of, day_of
-from crm_spark.estimation.holdout import HoldoutComparison
-from crm_spark.estimation.odd_days import find_odd_days, notes_on_actions
 from crm_spark.findings import Finding, info, warning
 from crm_spark.logs.daily_totals import daily_totals, day_column
 from crm_spark.logs.late_feedback import today
@@ -20,7 +18,9 @@ from crm_spark.tracking.loop import read_broken_days, read_lags
 
 from .arms import ArmTotals, ChampionLine
 from .day_profiles import day_profiles
+from .holdout import HoldoutComparison
 from .lags import Lag, lags_of
+from .odd_days import find_odd_days, notes_on_actions
 
 HARM = "champion_harm"
 

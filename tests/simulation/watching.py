@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from crm_spark.estimation.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
-from crm_spark.estimation.odd_days import DayProfile, RewardsByChoice, RewardSums
 from crm_spark.estimation.plan import Plan
+from crm_spark.monitoring.holdout import ALL_DAYS, WINDOWS, ArmSums, HoldoutComparison
+from crm_spark.monitoring.odd_days import DayProfile, RewardsByChoice, RewardSums
 
 from .world import Floats, Integers
 

@@ -6,13 +6,13 @@ from mlflow.entities.model_registry import ModelVersion
 from pyspark.sql import functions as F
 
 from crm_spark.estimation.days import DAY_SECONDS
-from crm_spark.estimation.holdout import RECENT_DAYS
 from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.rules.data import failed_rule, is_flaw
 from crm_spark.estimation.rules.lifts import harm_rules
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.findings import Finding
 from crm_spark.logs.log import Log
+from crm_spark.monitoring.holdout import RECENT_DAYS
 from crm_spark.policy.policy import Policy
 from crm_spark.results import AdvanceResult
 from crm_spark.stages import plans

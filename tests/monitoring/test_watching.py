@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from crm_spark.estimation.odd_days import (
+from crm_spark.monitoring.lags import Lag
+from crm_spark.monitoring.odd_days import (
     MISSING_BIN,
     DayProfile,
     find_odd_days,
     notes_on_actions,
 )
-from crm_spark.monitoring.lags import Lag
 from tests.simulation.watching import comparison_of, day, sales_by_arm
 
 

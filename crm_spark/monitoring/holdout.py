@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .bounds.across_days import margin_across_days
-from .days import WEEK_DAYS
-from .estimators import Estimate, t_quantile
-from .plan import Outcome
+from crm_spark.estimation.bounds.across_days import margin_across_days
+from crm_spark.estimation.days import WEEK_DAYS
+from crm_spark.estimation.estimators import Estimate, t_quantile
+from crm_spark.estimation.plan import Outcome
 
 # Harm is looked for in the last so many days of both arms, and earnings in all of them.
 RECENT_DAYS = 3

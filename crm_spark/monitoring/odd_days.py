@@ -8,11 +8,10 @@ from itertools import combinations
 
 import numpy as np
 
+from crm_spark.estimation.days import WEEK_DAYS, date_of
+from crm_spark.estimation.outliers import differs_from_usual
+from crm_spark.estimation.rows import Array
 from crm_spark.findings import Finding, info, warning
-
-from .days import WEEK_DAYS, date_of
-from .outliers import differs_from_usual
-from .rows import Array
 
 # A day is compared with the healthy ones among so many before it. A change that outlasts them is the new normal.
 REFERENCE_DAYS = 14
