@@ -75,7 +75,8 @@ class FitSettings(StageSettings):
         """A hash of the settings that make a recipe. It omits the defaults, so that it outlasts an upgrade."""
         where_it_runs = {"train": {"workers", "device", "precision", "keep_runs"}}
         prices = {"costs": {"by_action"}}  # each refit takes the day's own, as when an action is launched
-        return digest(self.model_dump(mode="json", exclude=where_it_runs | prices, exclude_defaults=True))
+        omitted = where_it_runs | prices
+        return digest(self.model_dump(mode="json", exclude=omitted, exclude_defaults=True))
 
 
 def _read_module_source(policy: PolicySettings) -> str | None:
