@@ -23,6 +23,7 @@ from crm_spark.estimation.in_memory import compute_statistics
 from crm_spark.estimation.lift_bounds import LiftBounds, Standard
 from crm_spark.estimation.plan import Plan, comparisons_for
 from crm_spark.estimation.rows import Rows
+from crm_spark.estimation.rules.base import OWN_ROWS_SHARE
 from crm_spark.estimation.statistics import BUCKET, Statistics, merge_in_order
 from crm_spark.logs.freezes import EARLIER_SHARES
 from tests.simulation.gates import ALPHA, pilot_plan
@@ -123,13 +124,13 @@ def proof_rates(name: str, logs: int, seed: int = 0) -> list[float]:
         blocks = [
             log.measure(plan, fit, baseline, slice(*rows)) for fit, rows in zip(fits, pairwise(ends), strict=True)
         ]
-        alone, rolling = (
-            LiftBounds(plan, statistics, plan.comparisons[0], Standard(ALPHA))
-            for statistics in (blocks[-1], merge_in_order(blocks))
+        tries = ((blocks[-1], 1), (blocks[-1], OWN_ROWS_SHARE), (merge_in_order(blocks), 1 - OWN_ROWS_SHARE))
+        alone, own, rolling = (
+            LiftBounds(plan, statistics, plan.comparisons[0], Standard(share * ALPHA)) for statistics, share in tries
         )
         lift = rates[np.arange(POPULATION), fits[-1].argmax(1)[kinds]].mean() - rates.mean(0).max()
-        is_proven = rolling.lower > 0 and (alone.estimate.value or 0.0) > 0
-        results.append((lift, alone.lower > 0, is_proven, rolling.lower > lift))
+        is_proven = own.lower > 0 or (rolling.lower > 0 and (own.estimate.value or 0.0) > 0)
+        results.append((lift, alone.lower > 0, is_proven, max(own.lower, rolling.lower) > lift))
     return list(np.mean(results, axis=0))
 
 

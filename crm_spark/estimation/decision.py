@@ -141,6 +141,11 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
     """
     rules = list(apply_rules(evidence))
     verdict = verdict_of(rules)
+    # Earlier fits had fewer rows, and may lose to a logger that has learned since. They must not hide a clear gain.
+    if verdict == "inconclusive" and evidence.last_fit:
+        alone = judge(evidence.without_earlier_fits(), log_rows)
+        if alone.verdict == "promote":
+            return alone
     if verdict == "reject" and not evidence.statistics.rows:
         data_flaws = tuple(rule for rule in rules if rule.limit is None)
         advice = Advice(message="Mend the data, then gate again.")

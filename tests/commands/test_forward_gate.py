@@ -32,11 +32,11 @@ def test_a_timed_log_is_judged_after_each_weekly_freeze_and_a_retry_is_held_to_l
     assert (first.verdict, first.policy.rows, evidence["last_fit"]["rows"]) == ("promote", 21_000, 7000)
     assert (first.folds["train"] + first.folds["select"], first.policy.units) == (21_000, 21_000)
     lift = first.policy.lift
-    assert (lift.value, lift.confidence) == (approx(0.035, abs=0.01), 0.95)
+    assert (lift.value, lift.confidence) == (approx(0.035, abs=0.01), 0.96)
     assert recompute(first.decision).policy == first.policy
     assert client.get_run(first.run_id).data.metrics["gate_lift"] == lift.value
     assert (
-        f"{lift.value:.4g}, at least {lift.lower:.4g} with 95%" in client.get_model_version(config.name, 1).description
+        f"{lift.value:.4g}, at least {lift.lower:.4g} with 96%" in client.get_model_version(config.name, 1).description
     )
     assert f"{1000 * lift.value:.3g} more" in first.summary[1]
 

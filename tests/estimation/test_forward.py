@@ -113,6 +113,19 @@ def test_earlier_fits_speak_for_the_feedback_but_not_for_a_guardrail_or_a_model_
     assert failed_with(replace(world, rewards=(0.3, 0.15, 0.3, 0.3))) == {"lift_harm", "lift_own"}
 
 
+def test_weak_earlier_fits_do_not_hide_a_clear_gain_and_both_tries_share_the_error_rate():
+    world = BETTER["guardrail unharmed"]
+    own, _ = gate_evidence(world, 60_000, np.random.default_rng(0))
+
+    def judged_after(earlier_world):
+        earlier = earlier_world.draw(200_000, np.random.default_rng(1)).statistics(own.plan)
+        judgement = judge(own.model_copy(update={"statistics": earlier + own.statistics, "last_fit": own.statistics}))
+        return judgement.verdict, judgement.policy.rows, judgement.policy.lift.confidence
+
+    assert judged_after(world) == ("promote", 260_000, 0.96)
+    assert judged_after(replace(world, rewards=(0.3, 0.25, 0.3, 0.3))) == ("promote", 60_000, 0.99)
+
+
 @pytest.mark.parametrize("name", [*BETTER, "heavy tail ", "missing support ", "rounded propensities "])
 def test_no_estimate_lies_below_its_own_bound(name):
     world = NULL[name.strip()] if name.endswith(" ") else BETTER[name]

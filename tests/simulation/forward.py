@@ -30,6 +30,7 @@ from .world import Floats
 
 WINDOW_DAYS = 28
 TRIAL_DAYS = Advance().days
+DAYS_READ = Advance().days_read
 # The constant bet alone needs 2.4 standard errors or more.
 SCREEN_STDERRS = 2.0
 PLAN = Plan(betting="constant", by_day=True, action_cells=CELLS_PER_DAY)
@@ -103,7 +104,7 @@ def passes(
     To save time, the rules are not asked where the estimate is far too low for them.
     """
     judged = [replace(fits[0], frozen=max(fits[0].frozen, first)), *fits[1:]]
-    if stderrs_of_lift(history, judged, end) < SCREEN_STDERRS:
+    if max(stderrs_of_lift(history, some, end) for some in (judged, judged[-own_fits:])) < SCREEN_STDERRS:
         return False
     plan = aim(history, fits[0], int(history.rows[fits[0].frozen : end].sum()))
     own_from = fits[-own_fits].frozen
@@ -126,17 +127,11 @@ def rolling_fits(history: History, first: int, end: int, last: int, rng: np.rand
     held_sales = rng.binomial(sales, share)
     select = replace(history, rows=rng.binomial(unsold, share) + held_sales, sales=held_sales)
     training = replace(history, rows=unsold + sales - select.rows, sales=sales - held_sales)
-
-    def stderrs_on_select(frozen: int) -> float:
-        return stderrs_of_lift(select, [replace(fit(training, first, frozen), frozen=first)], frozen)
-
+    stderrs = stderrs_of_lift(select, [replace(fit(training, first, last), frozen=first)], last)
     select_rows = select.rows[first:].sum()
     needed = CLEAR_STDERRS * np.sqrt(select_rows / (history.rows[last:end].sum() or select_rows))
-    freezes = [last]
-    if stderrs_on_select(last) <= needed:
-        earlier = earlier_freezes(rows_by_day(history, first, end), end, last)
-        freezes = [*(day for day in earlier if stderrs_on_select(day) > 0), last]
-    return [fit(history, first, day) for day in freezes]
+    earlier = earlier_freezes(rows_by_day(history, first, end), end, last) if stderrs <= needed else []
+    return [fit(history, first, day) for day in (*earlier, last)]
 
 
 def rows_by_day(history: History, first: int, end: int) -> dict[int, int]:
@@ -182,21 +177,22 @@ def nightly_runs(shop: Shop, rng: np.random.Generator) -> float | None:
 
 
 def trials(shop: Shop, rng: np.random.Generator, nights: int = TRIAL_DAYS) -> float | None:
-    """Call `advance` on the last 28 days, for so many nights after the first. A candidate is refitted nightly.
+    """Call `advance` on a log of 28 days, and on so many more nights as it grows. A candidate is refitted nightly.
 
     No trial is retired before its end.
     """
     history = shop.live(WINDOW_DAYS + nights, rng)
     for number, frozen in enumerate(range(WINDOW_DAYS, len(history.rows), TRIAL_DAYS + 1), start=1):
-        first = frozen - WINDOW_DAYS
+        first = max(0, frozen - DAYS_READ)
         fits = rolling_fits(history, first, frozen, frozen, rng) if number == 1 else [fit(history, first, frozen)]
         alpha = candidate_alpha(number, MAX_ACCRUED_DAYS if number == 1 else TRIAL_DAYS + 1, ALPHA)
         trial = Trial(number=number, alpha=alpha, days=TRIAL_DAYS, frozen_at=frozen * DAY_SECONDS, settings_key="")
         for end in range(frozen + 1, min(frozen + TRIAL_DAYS, len(history.rows)) + 1):
             look = trial.model_copy(update={"looks": (Look(until=end * DAY_SECONDS, rows=0),)})
-            if end >= frozen + WEEK_DAYS and passes(history, fits, end - WINDOW_DAYS, end, end - frozen, trial=look):
+            first = max(0, end - DAYS_READ)
+            if end >= frozen + WEEK_DAYS and passes(history, fits, first, end, end - frozen, trial=look):
                 return true_lift(history, fits[-1], end)
-            fits.append(fit(history, end - WINDOW_DAYS, end))
+            fits.append(fit(history, first, end))
     return None
 
 

@@ -62,7 +62,9 @@ def evaluate_evidence(log: Log) -> Evidence:
 
 def promotes(evidence: Evidence) -> bool:
     """Return whether the verdict is to promote. It stops at the first rule that fails."""
-    return all(verdict_of([rule]) == "promote" for rule in apply_rules(evidence))
+    if all(verdict_of([rule]) == "promote" for rule in apply_rules(evidence)):
+        return True
+    return bool(evidence.last_fit) and promotes(evidence.without_earlier_fits())
 
 
 def normal_test(evidence: Evidence) -> bool:

@@ -37,10 +37,7 @@ def is_gain_clear(choice: Choice, log: Log, sizes: dict[str, FoldSize]) -> bool:
 def fit_earlier(
     job: Job, settings: FitSettings, log: Log, rules: Sequence[SplitRule], gate: FoldSize, key: str, is_for_loop: bool
 ) -> tuple[Fit, ...]:
-    """Return a fit under each rule, where its own select fold suggests a gain. `gate` is the model's own fold.
-
-    A fit on too few rows may lose to the logger, and would then hide the gain of the later ones.
-    """
+    """Return a fit under each rule that leaves enough rows for one. `gate` is the model's own fold."""
     fits = []
     for number, rule in enumerate(rules, start=1):
         rows = with_folds(log, rule)
@@ -50,7 +47,6 @@ def fit_earlier(
         stage = f"Training earlier fit {number} of {len(rules)}"
         frozen_at = rule.gate_from if is_for_loop else None
         fitted = fit_recipe(job, settings, rows, sizes, f"{key}/earlier{number}", stage=stage, frozen_at=frozen_at)
-        summary = fitted.choice.winner_on_select
-        if fitted.policy and summary and (summary.lift.value or 0.0) > 0:
+        if fitted.policy:
             fits.append(Fit(fitted.policy, fitted.reward_model, rule))
     return tuple(fits)

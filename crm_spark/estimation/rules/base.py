@@ -15,6 +15,8 @@ Consequence = Literal["reject", "inconclusive", "warning"]
 Bound = Literal["finite_sample", "asymptotic"]
 # Of a trial's error rate. The looks before the last share the rest.
 LAST_LOOK_SHARE = 0.8
+# Of the error rate, where there are earlier fits. With it, the model's own rows may pass it without them.
+OWN_ROWS_SHARE = 0.2
 
 
 class Rule(Finding):
@@ -134,9 +136,18 @@ class Evidence(Record, extra="allow"):
     @property
     def alpha(self) -> float:
         """The error rate of this decision's bounds."""
-        if self.trial:
-            return self.trial.alpha_of_last_look(needs_a_week=self.settings.across_days)
-        return self.alpha_share * (1 - self.settings.confidence)
+        settings = self.settings
+        whole = self.trial.alpha_of_last_look(settings.across_days) if self.trial else 1 - settings.confidence
+        return whole * self.alpha_share * (1 - OWN_ROWS_SHARE if self.last_fit else 1)
+
+    def without_earlier_fits(self) -> "Evidence":
+        """Return the evidence of the model's own rows, at the share of the error rate that is kept for them."""
+        baseline = self.baseline
+        if baseline and baseline.beside_last_fit:
+            beside = baseline.beside.model_copy(update={"statistics": baseline.beside_last_fit})
+            baseline = baseline.model_copy(update={"beside": beside, "beside_last_fit": None})
+        own = {"statistics": self.own_statistics, "last_fit": None, "baseline": baseline}
+        return self.model_copy(update=own | {"alpha_share": self.alpha_share * OWN_ROWS_SHARE})
 
     def standard(self, is_segment: bool = False) -> Standard:
         """Return what the bounds on a lift must meet, on all rows or in a segment."""
