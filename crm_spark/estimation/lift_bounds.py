@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .bounds.across_days import EXCESS_FACTOR, margin_across_days
+from .bounds.across_days import margin_across_days
 from .bounds.betting import lift_lower_bound
 from .bounds.normal import normal_interval, unseen_events_margin
 from .days import daily_lifts, split_by_day
@@ -16,6 +16,8 @@ from .robust_lifts import RobustLift, robust_lifts, self_normalised_lift
 from .rows import Array
 from .statistics import DAY, DAY_ACTION, Mean, Statistics
 
+# Beyond what days that are alike need, it allows for a policy that learned the luck of the days before its freeze.
+EXCESS_FACTOR = 5.0
 # A policy that was trained on the judged days may have chosen the luckiest of several actions.
 SHARED_DAYS_EXCESS_FACTOR = 12.0
 

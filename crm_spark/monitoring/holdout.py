@@ -17,6 +17,8 @@ WINDOWS = (RECENT_DAYS, WEEK_DAYS, 4 * WEEK_DAYS)
 ALL_DAYS = 0
 # The error rates of one night's looks. A champion that is any better than the holdout errs far less often.
 RECENT_ALPHA, WEEKS_ALPHA = 0.0005, 0.005
+# Enough for neighbouring days with a correlation of 0.5, though their spread is only estimated.
+EXCESS_FACTOR = 4.0
 # A few days cannot show how days differ, so there the harm must exceed this share of the holdout's mean.
 GROSS_SHARE = 0.1
 
@@ -80,7 +82,7 @@ class HoldoutComparison:
             holdout = self.windows[window][1]
             if len(days) >= WEEK_DAYS:
                 lifts, rows = np.transpose(days)
-                allowance = margin_across_days(lifts, rows, variance, WEEKS_ALPHA)
+                allowance = margin_across_days(lifts, rows, variance, WEEKS_ALPHA, EXCESS_FACTOR)
             else:
                 allowance = t_quantile(1 - RECENT_ALPHA, round(holdout.units)) * math.sqrt(variance)
                 allowance += GROSS_SHARE * min(holdout.mean, 1 - holdout.mean)

@@ -17,7 +17,7 @@ from crm_spark.estimation.statistics import DAY
 from tests.simulation.advice import go_rate_at_advised_size, go_rate_with_fewer_visits, power_at_rows_needed
 from tests.simulation.forward import shop_rates
 from tests.simulation.gates import gate_evidence, promotes, promotion_rates
-from tests.simulation.named_shops import BETTER_SHOPS, NULL_SHOPS, YEAR
+from tests.simulation.named_shops import BETTER_SHOPS, NULL_SHOPS, SHORT_RUN, YEAR
 from tests.simulation.named_worlds import BETTER_WORLDS, NULL_WORLDS
 from tests.simulation.other_worlds import OTHER_BETTER_WORLDS, OTHER_NULL_WORLDS, other_rates
 from tests.simulation.world import Kind, World
@@ -62,6 +62,13 @@ def test_with_the_loggers_distribution_the_gate_has_nearly_a_normal_tests_power(
 )
 def test_pages_prices_and_balanced_loggers_pass_when_better_and_seldom_otherwise(equal, better):
     assert other_rates(equal, logs=20)[1] <= 4 / 20 < other_rates(better, logs=8)[1]
+
+
+@pytest.mark.slow
+def test_luck_that_was_learned_in_one_week_and_lasts_into_the_next_stays_within_the_error_rate():
+    """The limit is 5% and three standard errors."""
+    shop, _, run = max((case for case in NULL_SHOPS if case[1:] == SHORT_RUN), key=lambda case: case[0].rows_a_day)
+    assert shop_rates(shop, run, logs=4000, seed=101)[0] <= 0.0605
 
 
 @pytest.mark.slow

@@ -66,8 +66,9 @@ def test_the_margin_over_equal_days_is_students_with_the_excess_variance_counted
     means = np.random.default_rng(0).normal(size=7)
     between = stats.sem(means) ** 2
     for variance, expected in ((between / 2, 2.5 * between), (2 * between, 2 * between)):
-        assert margin_across_days(means, np.ones(7), variance, 0.05) == approx(stats.t.ppf(0.95, 6) * expected**0.5)
-    assert margin_across_days(means, np.array([100, 1, 1, 1, 1, 1, 1]), between, 0.05) == np.inf
+        margin = margin_across_days(means, np.ones(7), variance, 0.05, excess_factor=4)
+        assert margin == approx(stats.t.ppf(0.95, 6) * expected**0.5)
+    assert margin_across_days(means, np.array([100, 1, 1, 1, 1, 1, 1]), between, 0.05, excess_factor=4) == np.inf
 
 
 @pytest.mark.parametrize("change", [{"learns_from": 5}, {"launch": 5}, {}], ids=str)
