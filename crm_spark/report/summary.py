@@ -39,6 +39,12 @@ def _join_with_and(parts: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
+def _has_flaw(decision: Decision) -> bool:
+    """Return whether the data breaks an assumption of the bounds, so that they prove nothing."""
+    rules = decision.judgement.findings
+    return any(rule.is_flaw or (rule.check == "normaliser_high" and not rule.passed) for rule in rules)
+
+
 def _what_it_does(explanation: Explanation | None) -> str:
     """Return a sentence on the policy's commonest actions, and the columns that it mostly goes by."""
     if explanation is None:
@@ -84,7 +90,9 @@ def _describe_gain(decision: Decision, lift: Lift, reference: str) -> str:
     lower = 1000 * (lift.lower or 0.0)
     is_gain = value > 0
     direction = "less" if is_gain == decision.evidence.plan.outcomes[0].is_loss else "more"
-    if lower > 0:
+    if _has_flaw(decision):
+        proof = "a problem with the data may have made this figure wrong"
+    elif lower > 0:
         proof = f"at least {format_number(lower, 3)}, with {format_confidence(lift.confidence)} confidence"
         if lift.lower_kind == "asymptotic":
             proof += " by an asymptotic bound"
@@ -99,7 +107,7 @@ def _what_to_do(decision: Decision) -> str:
     """Return a sentence on the next step."""
     judgement = decision.judgement
     advice = judgement.next_step
-    if any(rule.is_flaw or (rule.check == "normaliser_high" and not rule.passed) for rule in judgement.findings):
+    if _has_flaw(decision):
         return "Trust none of these figures until the problems listed below are mended."
     trial = decision.evidence.trial
     if trial and judgement.verdict == "inconclusive" and trial.days_left:

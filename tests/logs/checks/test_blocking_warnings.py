@@ -46,6 +46,9 @@ def test_init_validate_and_the_gate_all_see_a_changed_split_and_one_period_is_a_
     register(config, spark, policy="new")
     result = gate(config, spark)
     assert (result.verdict, checks(result)["propensity_audit"].passed) == ("inconclusive", False)
+    assert result.policy.champion_lift.lower > 0
+    assert "may have made this figure wrong" in result.summary[1]
+    assert "confidence" not in result.summary[1]
     mended = {"since": "2026-03-09", "propensity": {"uniform": None, "by_action": {"new": 0.75, "control": 0.25}}}
     assert "propensity_audit" not in checks(validate(load_config(config, {"logs": mended}), spark))
 
