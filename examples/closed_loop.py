@@ -101,7 +101,7 @@ def main() -> None:
         rates = true_rates(frame)
         if day == BROKEN_DAY:
             frame["device"] = frame["device"].str.capitalize()
-        log: pd.DataFrame = decider.decide(frame)
+        log: pd.DataFrame = decider.decide(frame, seed=int(rng.integers(2**32)))  # a live shop gives no seed
         rate = rates.to_numpy()[np.arange(len(log)), rates.columns.get_indexer(log["offer"])]
         log.assign(sale=1 * (rng.random(len(log)) < rate)).to_parquet(home / "log" / f"{day}.parquet")
 

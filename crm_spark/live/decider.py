@@ -62,23 +62,26 @@ class Decider:
         self._lineup = self._read_lineup()
         self._served: _Served | None = None
 
-    def decide(self, contexts: pd.DataFrame | Mapping[str, Any]) -> pd.DataFrame | dict[str, Any]:
+    def decide(
+        self, contexts: pd.DataFrame | Mapping[str, Any], seed: int | None = None
+    ) -> pd.DataFrame | dict[str, Any]:
         """Return the contexts, a frame or one row's dict, with all that the next log needs but the feedback.
 
         That is the action and its propensity under the log's names, `arm` and `model_uri`, and `logs.id` and
-        `logs.time` where the contexts lack them.
+        `logs.time` where the contexts lack them. A `seed` fixes the actions' draws, for simulations only: give each call
+        its own.
         """
         self._follow_aliases()
         if isinstance(contexts, pd.DataFrame):
-            return self._decide_frame(contexts)
+            return self._decide_frame(contexts, seed)
         row = {**self._id_and_time(contexts, lambda make: make()), **contexts}
         served = self._served_for(row)
         unit = self._unit_name(row)
         place = assign_arms(served.arms, read_ids([row[unit]]) if unit else None, 1)[0]
-        decision = served.servers[place].decide(row)
+        decision = served.servers[place].decide(row, seed)
         return row | self._record(decision["action"], decision["propensity"], served.arms[place])
 
-    def _decide_frame(self, contexts: pd.DataFrame) -> pd.DataFrame:
+    def _decide_frame(self, contexts: pd.DataFrame, seed: int | None) -> pd.DataFrame:
         keys = self._id_and_time(contexts, lambda make: [make() for _ in range(len(contexts))])
         frame = contexts.assign(**keys).reset_index(drop=True)
         if frame.empty:
@@ -89,7 +92,8 @@ class Decider:
         parts = []
         for place in np.unique(places):
             rows = frame[places == place]
-            decided = served.servers[place].predict(rows)
+            arm_seed = None if seed is None else int(seed) << 8 | int(place)
+            decided = served.servers[place].predict(rows, arm_seed)
             parts.append(rows.assign(**self._record(decided["action"], decided["propensity"], served.arms[place])))
         return pd.concat(parts).sort_index().set_axis(contexts.index)
 

@@ -68,6 +68,20 @@ def test_with_no_log_the_incumbent_is_served_and_explores(configure, incumbent, 
     assert list(decider.decide(contexts("a")[:0])) == list(log)
 
 
+def test_a_seed_fixes_the_draws_and_without_one_they_are_fresh(configure):
+    decider = Decider(configure(None, {"gate": {"incumbent": {"uniform": True}}}, **ROLES))
+
+    def of_a_frame(seed):
+        return decider.decide(contexts(*"abcd"), seed)["item"].tolist()
+
+    def of_rows(seed):
+        return [decider.decide({"user": 1, "open": list("abcd")}, seed and seed + row)["item"] for row in range(20)]
+
+    for drawn in (of_a_frame, of_rows):
+        assert drawn(1) == drawn(1) != drawn(100)
+        assert drawn(None) != drawn(None)
+
+
 def test_an_empty_registry_is_refused_unless_the_config_names_an_incumbent(configure):
     with pytest.raises(ConfigError, match=r"set gate\.incumbent"):
         Decider(configure(None, **ROLES))

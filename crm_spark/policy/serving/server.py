@@ -92,10 +92,10 @@ class Server:
         self._predict = partial(predict, self._policy, ranker=ranker, most_for_new=most_for_new)
         self._row_decider = RowDecider.of(self._policy, most_for_new > 0)
 
-    def decide(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def decide(self, row: Mapping[str, Any], seed: int | None = None) -> dict[str, Any]:
         """Return one row's action, its propensity, and every action's probability."""
-        decision = self._row_decider(row) if self._row_decider else None
-        decision = decision or dict(self._predict(one_row(self._policy.spec, row)).to_dict("records")[0])
+        decision = self._row_decider(row) if self._row_decider and seed is None else None
+        decision = decision or dict(self._predict(one_row(self._policy.spec, row), seed).to_dict("records")[0])
         return decision | self._named
 
     def predict(self, request: pd.DataFrame | dict[str, Any], seed: int | None = None, top_k: int = 0) -> pd.DataFrame:
