@@ -68,8 +68,8 @@ class Decider:
         """Return the contexts, a frame or one row's dict, with all that the next log needs but the feedback.
 
         That is the action and its propensity under the log's names, `arm` and `model_uri`, and `logs.id` and
-        `logs.time` where the contexts lack them. A `seed` fixes the actions' draws, for simulations only: give each call
-        its own.
+        `logs.time` where the contexts lack them. A `seed` fixes the actions' draws, for simulations only: give each
+        call its own.
         """
         self._follow_aliases()
         if isinstance(contexts, pd.DataFrame):
