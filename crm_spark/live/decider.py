@@ -68,8 +68,8 @@ class Decider:
         """Return the contexts, a frame or one row's dict, with all that the next log needs but the feedback.
 
         That is the action and its propensity under the log's names, `arm` and `model_uri`, and `logs.id` and
-        `logs.time` where the contexts lack them. A `seed` fixes the actions' draws, for simulations only: give each
-        call its own.
+        `logs.time` where the contexts lack them. A `seed` fixes the draws within each arm, for simulations only: give
+        each call its own.
         """
         self._follow_aliases()
         if isinstance(contexts, pd.DataFrame):
@@ -92,6 +92,7 @@ class Decider:
         parts = []
         for place in np.unique(places):
             rows = frame[places == place]
+            # Under one seed, each arm's nth row would share a random number.
             arm_seed = None if seed is None else int(seed) << 8 | int(place)
             decided = served.servers[place].predict(rows, arm_seed)
             parts.append(rows.assign(**self._record(decided["action"], decided["propensity"], served.arms[place])))
