@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from crm_spark.policy.actions.kinds import KINDS
 
@@ -198,28 +198,20 @@ class Reward(Feedback):
         return self
 
 
-class Costs(Section):
-    """What each action costs, what a unit of feedback is worth, and the highest mean cost of a decision."""
-
-    by_action: Annotated[dict[Id, NonNegativeFloat], Field(min_length=1, max_length=20_000)]
-    reward_value: PositiveFloat | None = None
-    budget: PositiveFloat | None = None
-
-    @model_validator(mode="after")
-    def _check_budget_can_be_kept(self) -> "Costs":
-        if self.budget is not None and self.budget <= min(self.by_action.values()):
-            raise ValueError(
-                "`budget` is the highest mean cost of one decision, so it must exceed the cheapest action's"
-            )
-        return self
-
-
 class FeedbackTable(Source):
     """A separate table of feedback, joined to the log by `id`. `combine` merges the rows that share an id."""
 
     id: Text
     time: Text | None = None  # the column that says when each outcome happened
     combine: Literal["sum", "max"] | None = None
+
+
+class ContextTable(Source):
+    """A separate table of features, joined to the log by `id`. With `time`, each row holds from that time on."""
+
+    id: Text
+    log_id: Text | None = None  # the log's column with the same ids, where it has another name
+    time: Text | None = None
 
 
 class Maturity(Section):
@@ -266,6 +258,7 @@ class Roles(Section):
     loggers: dict[Id, Text] = {}  # for a value of `logger`, the column with its propensity of every row's action
     balanced: bool | None = None
     fixed_logger: bool = False  # the user vouches that the logger did not learn from this log's feedback
+    columns: dict[Text, Text] = {}  # derived columns, each with its expression in Spark SQL
     features: Names = ()
     categorical: Names = ()
     allow_missing: bool = False
@@ -327,6 +320,7 @@ class Logs(Roles, Source):
     until: Moment | None = None
     maturity: Maturity | None = None
     feedback_table: FeedbackTable | None = None
+    context_table: ContextTable | None = None
     quarantine: Quarantine | None = None
 
     @model_validator(mode="before")

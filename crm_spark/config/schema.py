@@ -18,8 +18,9 @@ from pydantic import (
 from crm_spark.objectives import OBJECTIVES
 from crm_spark.policy.actions.kinds import KINDS
 
+from .costs import Costs
 from .gate import Gate, GuardedOutcome
-from .logs import Costs, Logs, Names
+from .logs import Logs, Names
 from .section import OneOrMore, Section, Share, Text, one_of
 from .serving import Advance, Online, Score
 from .targets import Target

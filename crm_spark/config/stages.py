@@ -12,8 +12,9 @@ from crm_spark.io.user_files import read_user_file
 from crm_spark.policy.actions.kinds import KINDS
 from crm_spark.version import __version__
 
+from .costs import Costs
 from .gate import Gate, GuardedOutcome
-from .logs import Costs, Logs, Roles
+from .logs import Logs, Roles
 from .schema import Config, Diagnostics, Evaluate, LearningSettings, PolicySettings, Split
 from .section import Section
 from .serving import Online, OnlineDesign

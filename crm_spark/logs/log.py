@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from crm_spark.config.logs import Costs, Roles
+from crm_spark.config.costs import Costs
+from crm_spark.config.logs import Roles
 from crm_spark.estimation.plan import Outcome
 from crm_spark.policy.actions.kinds import KINDS, import_class
 

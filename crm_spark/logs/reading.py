@@ -9,7 +9,6 @@ from pyspark.sql import DataFrame, SparkSession
 from crm_spark.config.logs import Roles
 from crm_spark.config.stages import ReadSettings
 from crm_spark.errors import InvalidDataError
-from crm_spark.estimation.plan import Outcome
 from crm_spark.findings import Finding, info
 
 from .canonical_columns import key_columns, propensity_and_outcome_columns
@@ -17,40 +16,11 @@ from .daily_totals import resting_value
 from .log import Log, logged_actions_class
 from .maturity import apply_time_windows, join_feedback
 from .outcome_times import apply_outcome_times
+from .outcomes import cost_columns, costs_as_spelled, declared_outcomes, judged_outcomes
 from .sources.readers import columns_of, read_table
 from .table import Table, normalised_name, wrong_type
 from .times import TIME_SHAPES, TIME_WANTED, epoch_seconds
 from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
-
-
-def _declared_outcomes(settings: ReadSettings) -> tuple[Outcome, ...]:
-    """Return the feedback and then the guardrails, as their columns hold them."""
-    logs = settings.logs
-    low, high = logs.feedback.range
-    outcomes = [Outcome(name=logs.feedback.column, low=low, high=high, is_loss=logs.loss is not None)]
-    for guardrail in settings.guardrails:
-        low, high = guardrail.range
-        outcomes.append(Outcome(name=guardrail.column, low=low, high=high, is_loss=guardrail.kind == "loss"))
-    return tuple(outcomes)
-
-
-def judged_outcomes(settings: ReadSettings) -> tuple[Outcome, ...]:
-    """Return the feedback and then the guardrails, as they are judged: the feedback may be capped, and net of costs."""
-    feedback, *guardrails = _declared_outcomes(settings)
-    name = feedback.name
-    low = feedback.low
-    high = feedback.high
-    reward = settings.logs.reward
-    if reward and reward.cap is not None:
-        name = f"{name} capped at {reward.cap:g}"
-        high = reward.cap
-    costs = settings.costs
-    if costs and costs.reward_value:
-        signed_costs = [cost if feedback.is_loss else -cost for cost in costs.by_action.values()]
-        name = f"{name} in money, {'plus' if feedback.is_loss else 'net of'} costs"
-        low = costs.reward_value * low + min(signed_costs)
-        high = costs.reward_value * high + max(signed_costs)
-    return (Outcome(name=name, low=low, high=high, is_loss=feedback.is_loss), *guardrails)
 
 
 def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, data: DataFrame | None = None) -> Log:
@@ -61,7 +31,7 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     """
     logs = settings.logs
     action = logs.action
-    outcomes = _declared_outcomes(settings)
+    outcomes = declared_outcomes(settings)
     segments = [name for names in settings.segments for name in names]
     needs_positions = not (logs.id or logs.unit)
     table = read_table(spark, logs, cleanup, data, logs.where, _id_columns(logs), needs_positions, segments)
@@ -77,7 +47,7 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
         if logs.feedback_table.time:
             resting = {one.name: resting_value(one, fill) for one, fill in zip(outcomes, fills, strict=True)}
             feedback, maturity, feed_until = apply_outcome_times(table, feedback, logs, resting)
-        table = join_feedback(table, feedback, logs, [outcome.name for outcome in outcomes])
+        table = join_feedback(table, feedback, logs, [*(outcome.name for outcome in outcomes), *cost_columns(settings)])
     table.require(_named_columns(settings))
     items = None
     if action.items:
@@ -87,9 +57,7 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     table = _with_source_versions(table, sources)
     _require_categorical_columns(table, items, logs)
 
-    costs = settings.costs and settings.costs.model_copy(
-        update={"by_action": table.respell_keys(action.column, settings.costs.by_action)}
-    )
+    costs = costs_as_spelled(table, settings)
     log = Log(table.frame, table, logs.roles, judged_outcomes(settings), items, fills, outcomes, costs)
     if findings := list(_type_problems(log, settings)):
         raise InvalidDataError(findings)
@@ -171,6 +139,7 @@ def _named_columns(settings: ReadSettings) -> dict[str, str]:
         "logs.loggers": list(logs.loggers.values()),
         "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
         "logs.features": list(logs.features),
+        "costs": cost_columns(settings),
         "gate.guardrails": [guardrail.column for guardrail in settings.guardrails],
         "evaluate.segments or gate.protected": [name for names in settings.segments for name in names],
     }
@@ -184,7 +153,7 @@ def _type_problems(log: Log, settings: ReadSettings) -> Iterator[Finding]:
     table = log.table
     numbers = [logs.propensity.column, *logs.loggers.values(), *(outcome.name for outcome in log.declared)]
     yield from table.expect(numbers, log.actions.number_shapes, "a number")
-    yield from table.expect([logs.weight], ("number", "text"), "a number")
+    yield from table.expect([logs.weight, *cost_columns(settings)], ("number", "text"), "a number")
     yield from table.expect([logs.time], TIME_SHAPES, TIME_WANTED)
     yield from table.expect([logs.propensity.distribution], ("list",), "a list of probabilities")
     if ids_column := _distribution_ids_column(logs):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from crm_spark.config.logs import Costs
+from crm_spark.config.costs import Costs
 from crm_spark.errors import ConfigError
 from crm_spark.learning.budget_price import Charges, Spending, costs_of
 from crm_spark.logs.log import Log

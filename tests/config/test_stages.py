@@ -7,8 +7,8 @@ import yaml
 from pydantic import BaseModel
 
 from crm_spark import Config, load_config
+from crm_spark.config.costs import Costs
 from crm_spark.config.loading import redacted_yaml
-from crm_spark.config.logs import Costs
 from crm_spark.config.stages import GateSettings, ReadSettings, ScanSettings, SweepSettings
 from crm_spark.config.targets import Target
 

@@ -13,7 +13,7 @@ from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.statistics import Statistics
 from crm_spark.estimation.trials import retry_share
 from crm_spark.logs.checks.validation import LogProfile
-from crm_spark.logs.reading import judged_outcomes
+from crm_spark.logs.outcomes import judged_outcomes
 from crm_spark.logs.row_sketches import gate_sketch
 from crm_spark.logs.split import FoldSize, fold_sizes, in_fold
 from crm_spark.report.page import render_review_page
