@@ -120,7 +120,7 @@ class Trials:
         # A logger that runs day after day is the policy in use, even if it is a coin.
         baseline = planned.baseline and planned.baseline.model_copy(update={"must_be_beaten": False})
         update = {"trial": trial, "data_findings": findings, "shares_days": False, "baseline": baseline}
-        planned = planned.model_copy(update=update)
+        planned = planned.model_copy(update=update | {"is_logger_random": False})
         frozen = Decision(
             lineage=inputs.lineage({name: size.rows for name, size in sizes.items()}, 0),
             evidence=planned,

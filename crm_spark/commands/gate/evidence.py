@@ -127,6 +127,7 @@ def plan_evidence(
         baseline=baseline,
         shares_days=policy.spec.chooser is None and not is_forward,
         online=online,
+        is_logger_random=is_coin,
     )
 
 

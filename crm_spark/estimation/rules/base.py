@@ -8,7 +8,7 @@ from crm_spark.findings import Finding, Record, Severity
 from ..days import WEEK_DAYS, day_of, days_spanned
 from ..lift_bounds import Standard
 from ..online import OnlinePlan
-from ..plan import Plan
+from ..plan import Plan, Reference
 from ..statistics import SegmentStatistics, Statistics
 
 Consequence = Literal["reject", "inconclusive", "warning"]
@@ -17,6 +17,8 @@ Bound = Literal["finite_sample", "asymptotic"]
 LAST_LOOK_SHARE = 0.8
 # Of the error rate, where there are earlier fits. With it, the model's own rows may pass it without them.
 OWN_ROWS_SHARE = 0.2
+# What messages call the policy in use, whether that is the champion, `gate.incumbent` or the logger.
+CURRENT_POLICY = "the current policy"
 
 
 class Rule(Finding):
@@ -110,6 +112,16 @@ class Evidence(Record, extra="allow"):
     alpha_share: float = 1.0  # below 1 where other policies have been tried on the same rows
     online: OnlinePlan = OnlinePlan()
     shares_days: bool = False  # the policy was trained on other rows of the judged days
+    is_logger_random: bool = False  # it was an experiment's coin, and nothing else is known to be in use
+    retry_share: float = 1.0  # the factor in `alpha_share` that comes of earlier decisions on the same rows
+
+    def name_of(self, reference: Reference) -> str:
+        """Return the one name by which every message calls a policy that the candidate is compared with."""
+        if reference == "logger" and self.is_logger_random:
+            return "the experiment's random choice"
+        if reference == "logger" and self.plan.comparison("champion"):
+            return "the logger"
+        return CURRENT_POLICY
 
     @property
     def own_statistics(self) -> Statistics:

@@ -98,7 +98,7 @@ def requirements(evidence: Evidence) -> Iterator[Requirement]:
         if has_incumbent and comparison.reference == "logger":
             continue
         prefix = "champion_" if comparison.reference == "champion" else ""
-        against = "over the policy in use" if has_incumbent else f"over the {comparison.reference}"
+        against = f"over {evidence.name_of(comparison.reference)}"
         if comparison.outcome:
             guardrail = settings.guardrails[comparison.outcome - 1]
             subject = f"lift in {guardrail.column} {against}"
