@@ -16,8 +16,17 @@ from crm_spark.io.user_files import read_user_file
 
 from .path_checks import require_outputs_apart
 from .schema import Config
+from .typed_values import as_meant
+from .yaml_text import TextKeepingLoader, with_plain_spaces
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+# What to write for a required key that `init` may leave open.
+HOW_TO_SET = {
+    "logs.action": "name the column of what was chosen.",
+    "logs.propensity": "say how likely each action was: name its column, or give the experiment's design, "
+    "such as {by_action: {control: 1/2, mail: 1/2}}.",
+}
 
 
 def load_config(*sources: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -43,37 +52,21 @@ def redacted_yaml(config: Config) -> str:
     return yaml.safe_dump(redacted(config.model_dump(mode="json")), sort_keys=False)
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key.
-
-    PyYAML lets the last of two equal keys win, which would silently drop a whole section.
-    """
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def _as_mapping(source: ConfigSource) -> Mapping[str, Any]:
     """Return the keys that a source sets."""
     if isinstance(source, Config):
         return source.model_dump(exclude_unset=True)
     if isinstance(source, Mapping):
-        return source
-    return _read_yaml(source)
+        return as_meant(source)
+    return as_meant(_read_yaml(source))
 
 
 def _read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    stream = io.BytesIO(read_user_file(path, "the config"))
+    stream = io.BytesIO(with_plain_spaces(read_user_file(path, "the config")))
     name = without_credentials(os.fspath(path))
     stream.name = name  # for YAML's own messages
     try:
-        content = yaml.load(stream, _UniqueKeyLoader)
+        content = yaml.load(stream, TextKeepingLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"The config {name} is not valid UTF-8 YAML, indented with spaces: {error}") from None
     if not isinstance(content, dict):
@@ -87,7 +80,7 @@ def _parse_override(assignment: str) -> dict[str, Any]:
     if not equals or not path.strip():
         raise ConfigError(f"--set takes key=value, such as train.epochs=5, not {assignment!r}.")
     try:
-        value = yaml.safe_load(text)
+        value = yaml.load(text, TextKeepingLoader)
     except (yaml.YAMLError, ValueError):  # its message would repeat the value, which may be a password
         raise ConfigError(f"The value of --set {path} is not valid YAML; put it in quotes.") from None
     first, *rest = path.strip().split(".")
@@ -95,7 +88,7 @@ def _parse_override(assignment: str) -> dict[str, Any]:
         rest = ["spark." + ".".join(rest).removeprefix("spark.")]
     for key in reversed(rest):
         value = {key: value}
-    return {first: value}
+    return as_meant({first: value})
 
 
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,12 +122,12 @@ def _explain(problem: ErrorDetails) -> str:
         if close := difflib.get_close_matches(str(location[-1]), known, n=1):
             return f"{key}: unknown key. Did you mean {close[0]}?"
         return f"{key}: unknown key. Known keys: {', '.join(known)}."
+    if problem["type"] == "missing" and key in HOW_TO_SET:
+        return f"{key}: {HOW_TO_SET[key]} In a draft from `init`, check the line under CHOOSE and remove its #."
     if problem["type"] == "missing":
         return f"{key}: this key is required."
     if problem["type"] == "value_error":
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
-    if problem["type"] == "string_type" and isinstance(problem["input"], bool):
-        return f"{key}: YAML reads yes, no, on and off as true or false. Put the name in quotes."
     may_be_secret = set(location) & set(FREE_FORM_SECTIONS)
     value = HIDDEN if may_be_secret else repr(redacted(problem["input"]))
     return f"{key}: {problem['msg'].replace('tuple', 'list')}, not {value}."

@@ -7,17 +7,21 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from crm_spark.policy.notation import moment_of
+
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
 def _parse_moment(value: Any) -> datetime:
-    """Parse an ISO date or time from its text, so that 20261201 is never read as seconds."""
+    """Parse a date or a time from its text, so that 20261201 is never read as seconds."""
     text = str(value)
     try:
         return datetime.fromisoformat(text.replace("Z", "+00:00"))
     except ValueError:
+        if moment := moment_of(text):
+            return moment
         raise ValueError(f"write a day as 2026-03-14, or a time as 2026-03-14T09:30:00, and not as {text!r}") from None
 
 
@@ -37,7 +41,7 @@ def _parse_fraction(value: Any) -> Any:
     try:
         return float(Fraction(value.replace(" ", "")))
     except (ValueError, ZeroDivisionError):
-        raise ValueError(f"write a probability as 0.25 or 1/4, not {value!r}") from None
+        raise ValueError(f"write a probability as 0.25, 25% or 1/4, not {value!r}") from None
 
 
 def _check_sum_is_one(shares: dict[str, float]) -> dict[str, float]:

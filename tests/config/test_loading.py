@@ -57,7 +57,6 @@ def test_problems_are_reported_together(base):
         ("logs.features=[Click]", "not known before the decision"),
         ("logs.unit=item", "not known before the decision"),
         ("logs.action.kind=candidates", "needs `candidates`"),
-        ("logs.id=no", "Put the name in quotes"),
         ("split.by=time", "needs `logs.time`"),
         ("split.gate=0.9", "add up to less than 1"),
         ("gate.confidence=95", "less than 1"),

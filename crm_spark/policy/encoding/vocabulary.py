@@ -3,9 +3,9 @@
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import datetime
 from decimal import Decimal
 from functools import cached_property, partial
 
@@ -14,11 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..notation import moment_of, plain_number
 from ..spec import PolicyError
 
 NUMBER = re.compile(r"[+-]?(\d{1,40}[.,]?\d{0,40}|[.,]\d{1,40})([eE][+-]?\d{1,3})?", re.ASCII)
 BOOLEANS = {"true": Decimal(1), "false": Decimal(0)}
-DAY_FORMATS = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d.%m.%Y")
+SWITCHES = {"on": "1", "off": "0"}
 # Arrow hashes all the known ids at every call, so a request that is this much smaller than they are uses a dict.
 FEW_VALUES_FACTOR = 8
 
@@ -51,15 +52,18 @@ def meaning_of(spelling: str) -> Meaning:
         return Decimal(text.replace(",", "."))
     if text.lower() in BOOLEANS:
         return BOOLEANS[text.lower()]
-    if re.match(r"\d{4}[-/]\d\d[-/]\d\d", text):
-        with suppress(ValueError):
-            moment = datetime.fromisoformat(re.sub(r"\.0+(?!\d)", "", text).replace("/", "-").replace("Z", "+00:00"))
-            return moment.astimezone(timezone.utc).replace(tzinfo=None) if moment.tzinfo else moment
-    if re.fullmatch(r"\w+[ .]\w+,?[ .]\d{4}", text):
-        for day_format in DAY_FORMATS:
-            with suppress(ValueError):
-                return datetime.strptime(text, day_format)
-    return unicodedata.normalize("NFC", text)
+    return moment_of(text) or unicodedata.normalize("NFC", text)
+
+
+def numeric_meaning(spelling: str) -> Meaning:
+    """Return what an id means among numbers or booleans, where yes and on are 1, and 10% is 0.1."""
+    meaning = meaning_of(spelling)
+    if not isinstance(meaning, str):
+        return meaning
+    with suppress(ValueError):
+        if plain := SWITCHES.get(meaning.lower()) or plain_number(meaning):
+            return meaning_of(plain)
+    return meaning
 
 
 def _double_precision_key(meaning: Meaning) -> Hashable:
@@ -135,9 +139,15 @@ class Vocabulary:
     def _by_single_precision(self) -> dict[Hashable, list[int]]:
         return self._index(single_precision_key)
 
-    def _index(self, key_of: Callable[[Meaning], Hashable]) -> dict[Hashable, list[int]]:
+    @cached_property
+    def _by_written_number(self) -> dict[Hashable, list[int]]:
+        return self._index(single_precision_key, map(numeric_meaning, self._spellings))
+
+    def _index(
+        self, key_of: Callable[[Meaning], Hashable], meanings: Iterable[Meaning] | None = None
+    ) -> dict[Hashable, list[int]]:
         positions: dict[Hashable, list[int]] = {}
-        for position, meaning in enumerate(self._meanings):
+        for position, meaning in enumerate(meanings or self._meanings):
             positions.setdefault(key_of(meaning), []).append(position)
         return positions
 
@@ -180,12 +190,15 @@ class Vocabulary:
         meaning = meaning_of(text)
         is_float = pa.types.is_floating(kind)
         matches = self._matches(meaning, is_float)
+        is_of_other_type = bool(self._spellings) and type(meaning) not in self._meaning_types
+        if is_of_other_type and not matches:  # a table may hold as 0.1 what training saw as 10%
+            matches = self._by_written_number.get(single_precision_key(meaning), [])
         if len(matches) > 1:
             spellings = " or ".join(repr(self._spellings[position]) for position in matches[:3])
             raise PolicyError(f"{self._name!r} holds {text}, which could be {spellings}. Send it as text.")
         if matches:
             return matches[0]
-        if self._spellings and type(meaning) not in self._meaning_types:
+        if is_of_other_type:
             raise PolicyError(
                 f"{self._name!r} holds the {kind} {text}, but training saw values like {self._spellings[0]!r}."
             )
