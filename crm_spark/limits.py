@@ -4,6 +4,7 @@ from crm_spark.errors import InvalidDataError
 
 DENSE_INPUTS = 50_000
 SPARSE_WIDTH = 1 << 22
+NESTED_FIELDS = 2_000
 FIXED_ACTIONS = 20_000
 RULE_ACTIONS = 100
 LABELS = 5_000

@@ -60,7 +60,7 @@ class Source(Section):
     table: Text | None = None
     format: Text | None = None
     options: dict[str, str | bool] = {}
-    decimal: Literal[".", ","] = "."
+    decimal: Literal[".", ","] | None = None
 
     @model_validator(mode="after")
     def _check_path_or_table(self) -> "Source":
@@ -261,6 +261,7 @@ class Roles(Section):
     columns: dict[Text, Text] = {}  # derived columns, each with its expression in Spark SQL
     features: Names = ()
     categorical: Names = ()
+    text: Names = ()  # features that are read as free text, beside those that plainly are
     allow_missing: bool = False
     action: Action
     propensity: Propensity
@@ -276,6 +277,8 @@ class Roles(Section):
             raise ValueError("`loggers` and `balanced` need `logger`, the column that says which one logged each row")
         if len(set(self.features)) < len(self.features):
             raise ValueError("`features` names a column twice")
+        if both := set(self.text) & set(self.categorical):
+            raise ValueError(f"{min(both)!r} cannot be both `text` and `categorical`")
         return self
 
     def _require_distinct_decision_columns(self) -> None:
@@ -356,8 +359,9 @@ class Logs(Roles, Source):
             raise ValueError("`since` must be before `until`, which is itself left out")
         if self.feedback_table and not self.id:
             raise ValueError("`feedback_table` is joined by `id`, so set that too")
-        if self.feedback_table and self.feedback_table.time and not self.time:
-            raise ValueError("`feedback_table.time` needs `time`, the column that says when each decision was made")
+        for key, table in {"feedback_table": self.feedback_table, "context_table": self.context_table}.items():
+            if table and table.time and not self.time:
+                raise ValueError(f"`{key}.time` needs `time`, the column that says when each decision was made")
         return self
 
     @property

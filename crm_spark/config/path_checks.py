@@ -109,7 +109,7 @@ def _sources(config: Config) -> Sources:
 
 def _with_nested_sources(key: str, section: Mapping[str, Any]) -> Sources:
     sources = {key: section}
-    for name in ("feedback_table", "action", "items"):
+    for name in ("feedback_table", "context_table", "action", "items"):
         nested = section.get(name)
         if isinstance(nested, Mapping):
             sources |= _with_nested_sources(f"{key}.{name}", nested)

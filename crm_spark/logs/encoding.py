@@ -16,7 +16,10 @@ from crm_spark.policy.spec import Feature, Inputs
 from crm_spark.spark.concurrent_queries import run_in_background
 
 from .checks.features import width_of
+from .free_text import fit_words
 from .log import Log
+from .served_derivations import served_derivations
+from .table import normalised_name
 from .values import as_id, shape_of
 
 SAMPLE_ROWS = 200_000
@@ -71,11 +74,11 @@ def raw_feature(log: Log, name: str, column: Column, kind: T.DataType) -> RawFea
 def fit_context_encoding(train: Log, rows: int, settings: PolicySettings) -> Inputs:
     """Return the fitted encoding of the context's features, from a train fold of `rows` rows."""
     table = train.table
-    raws = [
-        raw_feature(train, table.spelling(name), table.column(name), table.type_of(name))
-        for name in train.settings.features
-        if table.find(name) != table.find(train.settings.action.position or "")
-    ]
+    position = table.find(train.settings.action.position or "")
+    names = [table.spelling(name) for name in train.settings.features if table.find(name) != position]
+    derivations = train.cached_fact("derivations", lambda: served_derivations(train, names))
+    texts = {table.spelling(name) for name in train.settings.text}
+    raws = [raw_feature(train, name, table.column(name), table.type_of(name)) for name in names if name not in texts]
     numbers = {}
     if settings.standardise:
         numbers = {raw.name: raw.column for raw in raws if shape_of(raw.kind) == "number" and not raw.is_category}
@@ -83,7 +86,13 @@ def fit_context_encoding(train: Log, rows: int, settings: PolicySettings) -> Inp
         fitted = fit_features(train.frame, repeatable_sample(train, rows, SAMPLE_ROWS), raws, settings)
     features = {feature.name: feature for feature in fitted}
     features |= _rescale_skewed(quantiles.result(), features)
-    return checked_inputs([*features.values(), *train.actions.derived_features()])
+    for name in texts.intersection(names):
+        features[name] = fit_words(train.frame, name, table.column(name), settings.hash_buckets)
+    in_order = []
+    for name in names:
+        reading = {"derivation": derivations.get(name), "notation": table.notations.get(normalised_name(name))}
+        in_order.append(features[name].model_copy(update=reading))
+    return checked_inputs([*in_order, *train.actions.derived_features()])
 
 
 def checked_inputs(features: list[Feature]) -> Inputs:

@@ -12,11 +12,16 @@ from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, info
 
 from .canonical_columns import key_columns, propensity_and_outcome_columns
+from .completion import join_keys, read_context_table, split_filter, with_computed_columns, with_context
 from .daily_totals import resting_value
+from .derived import with_derived_columns
+from .feature_columns import resolve_features
 from .log import Log, logged_actions_class
 from .maturity import apply_time_windows, join_feedback
+from .nested import parent_of, with_named_fields
 from .outcome_times import apply_outcome_times
 from .outcomes import cost_columns, costs_as_spelled, declared_outcomes, judged_outcomes
+from .sources.filtering import filter_completed
 from .sources.readers import columns_of, read_table
 from .table import Table, normalised_name, wrong_type
 from .times import TIME_SHAPES, TIME_WANTED, epoch_seconds
@@ -34,31 +39,44 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     outcomes = declared_outcomes(settings)
     segments = [name for names in settings.segments for name in names]
     needs_positions = not (logs.id or logs.unit)
-    table = read_table(spark, logs, cleanup, data, logs.where, _id_columns(logs), needs_positions, segments)
+    named = _named_columns(settings, logs)
+    context = read_context_table(spark, logs, cleanup, logs.categorical)
+    where, later_conditions = split_filter(logs.where, logs, context)
+    ids = [*_id_columns(logs), *join_keys(logs)]
+    table = read_table(spark, logs, cleanup, data, where, ids, needs_positions, segments)
+    table = with_computed_columns(table, logs, named, cleanup)
+    if context:
+        table = with_context(table, context, logs, named, cleanup)
+    table = filter_completed(table, later_conditions)
     if action.eligible:
         table = replace(table, notes=tuple(note for note in table.notes if note.check != "eligible_unused"))
     sources = {"": table}
+    if context:
+        sources["context_table: "] = context
     fills = tuple(outcome.missing for outcome in (logs.feedback, *settings.guardrails))
     maturity = logs.maturity
     feed_until = None
     if logs.feedback_table:
         feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
         sources["feedback_table: "] = feedback
+        of_outcomes = {name: formula for name, formula in logs.columns.items() if not table.find(name)}
+        feedback = with_named_fields(with_derived_columns(feedback, of_outcomes, cleanup), named)
         if logs.feedback_table.time:
             resting = {one.name: resting_value(one, fill) for one, fill in zip(outcomes, fills, strict=True)}
             feedback, maturity, feed_until = apply_outcome_times(table, feedback, logs, resting)
         table = join_feedback(table, feedback, logs, [*(outcome.name for outcome in outcomes), *cost_columns(settings)])
-    table.require(_named_columns(settings))
+    table, roles = resolve_features(table, logs.roles, [*(one.name for one in outcomes), *cost_columns(settings)])
+    table.require(_named_columns(settings, roles))
     items = None
     if action.items:
         items = read_table(spark, action.items, cleanup, ids=[action.items.id, *logs.categorical])
         items.require(dict.fromkeys((action.items.id, *action.items.features), "logs.action.items"))
         sources["items: "] = items
     table = _with_source_versions(table, sources)
-    _require_categorical_columns(table, items, logs)
+    _require_categorical_columns(table, items, roles)
 
     costs = costs_as_spelled(table, settings)
-    log = Log(table.frame, table, logs.roles, judged_outcomes(settings), items, fills, outcomes, costs)
+    log = Log(table.frame, table, roles, judged_outcomes(settings), items, fills, outcomes, costs)
     if findings := list(_type_problems(log, settings)):
         raise InvalidDataError(findings)
     if logs.time:
@@ -108,11 +126,14 @@ def check_log_columns(spark: SparkSession, settings: ReadSettings) -> bool:
     logs = settings.logs
     if logs.action.items:
         columns_of(spark, logs.action.items)
-    listings = [columns_of(spark, source) for source in (logs, logs.feedback_table) if source]
+    listings = [columns_of(spark, source) for source in (logs, logs.feedback_table, logs.context_table) if source]
     if None in listings:
         return False
-    aliases = {name: name for names in listings for name in names or ()}
-    Table(spark.range(0), aliases).require(_named_columns(settings))
+    aliases = {name: name for names in (*listings, logs.columns) for name in names or ()}
+    listed = Table(spark.range(0), aliases)
+    # Only the rows can tell a JSON cell's fields.
+    named = {name: key for name, key in _named_columns(settings, logs).items() if not parent_of(listed, name)}
+    listed.require(named)
     return True
 
 
@@ -124,9 +145,8 @@ def _distribution_ids_column(logs: Roles) -> str | None:
     return None
 
 
-def _named_columns(settings: ReadSettings) -> dict[str, str]:
+def _named_columns(settings: ReadSettings, logs: Roles) -> dict[str, str]:
     """Return each column that the config names in the log, with the key that names it."""
-    logs = settings.logs
     named: dict[str, Sequence[str | None]] = {
         "logs.action": [logs.action.column, logs.action.offered, logs.action.position],
         "logs.propensity": [
@@ -139,6 +159,7 @@ def _named_columns(settings: ReadSettings) -> dict[str, str]:
         "logs.loggers": list(logs.loggers.values()),
         "logs.reward" if logs.reward else "logs.loss": [logs.feedback.column],
         "logs.features": list(logs.features),
+        "logs.text": list(logs.text),
         "costs": cost_columns(settings),
         "gate.guardrails": [guardrail.column for guardrail in settings.guardrails],
         "evaluate.segments or gate.protected": [name for names in settings.segments for name in names],

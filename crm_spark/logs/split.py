@@ -15,6 +15,7 @@ from crm_spark.estimation.bounds.betting import bucket_of
 from crm_spark.results import FOLDS, SplitRule
 
 from .checks.audit_sums import unit_weights
+from .derived import raw_columns_behind
 from .log import Log
 from .table import FILE, POSITION, normalised_name
 from .values import type_neutral_hash
@@ -42,7 +43,11 @@ def with_position_keys(log: Log, columns: Sequence[str]) -> Log:
     It is a hash of that position, and of `columns` in the file's first rows. So a file keeps its folds when it is
     renamed, copied or appended to, and when its feedback is filled in.
     """
-    if POSITION not in log.frame.columns or log.roles_among("id", "unit") or log.placed_by == tuple(columns):
+    if POSITION not in log.frame.columns or log.roles_among("id", "unit"):
+        return log
+    table = log.table
+    columns = [name for name in raw_columns_behind(table, columns) if table.spelling(name) not in table.joined]
+    if log.placed_by == tuple(columns):
         return log
     whole = log.table.whole
     values = [type_neutral_hash(log.table.column(name), log.table.type_of(name), log.table.decimal) for name in columns]

@@ -13,6 +13,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 
 from crm_spark.errors import ConfigError
 
+from .table import Path as Path
 from .values import shape_of
 
 # Spark's grammar. sqlglot's "spark" would read CAST as TRY_CAST.
@@ -32,8 +33,6 @@ TEXT_FUNCTIONS = (
 )  # fmt: skip
 ORDERINGS = (exp.LT, exp.LTE, exp.GT, exp.GTE, exp.Between)
 MATCHES = (exp.EQ, exp.NEQ, exp.NullSafeEQ, exp.NullSafeNEQ, exp.In, exp.Coalesce, exp.Nullif)
-
-Path = tuple[str, ...]  # a column's name, then the names of struct fields within it
 
 
 class SqlError(ConfigError):
@@ -134,6 +133,30 @@ def columns_read(sql: str, names: Collection[str]) -> list[str]:
     """Return those of `names` that the expression reads, in their own order."""
     read = {path[0] for path in fields_read(sql, names)}
     return [name for name in names if name in read]
+
+
+def absent_columns(sql: str, names: Collection[str]) -> list[str]:
+    """Return the columns that the expression reads, outside any subquery or lambda, and that `names` lacks."""
+    nodes = (node for node in parse(sql).find_all(exp.Column) if not node.find_ancestor(exp.Query, exp.Lambda))
+    return [node.parts[0].name for node in nodes if not path_of(node, names)]
+
+
+def conditions_of(where: str) -> list[str]:
+    """Return the conditions between a filter's ANDs. A lone condition stays as the user wrote it."""
+    conjuncts = list(_conjuncts(parse(where)))
+    if len(conjuncts) == 1:
+        return [where]
+    return [as_sql(conjunct) for conjunct in conjuncts]
+
+
+def _conjuncts(node: exp.Expr) -> Iterator[exp.Expr]:
+    """Yield the parts of an expression that must all hold, however they are put in parentheses."""
+    node = node.unnest()
+    if isinstance(node, exp.And):
+        for part in node.flatten():
+            yield from _conjuncts(part)
+    else:
+        yield node
 
 
 def columns_read_as_text(sql: str, names: Collection[str]) -> set[str]:

@@ -1,6 +1,7 @@
 """A source's rows under generated column names, so that the user's names never become SQL."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -13,6 +14,7 @@ from pyspark.sql.types import BooleanType, DataType, FractionalType
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, invalid
 from crm_spark.policy.encoding.vocabulary import meaning_of
+from crm_spark.policy.notation import Notation
 
 from .values import as_id, is_number, shape_of
 
@@ -26,6 +28,7 @@ VERBATIM = "crm_verbatim"
 READER_COLUMNS = (FILE, POSITION, LINE, MALFORMED, VERBATIM)
 
 Value = TypeVar("Value")
+Path = tuple[str, ...]  # a column's name, then the names of fields within it
 Stamps = dict[str, str]  # a data file's URI, to a text that changes whenever the file's rows do
 
 
@@ -63,6 +66,8 @@ class Table:
     files: int | None = None
     # Columns that cannot be read with one meaning, by their normalised names. They matter only if they are used.
     disputed: Mapping[str, Finding] = field(default_factory=dict)
+    # Of the columns that are not written as programs write numbers, by their normalised names.
+    notations: Mapping[str, Notation] = field(default_factory=dict)
     maps: frozenset[str] = frozenset()  # the frame's columns that the source holds as maps
     skipped: int = 0  # lines that are not rows
     filters: tuple[tuple[str, DataFrame], ...] = ()  # why rows were left out, with the frame before each time
@@ -70,6 +75,19 @@ class Table:
     require_unchanged: Callable[[], None] = lambda: None  # raises if the source no longer holds the rows that were read
     is_stable: bool = False  # every query gives the same rows, or else `require_unchanged` raises
     stamps: Callable[[], Stamps] | None = None  # of its files, where those can be listed
+    # The columns that the source does not hold as such, by the user's names. All are among the `aliases`.
+    fields: Mapping[str, Path] = field(default_factory=dict)
+    formulas: Mapping[str, str] = field(default_factory=dict)  # in SQL
+    joined: frozenset[str] = frozenset()  # from the context table
+    structs: Mapping[str, str] = field(default_factory=dict)  # for a column with `fields`, the frame's struct of them
+    # Why each other derived column cannot be worked out, by its normalised name.
+    underivable: Mapping[str, Finding] = field(default_factory=dict)
+
+    @property
+    def own_aliases(self) -> dict[str, str]:
+        """The `aliases` without the nested, derived and joined columns, which reading the rows again would add."""
+        added = {*self.fields, *self.formulas, *self.joined}
+        return {name: alias for name, alias in self.aliases.items() if name not in added}
 
     def filtered(self, reason: str, kept: DataFrame) -> "Table":
         """Return the table with only the `kept` rows, and record the others under `reason` for the row counts."""
@@ -106,6 +124,8 @@ class Table:
 
     def verbatim(self, name: str) -> Column:
         """Return a column before it was typed or unwrapped. The table must have been read with `verbatim`."""
+        if self.spelling(name) not in self.own_aliases:
+            return self.column(name)
         return F.col(VERBATIM)[self.alias(name)]
 
     def type_of(self, name: str) -> DataType:
@@ -163,14 +183,16 @@ class Table:
             name: self.disputed[normalised_name(name)] for name in named_by if normalised_name(name) in self.disputed
         }
         absent = [
-            self._absent(name, key) for name, key in named_by.items() if not (self.find(name) or name in disputed)
+            self.absence(name, key) for name, key in named_by.items() if not (self.find(name) or name in disputed)
         ]
         findings = [*disputed.values(), *absent]
         if findings:
             raise InvalidDataError(findings)
 
-    def _absent(self, name: str, key: str) -> Finding:
+    def absence(self, name: str, key: str) -> Finding:
         """Return the error for an absent column, with the closest names that the table has."""
+        if normalised_name(name) in self.underivable:
+            return self.underivable[normalised_name(name)]
 
         def likeness(known: str) -> float:
             wanted = normalised_name(name)
@@ -180,10 +202,13 @@ class Table:
 
         # Examples too, since a file without a header has a row's values for names.
         closest = [known[:60] for known in sorted(self.aliases, key=likeness, reverse=True)[:3]]
+        remedy = "Correct the name."
+        if re.search(r"\w\(|\s[-+*/<>=]\s", name):
+            remedy += f" If it is SQL, give it a name, as in logs.columns: {{derived: {name!r}}}, and use that."
         return invalid(
             "missing_column",
             f"The table has no column {name!r}, which {key} names. The closest are {', '.join(map(repr, closest))}.",
-            "Correct the name.",
+            remedy,
             1,
             closest,
         )

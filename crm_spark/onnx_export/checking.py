@@ -1,6 +1,7 @@
 """Comparing a graph with its policy on made-up rows, before anyone is given it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,9 @@ def made_up_rows(policy: Policy, eligible: bool) -> list[dict[str, Any]]:
 
 def largest_difference(policy: Policy, exported: Exported, rows: Sequence[dict[str, Any]]) -> float:
     """Return the largest difference between a probability that the graph gives and the policy's own."""
-    served = predict(policy.in_double_precision(), as_frame(policy.spec, rows))["probabilities"]
+    # A graph has an input for each nested field, under its dotted name.
+    flat = replace(policy, spec=policy.spec.without_derivations)
+    served = predict(flat.in_double_precision(), as_frame(flat.spec, rows))["probabilities"]
     # Twice, since the runtime lays its memory out anew after a shape's first call.
     from_graph = np.array([exported.run(rows)["probabilities"] for _ in range(2)])
     expected = np.array([np.pad(row, (0, from_graph.shape[2] - len(row))) for row in served])

@@ -64,6 +64,11 @@ def to_onnx(policy: Policy, model_uri: str, eligible: bool = False) -> Exported:
         raise NotExportableError(obstacle)
     if type(policy.encoder.space) not in OFFERS:
         raise NotExportableError(f"a policy of `kind: {spec.actions.kind}`")
+    for feature in spec.features:
+        if feature.kind == "words":
+            raise NotExportableError(f"the free text {feature.name!r}")
+        if feature.derivation and feature.derivation.expression.op != "column":
+            raise NotExportableError(f"the derived feature {feature.name!r}")
 
     graph = Graph(BACKEND)
     ports = Ports(graph)

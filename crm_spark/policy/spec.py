@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FeatureKind = Literal["number", "list", "sparse", "category", "named"]
+from .notation import Notation
+
+FeatureKind = Literal["number", "list", "sparse", "category", "named", "words"]
 IdType = Literal["string", "int64", "double", "bool"]
 ModelOutput = Literal["labels", "positions", "probabilities", "scores", "uplift"]
 ColumnKind = Literal["number", "integer", "boolean", "float32", "text", "date", "timestamp", "other"]
@@ -27,6 +29,31 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
 
+class Expression(Frozen):
+    """A part of compiled SQL: a "column", a "literal", or an operation on `args`."""
+
+    op: str
+    type: str  # as Spark names it
+    args: tuple["Expression", ...] = ()
+    path: tuple[str, ...] = ()  # of a column: its name, then the names of struct fields
+    value: str | None = None  # of a literal, as Spark prints it
+
+    @property
+    def paths(self) -> dict[tuple[str, ...], str]:
+        """The type of each column or struct field that it reads, by its path."""
+        if self.op == "column":
+            return {self.path: self.type}
+        return {path: kind for argument in self.args for path, kind in argument.paths.items()}
+
+
+class Derivation(Frozen):
+    """How a feature is worked out from the raw columns: as a field of an object, or by SQL."""
+
+    expression: Expression
+    is_ansi: bool = True  # the mode of the Spark that compiled it
+    notations: dict[str, Notation] = {}  # of the columns that the log did not write as programs do
+
+
 class Feature(Frozen):
     """The encoding of one raw column as dense inputs, or as slots in the embedding table."""
 
@@ -41,6 +68,20 @@ class Feature(Frozen):
     vocabulary: tuple[str, ...] = ()
     hash_buckets: int = 0
     by_meaning: bool = True  # a model of format version 1 matches values by their spelling alone
+    notation: Notation | None = None  # how the log wrote the column, if not as programs do
+    derivation: Derivation | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that it is read from."""
+        if self.derivation is None:
+            return [self.name]
+        return [path[0] for path in self.derivation.expression.paths]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a table's cell holds it: it is one number, a category or free text."""
+        return self.kind in ("number", "category", "words")
 
     @property
     def is_numeric(self) -> bool:
@@ -52,14 +93,16 @@ class Feature(Frozen):
         """The number of rows that it has in the embedding table, or 0 if it is dense."""
         if self.kind == "sparse":
             return self.width
-        if self.hash_buckets:
+        if self.hash_buckets or self.kind == "words":
             return self.hash_buckets
         limit = DENSE_NAMES_LIMIT if self.kind == "named" else ONE_HOT_LIMIT
         return len(self.vocabulary) if len(self.vocabulary) > limit else 0
 
     @property
     def dense_width(self) -> int:
-        """The number of dense inputs that it takes, or 0 if it is embedded."""
+        """The number of dense inputs that it takes, or 0 if it is embedded. Free text has both."""
+        if self.kind == "words":
+            return len(self.vocabulary)
         if self.slots:
             return 0
         if self.kind in ("category", "named"):
@@ -116,16 +159,6 @@ class UserModule(Frozen):
     source: str
     class_name: str
     arguments: dict[str, Any] = {}
-
-
-class Expression(Frozen):
-    """A part of a compiled SQL rule: a "column", a "literal", or an operation on `args`."""
-
-    op: str
-    type: str  # as Spark names it
-    args: tuple["Expression", ...] = ()
-    path: tuple[str, ...] = ()  # of a column: its name, then the names of struct fields
-    value: str | None = None  # of a literal, as Spark prints it
 
 
 class Chooser(Frozen):
@@ -190,13 +223,25 @@ class Spec(Frozen):
 
     @property
     def features(self) -> list[Feature]:
-        """The features that a caller sends, which leave out a page's slot."""
+        """The features that come from a request, which leave out a page's slot."""
         return [feature for feature in self.inputs.features if feature.name != SLOT]
+
+    @property
+    def without_derivations(self) -> "Spec":
+        """The spec of the same model, for rows in which every feature is already a column."""
+        features = tuple(feature.model_copy(update={"derivation": None}) for feature in self.inputs.features)
+        return self.model_copy(update={"inputs": Inputs(features=features)})
+
+    @property
+    def derived_from(self) -> dict[tuple[str, ...], str]:
+        """The type of each column or struct field from which a feature is worked out, by its path."""
+        derivations = (feature.derivation for feature in self.features if feature.derivation)
+        return {path: kind for derivation in derivations for path, kind in derivation.expression.paths.items()}
 
     @property
     def columns(self) -> list[str]:
         """The raw columns that a decision needs."""
-        names = [feature.name for feature in self.features]
+        names = [name for feature in self.features for name in feature.columns]
         if self.chooser:
             names += self.chooser.columns
         if self.actions.offered_column:

@@ -146,11 +146,13 @@ def _why_full_scan(scanner: Scanner, log: Log) -> str | None:
         return "a text file's types are inferred from all of its rows"
     if log.table.stamps is None or FILE not in log.frame.columns:
         return "this source's files cannot be listed, so nothing shows which partitions have changed"
-    if log.items is not None:
-        return "the item table may change under the stored statistics"
+    if log.items is not None or logs.context_table:
+        return "the item table or the context table may change under the stored statistics"
+    if any(log.table.type_of(name) != log.frame.schema[held].dataType for name, held in log.table.structs.items()):
+        return "the types of a JSON cell's or a map's fields are inferred from all of the rows"
     if logs.feedback_table or logs.maturity or logs.quarantine:
         return "late feedback and the quarantine can change a partition's rows although its files stay the same"
-    named = log.table.whole.select(*(F.col(alias).alias(name) for name, alias in log.table.aliases.items()))
+    named = log.table.frame.select(*(F.col(alias).alias(name) for name, alias in log.table.aliases.items()))
     instability = why_unstable(logs.where, named) if logs.where else None
     if instability:
         return f"logs.where {instability}; choose days with evaluate.partitions.first and last"

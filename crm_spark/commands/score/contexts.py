@@ -1,7 +1,9 @@
 """Reading, filtering and checking the rows that `score` decides for."""
 
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -11,16 +13,27 @@ from crm_spark.config.logs import Logs
 from crm_spark.config.stages import digest
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, info, invalid, warning
-from crm_spark.logs.checks.features import feature_checks
+from crm_spark.logs.checks.features import feature_checks, json_checks
 from crm_spark.logs.checks.items import duplicate_id_findings
 from crm_spark.logs.checks.row_check import RowCheck, malformed_checks, run_checks
+from crm_spark.logs.completion import (
+    join_keys,
+    logged_time,
+    read_context_table,
+    split_filter,
+    with_computed_columns,
+    with_context,
+)
+from crm_spark.logs.context_table import key_in_log
 from crm_spark.logs.log import logged_actions_class
+from crm_spark.logs.sources.filtering import filter_completed
 from crm_spark.logs.sources.readers import read_table
-from crm_spark.logs.table import Table, with_columns
+from crm_spark.logs.table import Table, normalised_name, with_columns
 from crm_spark.policy.policy import ELIGIBLE
 from crm_spark.policy.spec import Spec
 from crm_spark.stages.job import Job
 
+from .decision_columns import decision_columns
 from .eligibility import eligible_actions
 from .filters import apply_log_filters
 
@@ -42,16 +55,26 @@ def read_contexts(job: Job, config: Config, specs: Sequence[Spec]) -> tuple[Tabl
     """Read the table that `score` or `logs` names, and filter it. The findings count the rows left out."""
     settings = config.score
     has_own_source = bool(settings.path or settings.table)
+    logs = config.logs
+    ids = _id_columns(logs, specs)
+    context = read_context_table(job.spark, logs, job.cleanup, ids)
+    where, later_conditions = split_filter(settings.where, logs, context)
     table = read_table(
         job.spark,
-        settings if has_own_source else config.logs,
+        settings if has_own_source else logs,
         job.cleanup,
         job.data,
-        settings.where,
-        ids=_id_columns(config.logs, specs),
+        where,
+        ids=ids,
         keys=[name for names in config.segments for name in names],
         verbatim=True,
     )
+    names = _named_columns(config, specs)
+    table = with_computed_columns(table, logs, names, job.cleanup)
+    if context and table.find(key_in_log(table, logs)):  # without it, the contexts must bring those features
+        is_time_kept = has_own_source or job.data is not None or _reads_time(logs, specs)
+        table = with_context(table, context, logs, names, job.cleanup, partial(_new_time, is_time_kept))
+    table = filter_completed(table, later_conditions)
     notes = []
     if table.version:
         notes.append(info("table_version", f"The contexts were read at {table.version}."))
@@ -65,6 +88,25 @@ def read_contexts(job: Job, config: Config, specs: Sequence[Spec]) -> tuple[Tabl
     return table, [*notes, *findings]
 
 
+def _named_columns(config: Config, specs: Sequence[Spec]) -> list[str]:
+    """Return the names, any of which may be a nested field's, that the models and the next log read."""
+    logs = config.logs
+    names = [logs.id, logs.unit, logs.time, *logs.features, *decision_columns(config)]
+    for spec in specs:
+        names += [*spec.columns, *map(".".join, spec.derived_from)]
+    return [name for name in names if name]
+
+
+def _reads_time(logs: Logs, specs: Sequence[Spec]) -> bool:
+    return any(normalised_name(name) == normalised_name(logs.time or "") for spec in specs for name in spec.columns)
+
+
+def _new_time(is_kept: bool, table: Table, logs: Logs) -> Column:
+    """Return the time that the next log will give each decision: the context's own if that `is_kept`, or else now."""
+    now = F.lit(time.time())
+    return F.coalesce(logged_time(table, logs), now) if is_kept and table.find(logs.time or "") else now
+
+
 def check_contexts(
     config: Config, table: Table, specs_by_uri: dict[str, Spec], notes: list[Finding], has_old_times: bool
 ) -> Contexts:
@@ -74,9 +116,10 @@ def check_contexts(
     table.require({name: uri for uri, spec in specs_by_uri.items() for name in spec.columns})
     disputes, dispute_warnings = _disputed_columns(table)
     notes = [*_incomplete_log_warnings(table, logs), *table.notes, *notes, *dispute_warnings]
+    notes += _absent_field_warnings(table, specs)
 
     inputs, added = _model_inputs(table, specs)
-    checks = malformed_checks(table.frame)
+    checks = [*malformed_checks(table.frame), *json_checks(table)]
     eligible, eligibility_checks = eligible_actions(table, logs.action, specs)
     if eligible is not None:
         inputs[ELIGIBLE] = ELIGIBLE
@@ -86,7 +129,7 @@ def check_contexts(
         added["id"] = table.ids(logs.id)
         checks.append(RowCheck("id_missing", F.col("id").isNull(), F.col("id"), f"have no {logs.id!r}", "Fill it in."))
     has_ids = "id" in added
-    for name in dict.fromkeys(feature.name for spec in specs for feature in spec.features):
+    for name in filter(table.find, dict.fromkeys(feature.name for spec in specs for feature in spec.features)):
         checks += feature_checks(name, table.column(name), table.type_of(name), logs.allow_missing)
 
     table = replace(table, frame=with_columns(table.frame, added))
@@ -94,7 +137,7 @@ def check_contexts(
         table, logs, specs[0].actions, list(inputs.values())
     )
     # Without an id, any column may be what tells two batches apart.
-    hashed = list(inputs.values() if has_ids else table.aliases.values())
+    hashed = list(inputs.values() if has_ids else table.own_aliases.values())
     hashed += filter(None, (table.find(name or "") for name in (logs.id, logs.unit, logs.time)))
     scanned = run_checks(frame, checks, [], _fingerprint_measures(frame, hashed))
 
@@ -114,9 +157,10 @@ def check_contexts(
 def _id_columns(logs: Logs, specs: Sequence[Spec]) -> list[str]:
     """Return the columns that hold ids or categories, and so must keep their spelling in a text file."""
     names = [ELIGIBLE, logs.id, logs.unit, logs.action.offered, logs.action.position, logs.propensity.stratum]
-    names += logs.categorical
+    names += [*logs.categorical, *logs.text, *join_keys(logs)]
     for spec in specs:
-        names += [feature.name for feature in spec.features if feature.kind == "category"]
+        names += [feature.name for feature in spec.features if feature.kind in ("category", "words")]
+        names += [path[0] for path, kind in spec.derived_from.items() if kind == "string"]
         names += [spec.actions.offered_column, *_text_columns(spec)]
     return [name for name in names if name]
 
@@ -150,7 +194,7 @@ def _disputed_columns(table: Table) -> tuple[list[Finding], list[Finding]]:
     for finding in table.disputed.values():
         if finding.check == "file_columns":
             warnings.append(finding.model_copy(update={"severity": "warning"}))
-        else:
+        elif finding.check != "ambiguous_number":  # such a column is copied as text
             errors.append(finding)
     return errors, warnings
 
@@ -162,6 +206,15 @@ def _incomplete_log_warnings(table: Table, logs: Logs) -> list[Finding]:
         return []
     message = f"The contexts lack {absent[0]!r}, which the config needs of a log."
     return [warning("next_log_incomplete", message, "Give them that column, or join it with the feedback.")]
+
+
+def _absent_field_warnings(table: Table, specs: Sequence[Spec]) -> list[Finding]:
+    """Return a warning if no context has a nested field that a model reads, as when upstream has renamed it."""
+    absent = [name for spec in specs for name in map(".".join, spec.derived_from) if not table.find(name)]
+    if not absent:
+        return []
+    message = f"No context has {absent[0]!r}, which the model reads."
+    return [warning("feature_missing", message, "It is treated as missing. Check that it has not been renamed.")]
 
 
 def _no_contexts_finding(config: Config, notes: Sequence[Finding]) -> Finding:

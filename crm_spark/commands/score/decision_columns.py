@@ -14,6 +14,7 @@ def decision_columns(config: Config) -> list[str]:
         logs.propensity.distribution,
         logs.propensity.unused,
         logs.feedback.column,
+        getattr(config.costs, "column", None),
         logs.weight,
         logs.logger,
         *logs.loggers.values(),

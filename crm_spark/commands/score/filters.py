@@ -14,10 +14,10 @@ from crm_spark.config import Config
 from crm_spark.errors import ConfigError
 from crm_spark.findings import Finding, info
 from crm_spark.logs.maturity import apply_time_windows
-from crm_spark.logs.sources.filtering import rows_passing
+from crm_spark.logs.sources.filtering import filter_table
 from crm_spark.logs.sources.query_analysis import analyse_now, first_line
-from crm_spark.logs.sql import as_sql, columns_read, parse, path_of
-from crm_spark.logs.table import MALFORMED, Table, normalised_name
+from crm_spark.logs.sql import as_sql, columns_read, conditions_of, parse, path_of
+from crm_spark.logs.table import Table, normalised_name
 from crm_spark.logs.times import epoch_seconds
 
 from .decision_columns import decision_columns
@@ -63,7 +63,7 @@ def _conditions_on_contexts(table: Table, config: Config, where: str) -> Iterato
     of_the_past = [*of_the_decision, *_window_columns(config)]
     past_names = set(map(normalised_name, of_the_past))
     of_the_context = [name for name in table.aliases if normalised_name(name) not in past_names]
-    for condition in _split_conditions(where):
+    for condition in conditions_of(where):
         if columns_read(condition, of_the_past) and not columns_read(condition, of_the_context):
             _require_columns(table, condition, exempt=of_the_past)
             continue
@@ -83,41 +83,16 @@ def _window_columns(config: Config) -> list[str]:
     return [name for name in names if name]
 
 
-def _split_conditions(where: str) -> list[str]:
-    """Return the conditions between a filter's ANDs. A lone condition stays as the user wrote it."""
-    conjuncts = list(_conjuncts(parse(where)))
-    if len(conjuncts) == 1:
-        return [where]
-    return [as_sql(conjunct) for conjunct in conjuncts]
-
-
-def _conjuncts(node: exp.Expr) -> Iterator[exp.Expr]:
-    """Yield the parts of an expression that must all hold, however they are put in parentheses."""
-    node = node.unnest()
-    if isinstance(node, exp.And):
-        for part in node.flatten():
-            yield from _conjuncts(part)
-    else:
-        yield node
-
-
 def _filter(table: Table, condition: str) -> Table:
     """Return the rows that pass a condition, which names their columns as the user does."""
-    # Each row is packed in a struct, so that the user's names cannot clash with the generated ones.
-    columns = [F.struct("*").alias("crm_row")]
-    columns += [table.column(name).alias(name) for name in columns_read(condition, table.aliases)]
-    if MALFORMED in table.frame.columns:
-        columns.append(F.col(MALFORMED))
     try:
-        kept = rows_passing(table.frame.select(*columns), condition).select("crm_row.*")
-        analyse_now(kept)
+        return filter_table(table, condition)
     except AnalysisException as error:
         message = f"logs.where cannot filter the contexts: {first_line(error)}"
         if "UNRESOLVED_COLUMN" in str(error):
             _require_columns(table, condition)
             message = f"{message} {MISSING_COLUMN_REMEDY}"  # it is in a subquery, and Spark's message names it
         raise ConfigError(message) from None
-    return table.filtered("filtered", kept)
 
 
 def _require_columns(table: Table, condition: str, exempt: Collection[str] = ()) -> None:

@@ -15,6 +15,8 @@ from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError
 from crm_spark.live.lineup import ServedArm
 from crm_spark.logs.actions.base import listed_ids_column
+from crm_spark.logs.completion import join_keys
+from crm_spark.logs.derived import raw_columns_behind
 from crm_spark.logs.log import logged_actions_class
 from crm_spark.logs.sql import columns_read
 from crm_spark.logs.table import VERBATIM, normalised_name, quoted_column
@@ -57,7 +59,31 @@ class NextLog:
             self._arm_column = self._online.arm
         elif not is_own_column and (names != {CHAMPION_ARM} or models[0].arm.most_for_new):
             self._arm_column = arm_column(config)
+        stale += self._sources_of_earlier_decision(stale)
         self._stale = set(map(normalised_name, stale)) - self._model_inputs
+
+    def _sources_of_earlier_decision(self, stale: Sequence[str]) -> list[str]:
+        """Return the raw columns from which the next log would work out an earlier decision or its outcomes again.
+
+        Raise if that would happen even so, because the model reads those columns too.
+        """
+        table = self._table
+        logs = self._config.logs
+        kept = raw_columns_behind(table, filter(table.find, [logs.id or "", logs.unit or "", logs.time or ""]))
+        needed = self._model_inputs | set(map(normalised_name, kept))
+        outcomes = [logs.feedback.column, *(guardrail.column for guardrail in self._config.guardrails)]
+        sources = []
+        for name in filter(table.find, stale):
+            if table.spelling(name) in table.own_aliases:
+                continue
+            dropped = [raw for raw in raw_columns_behind(table, [name]) if normalised_name(raw) not in needed]
+            if not dropped and name in outcomes:
+                raise ConfigError(
+                    f"The contexts hold an earlier decision's {name!r} within a column that the next log needs, where "
+                    "it would pass for the new one's. Score contexts that have no outcome yet."
+                )
+            sources += dropped
+        return sources
 
     @cached_property
     def _read_by_config(self) -> set[str]:
@@ -65,9 +91,9 @@ class NextLog:
         config = self._config
         logs = config.logs
         names = [*self._contexts.inputs, *logs.features, *logs.categorical, ELIGIBLE, logs.id, logs.unit, logs.time]
-        names += [logs.action.offered, logs.propensity.stratum]
+        names += [logs.action.offered, logs.propensity.stratum, *join_keys(logs)]
         names += [name for segment in config.segments for name in segment]
-        expressions = [logs.where]
+        expressions = [logs.where, *logs.columns.values()]
         for target in filter(None, [*config.evaluate.policies.values(), config.gate.incumbent]):
             names += [target.distribution, target.expected]
             expressions.append(target.rule)
@@ -78,7 +104,9 @@ class NextLog:
     @cached_property
     def _copied(self) -> dict[str, str]:
         """For each of the contexts' columns that is copied to the log, the frame's column that holds its values."""
-        return {name: self._source_of(name) for name in self._table.aliases if normalised_name(name) not in self._stale}
+        return {
+            name: self._source_of(name) for name in self._table.own_aliases if normalised_name(name) not in self._stale
+        }
 
     def _source_of(self, name: str) -> str:
         """Return the frame's column to copy `name` from: the one that was read, or one of `verbatim_columns`."""
@@ -114,6 +142,8 @@ class NextLog:
         logs = self._config.logs
         features = (feature for served in self._models for feature in served.policy.spec.features)
         numeric_features = {normalised_name(feature.name) for feature in features if feature.kind == "number"}
+        sources = (source for served in self._models for source in served.policy.spec.derived_from.items())
+        numeric_features |= {normalised_name(path[0]) for path, kind in sources if kind == "double"}
         keys = {normalised_name(name) for name in (logs.id, logs.unit, logs.time) if name}
         types: dict[str, T.DataType] = {}
         for name in self._copied:

@@ -61,7 +61,9 @@ def may_be_noisy_table(spec: Spec, recipe: Recipe) -> bool:
 
 
 def _has_few_plain_columns(spec: Spec) -> bool:
-    """Return whether a network of the default shape reads only a few numbers and categories."""
-    is_plain = all(feature.kind in ("number", "category") for feature in spec.inputs.features)
-    is_small = spec.inputs.dense_width <= FEW_INPUTS and not spec.actions.item_inputs.features
+    """Return whether a network of the default shape reads only a few numbers, categories and texts."""
+    features = spec.inputs.features
+    is_plain = all(feature.is_plain for feature in features)
+    inputs = sum(1 if feature.kind == "words" else feature.dense_width for feature in features)
+    is_small = inputs <= FEW_INPUTS and not spec.actions.item_inputs.features
     return spec.hidden == PolicySettings().hidden and is_plain and is_small

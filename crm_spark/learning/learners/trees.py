@@ -52,7 +52,7 @@ class TreeLearner(Learner):
             if needed:
                 raise ConfigError(f"train.learners: trees need {needed}.")
             return True
-        is_plain = all(feature.kind in ("number", "category") for feature in self.spec.inputs.features)
+        is_plain = all(feature.is_plain for feature in self.spec.inputs.features)
         has_few_actions = len(self.spec.actions.ids) <= USUAL_ACTIONS
         return self.recipe.allows_any_reward_model and is_plain and has_few_actions and not needed
 

@@ -36,7 +36,7 @@ def why_not_a_table(spec: Spec, may_be_cells: bool = False) -> str | None:
     is_listed = KINDS[spec.for_one_slot.actions.kind].is_fixed_set or (may_be_cells and spec.actions.edges)
     if not is_listed or len(spec.actions.ids) > MOST_ACTIONS:
         return f"a fixed set of at most {MOST_ACTIONS} actions"
-    if spec.module or any(feature.slots and feature.kind != "category" for feature in spec.inputs.features):
+    if spec.module or any(feature.slots and not feature.is_plain for feature in spec.inputs.features):
         return "plain columns, with no sparse vector and no policy.module"
     if spec.inputs.dense_width > MOST_INPUTS:
         return f"at most {MOST_INPUTS:,} numbers in a row"
@@ -144,14 +144,17 @@ def _release_arrow_memory() -> None:
 
 
 def _bin_columns(spec: Spec, batch: Batch) -> Iterator[BinnedColumn]:
-    """Yield a binned column for each category, and for each dense input of the other features."""
+    """Yield a binned column for each category, and for each dense input of the other features.
+
+    So of free text, only the common words are read.
+    """
     dense = batch.context.dense.numpy()
     bag = batch.context.bag
     inputs = slots = slice(0, 0)
     for feature in spec.inputs.features:
         inputs = slice(inputs.stop, inputs.stop + feature.dense_width)
         slots = slice(slots.stop, slots.stop + feature.slots)
-        if bag is not None and feature.slots:
+        if bag is not None and feature.slots and feature.kind == "category":
             used = bag.slots.numpy()
             entries = np.flatnonzero((used >= slots.start) & (used < slots.stop))
             bins = np.full(len(dense), feature.slots, np.int32)

@@ -39,12 +39,12 @@ class Steps:
 
     @classmethod
     def of(cls, spec: Spec) -> "Steps | None":
-        """Return the richest design that is not too wide, or None unless the features are categories and numbers.
+        """Return the richest design that is not too wide, or None unless the features are plain columns.
 
         The numbers must be standardised. A category of too many values to be a dense input has no cut.
         """
         features = spec.inputs.features
-        if not all(feature.kind == "category" or (feature.kind == "number" and feature.limit) for feature in features):
+        if not all(feature.is_plain and (feature.limit or not feature.is_numeric) for feature in features):
             return None
         options = (cls._cut_at(spec, edges, has_pairs) for has_pairs in (True, False) for edges in EDGE_SETS)
         return next((steps for steps in options if steps._suits(len(spec.actions.ids))), None)
@@ -63,7 +63,7 @@ class Steps:
                 flags = flags[1:]
             elif len(flags) <= PAIRED_VALUES:
                 coarse.append(range(len(cuts), len(cuts) + len(flags)))
-            cuts += [(flag, 0.5, flags[0]) for flag in flags]
+            cuts += [(flag, 0.5, flag if feature.kind == "words" else flags[0]) for flag in flags]
             first += feature.dense_width
         pairs = [(a, b) for one, other in combinations(coarse if has_pairs else [], 2) for a in one for b in other]
         inputs, thresholds, columns = np.array(cuts).reshape(-1, 3).T

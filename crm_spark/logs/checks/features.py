@@ -11,6 +11,8 @@ from pyspark.sql.types import DataType
 from crm_spark.findings import Severity
 
 from ..log import Log
+from ..nested import is_broken_json
+from ..table import Table
 from ..values import INFINITY, parse_number, shape_of
 from .row_check import LengthCheck, RowCheck
 
@@ -98,10 +100,20 @@ def _has_bad_indices(kind: DataType, vector: Column) -> Column:
     return indices.isNotNull() & (is_unpaired | (F.array_min(indices) < 0) | is_beyond)
 
 
+def json_checks(table: Table) -> list[RowCheck]:
+    """Return a check that each cell is a JSON object, for each column of text whose fields are read."""
+    texts = {name: table.column(name) for name in table.structs if shape_of(table.type_of(name)) == "text"}
+    remedy = "Mend those cells, or leave them empty where the values are unknown."
+    return [
+        RowCheck("not_json", is_broken_json(text), text, f"have text in {name!r} that is no JSON object", remedy)
+        for name, text in texts.items()
+    ]
+
+
 def input_checks(log: Log, names: Sequence[str]) -> tuple[list[RowCheck], list[LengthCheck]]:
     """Return the row and length checks on all that a policy reads: the named features, and the actions' own."""
     table = log.table
-    checks: list[RowCheck] = []
+    checks = json_checks(table)
     lengths = []
     for name in names:
         column = table.column(name)

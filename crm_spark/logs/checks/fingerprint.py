@@ -26,6 +26,8 @@ def fingerprint_measures(log: Log, features: Sequence[str], gate_columns: Sequen
     roles = [*log.roles_among("id", "unit", "time", "weight"), "action", "log_propensity", "outcome0"]
     if "place" in log.frame.columns:
         roles.append("place")
+    if "row_cost" in log.frame.columns:
+        roles.append("row_cost")
     training_hashes = [hash_of(log.table.alias(name)) for name in _training_columns(log, features)]
     training_row = F.xxhash64(*roles, *training_hashes)  # valid roles hold no null
 

@@ -90,7 +90,7 @@ def _write_bad_rows(log: Log, bad: DataFrame, errors: Sequence[RowCheck], destin
     failed = (F.when(check.bad, check.name) for check in errors)
     reasons = F.array_compact(F.array(F.lit(None).cast("string"), *failed))
     user_columns = []
-    for name, alias in log.table.aliases.items():
+    for name, alias in log.table.own_aliases.items():
         if name == REASONS:
             continue
         column = F.col(alias)

@@ -1,13 +1,13 @@
 """Applying a user's Spark SQL filter to a table's rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark.errors import ConfigError, InvalidDataError
-from crm_spark.logs.sql import SqlError, columns_read
+from crm_spark.logs.sql import SqlError, absent_columns, columns_read, fields_read
 from crm_spark.logs.table import MALFORMED, Table
 
 from .column_types import retype_as_numbers
@@ -38,3 +38,28 @@ def filter_source(table: Table, where: str, ids: Collection[str]) -> Table:
     except (AnalysisException, ParseException, SqlError) as error:
         raise ConfigError(f"`where` is not a valid filter: {first_line(error)}") from None
     return table.filtered("filtered", retype_as_numbers(frame, table.mostly_numbers, table.decimal, ids))
+
+
+def filter_table(table: Table, condition: str) -> Table:
+    """Return the rows that pass a condition, of a table with generated names. Raise Spark's error if it is invalid."""
+    # Each row is packed in a struct, so that the user's names cannot clash with the generated ones.
+    columns = [F.struct("*").alias("crm_row")]
+    parents = {path[0] for path in fields_read(condition, table.structs) if len(path) > 1}
+    for name in columns_read(condition, table.aliases):
+        columns.append(F.col(table.structs[name] if name in parents else table.alias(name)).alias(name))
+    if MALFORMED in table.frame.columns:
+        columns.append(F.col(MALFORMED))
+    kept = rows_passing(table.frame.select(*columns), condition).select("crm_row.*")
+    analyse_now(kept)
+    return table.filtered("filtered", kept)
+
+
+def filter_completed(table: Table, conditions: Iterable[str]) -> Table:
+    """Return the rows that pass these conditions of `where`, which read derived or joined columns."""
+    for condition in conditions:
+        table.require(dict.fromkeys(absent_columns(condition, table.aliases), "`where`"))
+        try:
+            table = filter_table(table, condition)
+        except (AnalysisException, ParseException) as error:
+            raise ConfigError(f"`where` is not a valid filter: {first_line(error)}") from None
+    return table

@@ -32,7 +32,7 @@ class PathSource:
     paths: list[str]  # as Spark is given them. A source such as JDBC has none
     format: str
     options: Mapping[str, str]
-    decimal: str
+    decimal: str | None
 
     @property
     def is_files(self) -> bool:
@@ -52,7 +52,7 @@ def read_paths(spark: SparkSession, source: PathSource, request: ColumnRequest, 
         table = _read_vowpal_wabbit(spark, source, cleanup)
     elif source.format in DELIMITED_FORMATS:
         cells, separator = read_cells(spark, source.paths, source.options, source.format, request.positions, cleanup)
-        table = infer_types(cells, source.decimal, request, may_use_commas=separator != ",")
+        table = infer_types(cells, source.decimal or ".", request, may_use_commas=separator != ",")
     else:
         table, reader_notes = _read_with_sparks_reader(spark, source, stamps, request.positions, cleanup)
         notes += reader_notes
@@ -111,7 +111,7 @@ def _read_with_sparks_reader(
     disputed = schema_conflicts(schemas)
     if {key.lower(): value for key, value in source.options.items()}.get("mergeschema") == "true":
         disputed = {name: finding for name, finding in disputed.items() if finding.check != "file_columns"}
-    return Table(frame, {}, is_text=is_json, decimal=source.decimal, disputed=disputed), notes
+    return Table(frame, {}, is_text=is_json, decimal=source.decimal or ".", disputed=disputed), notes
 
 
 def _load(spark: SparkSession, source: PathSource, options: Mapping[str, str]) -> DataFrame:

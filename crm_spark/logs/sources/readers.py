@@ -143,7 +143,7 @@ def _open_source(
                 return read_paths(spark, _as_path_source(spark, source, paths), request, cleanup)
             table = read_table_folder(spark, folder, paths[0], options, request.positions, cleanup)
         analyse_now(table.frame)
-    return replace(table, decimal=source.decimal)
+    return replace(table, decimal=source.decimal or ".")
 
 
 def _reader_options(source: Source) -> dict[str, str]:

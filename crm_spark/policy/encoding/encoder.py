@@ -7,6 +7,7 @@ import pyarrow as pa
 from ..actions.space import space_of
 from ..external.choosers import chooser_probabilities
 from ..spec import Spec
+from .derived import derived_columns
 from .features import FeatureEncoder, as_rows
 
 
@@ -19,6 +20,7 @@ class Encoder:
     def __init__(self, spec: Spec, items: pa.Table | None = None, foreign: bytes = b"") -> None:
         self._chooser = spec.chooser
         self._foreign = foreign
+        self._features = spec.features
         self._context = FeatureEncoder(spec.inputs)
         self.space = space_of(spec.actions)(spec, items)
 
@@ -28,7 +30,8 @@ class Encoder:
 
     def encode(self, columns: Mapping[str, pa.Array], rows: int, action: pa.Array | None = None) -> pa.RecordBatch:
         """Encode raw columns. For a constant, a rule or a foreign model, the dense inputs are its probabilities."""
-        context = self._context.encode({**columns, **self.space.implicit_features(columns, rows)}, rows)
+        derived = derived_columns(self._features, columns, rows)
+        context = self._context.encode({**columns, **derived, **self.space.implicit_features(columns, rows)}, rows)
         if self._chooser is not None:
             context = {
                 "dense": as_rows(

@@ -12,6 +12,7 @@ from ..spec import Feature, Inputs, PolicyError
 from .scaling import Standardiser, scale_amounts
 from .values import read_feature, read_ids
 from .vocabulary import Vocabulary, hash_to_buckets, positions_by_spelling
+from .words import word_positions
 
 
 def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
@@ -86,6 +87,10 @@ class FeatureEncoder:
             try:
                 if feature.is_numeric:
                     self._write_standardised(feature, _numbers(feature, column), block)
+                elif feature.kind == "words":
+                    row, slot, amount = _write_common_words(feature, column, block)
+                    if feature.slots:
+                        embedded.append(_Entries(row, slot + first_slot, amount))
                 else:
                     row, slot, amount = self._entries(feature, column)
                     _require_finite(feature, amount)
@@ -147,6 +152,15 @@ class FeatureEncoder:
         kept = (slot >= 0) & ~np.isnan(amount)
         slot = slot[kept]
         return _Entries(row[kept], slot, scale_amounts(feature, amount[kept], slot).astype(np.float32))
+
+
+def _write_common_words(feature: Feature, texts: pa.Array, out: NDArray[np.float32]) -> _Entries:
+    """Write a flag for each common word into `out`, and return the entries of the other words."""
+    row, position = word_positions(feature, texts)
+    is_common = position < feature.dense_width
+    out[row[is_common], position[is_common]] = 1
+    slot = position[~is_common] - feature.dense_width
+    return _Entries(row[~is_common], slot, np.full(len(slot), 1 / feature.scales[0], np.float32))
 
 
 def _floats(values: pa.Array) -> NDArray[np.float64]:

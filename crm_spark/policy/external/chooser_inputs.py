@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..encoding.values import UNREADABLE, RawColumn, is_missing, parse_collection, read_feature, unwrap_column
+from ..notation import Notation
 from ..spec import Chooser, Feature, PolicyError
 from .sql_types import SqlValueError, read_cell
 
@@ -47,7 +48,7 @@ def _read_exact_column(chooser: Chooser, name: str, column: RawColumn) -> pa.Arr
     sent_type = column.type if isinstance(column, pa.Array) else pa.null()
     if sent_type == ARROW_TYPES[kind] or (kind == "integer" and pa.types.is_integer(sent_type)):
         return column
-    cells = read_field(chooser, (name,), SQL_TYPES[kind], column)
+    cells = read_field((name,), SQL_TYPES[kind], column, chooser.least_digits.get(name))
     if any(map(_needs_double, cells)):
         return pa.array([None if cell is None else float(cell) for cell in cells], pa.float64())
     return pa.array(cells, ARROW_TYPES[kind])
@@ -57,17 +58,19 @@ def _needs_double(cell: Any) -> bool:
     return isinstance(cell, Decimal) or (isinstance(cell, int) and abs(cell) > 2**63 - 1)
 
 
-def read_field(chooser: Chooser, path: tuple[str, ...], kind: str, column: RawColumn) -> list[Any]:
+def read_field(
+    path: tuple[str, ...], kind: str, column: RawColumn, least_digits: int | None, notation: Notation | None = None
+) -> list[Any]:
     """Return the cells of a column, or of a struct field within it, as values of the Spark type `kind`."""
     name = ".".join(path)
     column = unwrap_column(column)
     try:
         cells = column if isinstance(column, list) else _as_list(column)
         for field in path[1:]:
-            cells = [_field_of(cell, field) for cell in cells]
+            cells = [field_of(cell, field) for cell in cells]
         if kind == "string":
-            return [cell if type(cell) is str else _read_text(cell, chooser.least_digits.get(name)) for cell in cells]
-        return [read_cell(cell, kind) for cell in cells]
+            return [cell if type(cell) is str else _read_text(cell, least_digits) for cell in cells]
+        return [read_cell(cell, kind, notation) for cell in cells]
     except SqlValueError as error:
         raise PolicyError(f"cannot read {name!r}: {error}.") from None
     except (*UNREADABLE, ArithmeticError):
@@ -81,13 +84,17 @@ def _as_list(column: pa.Array) -> list[Any]:
     return list(column.to_pylist())
 
 
-def _field_of(cell: Any, field: str) -> Any:
-    """Return a struct's field, or None if it has none. As in Spark, the name's case need not match."""
-    if is_missing(cell):
+def field_of(cell: Any, field: str) -> Any:
+    """Return the field of a struct, a map or JSON text, or None if it has none. As in Spark, case need not match."""
+    if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
         return None
     struct = cell.asDict() if hasattr(cell, "asDict") else parse_collection(cell)
+    if isinstance(struct, list | np.ndarray):  # a map, as Arrow and pandas list it
+        struct = dict((pair["key"], pair["value"]) if isinstance(pair, Mapping) else pair for pair in struct)
     if not isinstance(struct, Mapping):
         raise TypeError(field)
+    if field not in struct and struct.keys() == {"names", "values"}:  # a map of numbers, as a log is read
+        struct = dict(zip(struct["names"], struct["values"], strict=True))
     if field in struct:
         return struct[field]
     return next((value for key, value in struct.items() if str(key).lower() == field.lower()), None)

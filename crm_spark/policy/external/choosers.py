@@ -40,8 +40,10 @@ def rule_values(chooser: Chooser, columns: Mapping[str, RawColumn], rows: int) -
     """Return the value of the chooser's rule in each row."""
     if chooser.compiled is None:
         return sqlite_rule.evaluate(chooser.rule or "", read_table(chooser, columns), rows)
-    fields = dict(sql_rule.fields_of(chooser.compiled))
-    cells = {path: read_field(chooser, path, kind, columns[path[0]]) for path, kind in fields.items()}
+    cells = {
+        path: read_field(path, kind, columns[path[0]], chooser.least_digits.get(".".join(path)))
+        for path, kind in chooser.compiled.paths.items()
+    }
     return sql_rule.evaluate(chooser.compiled, cells, rows, chooser.is_ansi)
 
 

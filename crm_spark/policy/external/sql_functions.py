@@ -1,4 +1,4 @@
-"""The functions that a served rule may call, with Spark's meaning. Each is null where an argument is."""
+"""The functions that served SQL may call, with Spark's meaning. Each is null where an argument is."""
 
 import math
 import operator
@@ -9,6 +9,8 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from .sql_types import SqlValueError, round_half_up, saturating_cast
 
@@ -77,6 +79,29 @@ def _round(value: Any, places: int = 0) -> Any:
     return int(result) if isinstance(value, int) else result
 
 
+def _logarithm(value: float) -> float | None:
+    return None if value <= 0 else math.log(value)
+
+
+def _logarithm_to_base(base: float, value: float) -> float | None:
+    """Return a logarithm. To the base 10 it is exact at whole powers, as Spark's log10 is."""
+    if base <= 0 or value <= 0:
+        return None
+    if base == 10:
+        return math.log10(value)
+    return _as_in_java(np.divide)(math.log(value), math.log(base))
+
+
+def _as_in_java(function: Callable[..., Any]) -> Callable[..., float]:
+    """Return a function of NumPy's that gives infinity or NaN, with no warning, where Python's would raise."""
+
+    def call(*values: float) -> float:
+        with np.errstate(all="ignore"):
+            return float(function(*values))
+
+    return call
+
+
 def _substring(text: str, position: int, length: int = LARGEST_INT) -> str:
     """Return part of the text. Positions count from 1, or from the end if negative, and 0 is the same as 1."""
     start = 0
@@ -125,6 +150,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "sign": lambda value: value if value == 0 or math.isnan(value) else math.copysign(1, value),
     "sqrt": lambda value: math.nan if value < 0 else math.sqrt(value),
+    "ln": _logarithm,
+    "log": _logarithm_to_base,
+    "log1p": lambda value: None if value <= -1 else math.log1p(value),
+    "exp": _as_in_java(np.exp),
+    "pow": _as_in_java(np.power),
     "round": _round,
     "floor": _rounding_to_bigint(math.floor),
     "ceil": _rounding_to_bigint(math.ceil),
@@ -149,6 +179,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "day": operator.attrgetter("day"),
     "dayofweek": lambda day: day.isoweekday() % 7 + 1,
     "hour": operator.attrgetter("hour"),
+    "minute": operator.attrgetter("minute"),
+    "quarter": lambda day: (day.month + 2) // 3,
+    "weekday": lambda day: day.weekday(),
+    "dayofyear": lambda day: day.timetuple().tm_yday,
+    "weekofyear": lambda day: day.isocalendar().week,
     "datediff": lambda end, start: (end - start).days,
     "date_add": lambda day, days: day + timedelta(int(days)),
     "date_sub": lambda day, days: day - timedelta(int(days)),

@@ -1,4 +1,4 @@
-"""Running a compiled SQL rule without Spark.
+"""Running compiled SQL, of a rule or a derived feature, without Spark.
 
 It goes row by row, in Python's exact integers and decimals, and computes a branch only in the rows that take it.
 """
@@ -15,18 +15,10 @@ Field = tuple[str, ...]  # a column's name, then the names of struct fields with
 Evaluator = Callable[[int], Any]  # from a row's number to its value
 
 
-def fields_of(expression: Expression) -> Iterator[tuple[Field, str]]:
-    """Yield each column or struct field that the expression reads, with its type."""
-    if expression.op == "column":
-        yield expression.path, expression.type
-    for argument in expression.args:
-        yield from fields_of(argument)
-
-
 def evaluate(expression: Expression, cells: Mapping[Field, Sequence[Any]], rows: int, is_ansi: bool) -> list[Any]:
     """Return the expression's value in each row.
 
-    `cells` holds the values of each of its `fields_of`. Without `is_ansi`, bad arithmetic gives null or wraps around.
+    `cells` holds the values of each of its `paths`. Without `is_ansi`, bad arithmetic gives null or wraps around.
     """
     with localcontext(EXACT):
         try:
@@ -77,9 +69,14 @@ def _function_of(node: Expression) -> Callable[..., Any]:
         source = node.args[0].type
         return lambda value: cast(value, source, kind)
     function = FUNCTIONS[node.op]
-    if is_numeric(kind):
-        return lambda *values: fit_to_type(function(*values), kind)
-    return function
+    if not is_numeric(kind):
+        return function
+
+    def fitted(*values: Any) -> Any:
+        result = function(*values)
+        return None if result is None else fit_to_type(result, kind)
+
+    return fitted
 
 
 def _connective(decisive: bool) -> Callable[[list[Evaluator], int], bool | None]:

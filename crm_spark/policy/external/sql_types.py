@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ..encoding.values import is_missing
-from ..encoding.vocabulary import BOOLEANS
+from ..notation import Notation, plain_number
 
 INTEGER_BITS = {"tinyint": 8, "smallint": 16, "int": 32, "bigint": 64}
 FLOATS = ("float", "double")
@@ -23,6 +23,9 @@ EXACT = Context(prec=400, rounding=ROUND_DOWN)
 BLANKS = "".join(map(chr, range(33)))
 INTEGER_TEXT = re.compile(r"([+-]?)(\d*)(\.\d*)?", re.ASCII)
 DATE_TEXT = re.compile(r"([+-]?\d{4,7})(?:-(\d\d?)(?:-(\d\d?)(?:[ T].*)?)?)?", re.ASCII | re.DOTALL)
+TIMESTAMP_TEXT = re.compile(
+    r"(\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?)?)(?:Z|[+-]\d\d:?\d\d)?", re.ASCII
+)
 FLOAT_TEXT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)[df]?|([+-]?inf(?:inity)?|nan)", re.ASCII | re.I)
 
 
@@ -123,7 +126,7 @@ def can_cast(source: str, target: str) -> bool:
         return source in ("boolean", *TIMES) or (is_exact(source) and digits_of(source)[1] <= 6)
     if target == "boolean":
         return is_numeric(source)
-    return target in TIMES and (source in TIMES or (source, target) == ("string", "date"))
+    return target in TIMES and source in (*TIMES, "string")
 
 
 def cast(value: Any, source: str, target: str) -> Any:
@@ -133,7 +136,9 @@ def cast(value: Any, source: str, target: str) -> Any:
     if target == "boolean":
         return value != 0
     if target in TIMES:
-        return _parse_date(value) if source == "string" else _as_time(value, target)
+        if source != "string":
+            return _as_time(value, target)
+        return _parse_date(value) if target == "date" else _parse_timestamp(value, target)
     if source == "string":
         return _parse_float(value, target) if target in FLOATS else _parse_integer(value, target)
     if source in FLOATS and target in INTEGER_BITS:
@@ -201,6 +206,14 @@ def _parse_date(text: str) -> date:
         raise SqlValueError("some text is no date") from None
 
 
+def _parse_timestamp(text: str, kind: str) -> date | None:
+    """Cast text in ISO 8601 to a timestamp. Spark reads a few more forms, so no other text may pass for null."""
+    match = TIMESTAMP_TEXT.fullmatch(text.strip(BLANKS))
+    if not match:
+        raise ValueError("some text is no time of the form 2026-03-21 09:30:00")
+    return _read_time(match[1] if kind == "timestamp_ntz" else match[0], kind)
+
+
 def _parse_float(text: str, kind: str) -> Any:
     match = FLOAT_TEXT.fullmatch(text.strip(BLANKS))
     if not match:
@@ -215,10 +228,11 @@ def read_literal(text: str | None, kind: str) -> Any:
     return float(text) if kind in FLOATS else read_cell(text, kind)
 
 
-def read_cell(value: Any, kind: str) -> Any:
+def read_cell(value: Any, kind: str, notation: Notation | None = None) -> Any:
     """Return what a caller sent for a column that was not text in the log, as a value of that column's type.
 
-    NaN and blank text are null. Raise `ValueError`, `TypeError` or `ArithmeticError` for a value of another kind.
+    NaN, NA and blank text are null. `notation` is how the log wrote the column's numbers. Raise `ValueError`,
+    `TypeError` or `ArithmeticError` for a value of another kind.
     """
     if is_missing(value) or (isinstance(value, str) and not value.strip()):
         return None
@@ -229,8 +243,7 @@ def read_cell(value: Any, kind: str) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str):
-        word = value.strip().lower()
-        value = BOOLEANS[word] if word in BOOLEANS else Decimal(word)
+        value = Decimal(plain_number(value, notation) or "NaN")
         if value.is_nan():
             return None
     if kind in FLOATS:

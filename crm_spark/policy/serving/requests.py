@@ -103,12 +103,14 @@ def _id_columns(spec: Spec) -> list[str]:
     ]
     if spec.chooser:
         names += [name for name, kind in spec.chooser.columns.items() if kind in ("integer", "text")]
+    names += [path[0] for path, kind in spec.derived_from.items() if kind in ("bigint", "string")]
     return names
 
 
 def _csv_widths(spec: Spec) -> dict[str, int]:
     """Return how many bytes to reserve for a CSV cell, for each column that holds one short value in a row."""
-    kinds: dict[str, str] = {feature.name: feature.kind for feature in spec.features}
+    kinds = {path[0]: "text" for path in spec.derived_from if len(path) == 1}
+    kinds |= {feature.name: feature.kind for feature in spec.features if not feature.derivation}
     if spec.chooser:
         kinds.update(spec.chooser.columns)
     widths = dict.fromkeys(("category", "text"), CSV_TEXT_BYTES)
@@ -191,7 +193,7 @@ def _feature_named(spec: Spec, name: str) -> Feature | None:
 def _is_scalar_column(spec: Spec, name: str) -> bool:
     """Return whether a row has one value under this name, and not a list."""
     if feature := _feature_named(spec, name):
-        return feature.kind in ("number", "category")
+        return feature.is_plain
     return name not in (spec.actions.offered_column, ELIGIBLE)
 
 

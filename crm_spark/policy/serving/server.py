@@ -113,6 +113,8 @@ class Server:
 def _read_column(policy: Policy, name: str, column: RawColumn) -> RawColumn:
     """Convert a whole column to the form that is encoded, before it is cut into chunks."""
     spec = policy.spec
+    if any(path[0] == name for path in spec.derived_from):
+        return column  # features are worked out from it as it was sent
     for feature in spec.inputs.features:
         if feature.name == name:
             return read_feature(feature, column)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from ..actions.draws import SystemRandomSource
 from ..actions.fixed import FixedSpace
 from ..encoding.batch import Bag, Batch, TowerInput
+from ..encoding.derived import derived_columns
 from ..encoding.features import FeatureEncoder
 from ..encoding.scaling import LARGEST_SINGLE, Standardiser
 from ..encoding.values import read_feature, read_ids
@@ -68,6 +69,8 @@ class RowEncoder:
     def __init__(self, inputs: Inputs) -> None:
         general = FeatureEncoder(inputs)
         numeric = [feature for feature in inputs.features if feature.is_numeric]
+        self._derived = [feature for feature in inputs.features if feature.derivation]
+        self._sources = {name for feature in self._derived for name in feature.columns}
         self._width = inputs.dense_width
         self._has_slots = bool(inputs.slots)
         self._list_widths = [(feature.name, feature.width if feature.kind == "list" else None) for feature in numeric]
@@ -99,6 +102,9 @@ class RowEncoder:
 
     def __call__(self, row: Row) -> TowerInput:
         """Encode a row, or raise `UnusualRowError`."""
+        if self._derived:
+            derived = derived_columns(self._derived, {name: [row[name]] for name in self._sources}, 1)
+            row = {**row, **{name: values[0] for name, values in derived.items()}}
         # Rounded to single precision as a batch is, since a sharp policy would magnify the difference.
         dense = np.zeros(self._width + 1, np.float32)
         if self._list_widths:
@@ -172,7 +178,7 @@ class RowDecider:
 
     @classmethod
     def of(cls, policy: Policy, tries_new_actions: bool = False) -> "RowDecider | None":
-        """Return a policy's decider, or None if it needs torch, candidates, or sparse or named features."""
+        """Return a policy's decider, or None if it has torch, candidates, free text, or sparse or named features."""
         if not isinstance(policy, NumpyPolicy) or "items" in policy.encoder.space.types():
             return None
         if any(feature.kind not in RowEncoder.KINDS for feature in policy.spec.inputs.features):

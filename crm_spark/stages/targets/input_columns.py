@@ -9,9 +9,9 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, IntegralType
 
 from crm_spark.errors import ConfigError
+from crm_spark.logs.expressions import codes_among
 from crm_spark.logs.log import Log
-from crm_spark.logs.sql import Path, fields_read
-from crm_spark.logs.table import Table, normalised_name, with_columns
+from crm_spark.logs.table import Path, Table, normalised_name, with_columns
 from crm_spark.logs.values import shape_of
 from crm_spark.policy.spec import Chooser, ColumnKind
 
@@ -28,6 +28,7 @@ def require_known_before(log: Log, policy: str, columns: Iterable[str]) -> None:
     """Raise if the policy reads the action, the propensity or an outcome, which are known only after the decision."""
     outcomes = [outcome.name for outcome in log.declared]
     late_columns = [log.settings.action.column, log.settings.propensity.column, *outcomes]
+    late_columns.append(getattr(log.costs, "column", None))
     late_names = {normalised_name(name) for name in late_columns if name}
     for name in columns:
         if normalised_name(name) in late_names:
@@ -38,14 +39,9 @@ def fields_chosen_by(chooser: Chooser | None) -> list[Path]:
     """Return the columns and struct fields that a rule or a foreign model reads."""
     if chooser is None:
         return []
-    if chooser.compiled and chooser.rule:
-        return fields_read(chooser.rule, chooser.columns)
+    if chooser.compiled:
+        return sorted(chooser.compiled.paths)
     return [(name,) for name in chooser.columns]
-
-
-def codes_among(table: Table, names: Iterable[str]) -> list[str]:
-    """Return those of these text columns that a text file gave as numbers, only because every cell is digits."""
-    return [name for name in names if table.is_text and isinstance(table.type_of(name), IntegralType)]
 
 
 def _text_columns(chooser: Chooser) -> list[str]:

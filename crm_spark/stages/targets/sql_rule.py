@@ -1,24 +1,24 @@
 """A policy that is a SQL rule. Spark runs it on the log, and a served version runs what it is compiled to."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import TracebackType
 from typing import TYPE_CHECKING
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type
-from pyspark.sql.types import DataType, DoubleType, FloatType, StructType
+from pyspark.sql.types import DataType
 
 from crm_spark import limits
 from crm_spark.config.stages import digest
 from crm_spark.errors import ConfigError
 from crm_spark.logs import sql
 from crm_spark.logs.checks.row_check import RowCheck
+from crm_spark.logs.derived import columns_behind, raw_columns_behind
+from crm_spark.logs.expressions import blaming_sql, compiled, inputs_of, is_ansi, naming_sql, with_value
 from crm_spark.logs.log import Log
-from crm_spark.logs.table import Table
+from crm_spark.logs.table import Path, Table
 from crm_spark.logs.values import as_id, shape_of
 from crm_spark.policy.actions.kinds import KINDS
 from crm_spark.policy.spec import Actions
@@ -31,7 +31,7 @@ from .deterministic import (
     require_actions_in_log,
     require_suits_action_kind,
 )
-from .input_columns import chooser_of, codes_among, require_known_before
+from .input_columns import chooser_of, require_known_before
 
 if TYPE_CHECKING:
     from crm_spark.policy.policy import Policy
@@ -52,70 +52,33 @@ class SqlRule(WeightSource):
         """The name of the column that holds the rule's choice."""
         return f"chosen_{digest(self._rule)}"
 
-    @contextmanager
-    def _as_config_error(self) -> Iterator[None]:
-        """Turn the block's `SqlError` into a `ConfigError` that names this rule."""
-        try:
-            yield
-        except sql.SqlError as error:
-            raise ConfigError(f"The rule {self.name!r} {error}") from None
+    @property
+    def _title(self) -> str:
+        return f"The rule {self.name!r}"
 
     def columns_read(self, table: Table) -> list[str]:
-        with self._as_config_error():
+        with naming_sql(self._title):
             return sql.columns_read(self._rule, table.aliases)
 
-    def decision_fields(self, table: Table) -> list[sql.Path]:
+    def decision_fields(self, table: Table) -> list[Path]:
         return sql.fields_read(self._rule, table.aliases)
 
     def prepare_log(self, log: Log) -> Log:
-        require_known_before(log, self.name, self.columns_read(log.table))
+        behind = [name for read in self.columns_read(log.table) for name in columns_behind(log.table, read)]
+        require_known_before(log, self.name, [*behind, *map(".".join, self.decision_fields(log.table))])
         require_suits_action_kind(log, self.name, self.settings)
         to_action: ToAction = log.actions.as_action
         if log.actions.is_one_choice:
             to_action = partial(_as_id_like, log.table.type_of(log.settings.action.column))
         return replace(log, frame=self._with_choice(log.frame, log.table, to_action))
 
-    def _inputs(self, table: Table) -> list[Column]:
-        """Return the columns that the rule reads, under the user's own names. Raise if it depends on anything else."""
-        names = self.columns_read(table)
-        codes = codes_among(table, sql.columns_read_as_text(self._rule, names))
-        inputs = []
-        for name in names:
-            value = _without_nan(table.column(name), table.type_of(name))
-            if name in codes:
-                value = value.cast("string")
-            inputs.append(value.alias(name))
-        with self._as_config_error():
-            if why := sql.why_unstable(self._rule, table.frame.select(*inputs)):
-                raise sql.SqlError(f"{why}, so no estimate would hold for it. Decide from each row's own cells.")
-        return inputs
-
     def _with_choice(self, frame: DataFrame, table: Table, to_action: ToAction) -> DataFrame:
         """Return the frame with the rule's choice as `column`."""
-        inputs = self._inputs(table)
-        self.job.cleanup.push(partial(self._blame_rule_if_it_fails, frame.select(*inputs)))
-        # The frame's own columns are put aside, so that none of them can be mistaken for the user's.
-        named = frame.drop(self.column).select(F.struct("*").alias("crm_row"), *inputs)
-        chosen = named.select("crm_row.*", F.expr(self._rule).alias(self.column))
+        with naming_sql(self._title):
+            inputs = inputs_of(table, self._rule)
+        self.job.cleanup.enter_context(blaming_sql(self._title, self._rule, frame.select(*inputs)))
+        chosen = with_value(frame, self.column, self._rule, inputs)
         return chosen.withColumn(self.column, to_action(F.col(self.column), chosen.schema[self.column].dataType))
-
-    def _blame_rule_if_it_fails(
-        self, inputs: DataFrame, error_type: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        """Raise an error that names this rule, if the job ends in an error of Spark's and the rule fails on its own.
-
-        Any later query may be the first to meet a bad row, and a pass to look for one would slow every sound job.
-        """
-        if error is None or not (_is_spark_error(error) or _is_spark_error(error.__context__)):
-            return
-        cause = _why_spark_fails(inputs, F.expr(self._rule))
-        if not cause:
-            return
-        inputs_are_readable = not _why_spark_fails(inputs, F.struct(F.lit(0), "*"))
-        if inputs_are_readable:
-            raise ConfigError(
-                f"The rule {self.name!r} fails on some rows. Guard it with CASE, NULLIF or try_divide. {cause}"
-            ) from None
 
     def checks(self, log: Log) -> list[RowCheck]:
         chosen = F.col(self.column)
@@ -149,14 +112,12 @@ class SqlRule(WeightSource):
         # Only now, so that evaluating never loads torch.
         from crm_spark.policy.external.building import external_policy
 
-        from .sql_compiler import compile_rule
-
-        is_ansi = _is_ansi(table.frame)
-        with self._as_config_error():
-            compiled = compile_rule(self._rule, table.frame.select(*self._inputs(table)), is_ansi)
-        names = self.columns_read(table)
-        texts = sql.columns_read_as_text(self._rule, names)
-        chooser = chooser_of(table, names, texts, name=self.name, rule=self._rule, compiled=compiled, is_ansi=is_ansi)
+        with naming_sql(self._title):
+            expression = compiled(table, self._rule)
+        names = raw_columns_behind(table, self.columns_read(table))
+        texts = {path[0] for path, kind in expression.paths.items() if len(path) == 1 and kind == "string"}
+        rule = {"rule": self._rule, "compiled": expression, "is_ansi": is_ansi(table.frame)}
+        chooser = chooser_of(table, names, texts, name=self.name, **rule)
         return external_policy(actions, chooser)
 
     def require_served_alike(self, table: Table, served: "Policy") -> None:
@@ -178,36 +139,3 @@ def _as_id_like(logged: DataType, column: Column, kind: DataType) -> Column:
     if shape_of(kind) == shape_of(logged) == "number" and "boolean" in (kind.typeName(), logged.typeName()):
         return as_id(column.cast(logged), logged)  # so that `age > 40` can choose between 0 and 1
     return as_id(column, kind)
-
-
-def _without_nan(value: Column, kind: DataType) -> Column:
-    """Return the column with null for NaN, which Spark orders above every number and people mean as missing."""
-    if isinstance(kind, FloatType | DoubleType):
-        return F.when(~F.isnan(value), value)
-    if not isinstance(kind, StructType) or not kind.fields:
-        return value
-    fields = [_without_nan(value[field.name], field.dataType).alias(field.name) for field in kind]
-    return F.when(value.isNotNull(), F.struct(*fields))
-
-
-def _is_ansi(frame: DataFrame) -> bool:
-    """Return whether the session is in ANSI mode, by a type that only that mode gives. Some hide their settings."""
-    return isinstance(frame.select(F.expr("1.0F + 1")).schema[0].dataType, DoubleType)
-
-
-def _is_spark_error(error: BaseException | None) -> bool:
-    """Return whether Spark raised this error. Its module tells, since a Spark Connect client need not have py4j."""
-    return type(error).__module__.startswith(("pyspark.", "py4j."))
-
-
-def _why_spark_fails(frame: DataFrame, value: Column) -> str | None:
-    """Return the cause, in a line, if Spark cannot compute the value in every row."""
-    try:
-        frame.agg(F.max(F.length(value.cast("string")))).collect()
-    except Exception as error:
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        causes = [line.removeprefix("Caused by: ") for line in lines if line.startswith("Caused by: ")]
-        if type(error).__module__.startswith("py4j."):  # its first line only names the call that failed
-            lines = causes[-1:] or lines[1:]
-        return next(iter(lines), type(error).__name__)[:400]
-    return None

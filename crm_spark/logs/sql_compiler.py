@@ -1,4 +1,4 @@
-"""Compiling a SQL rule to an `Expression`, which `policy.external.sql_rule` runs without Spark.
+"""Compiling a rule or a derived feature to an `Expression`, which `policy.external.sql_rule` runs without Spark.
 
 sqlglot gives the rule's structure, and Spark gives each part's type and each literal's value. What is added here are
 the casts that Spark would insert. Whatever cannot be given Spark's meaning exactly is refused by name.
@@ -11,8 +11,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from sqlglot import exp
 
-from crm_spark.logs.sql import SqlError, as_sql, parse, path_of
-from crm_spark.policy.external.sql_rule import fields_of
 from crm_spark.policy.external.sql_types import (
     FLOATS,
     INTEGER_BITS,
@@ -26,6 +24,8 @@ from crm_spark.policy.external.sql_types import (
     read_literal,
 )
 from crm_spark.policy.spec import Expression
+
+from .sql import SqlError, as_sql, parse, path_of
 
 MAX_DECIMAL_DIGITS = 38
 # Python's stack, and pydantic's, must hold the tree wherever it is served.
@@ -42,6 +42,7 @@ ARITHMETIC: dict[type[exp.Expr], str] = {
 CHOICES: dict[type[exp.Expr], str] = {exp.Coalesce: "coalesce", exp.Greatest: "greatest", exp.Least: "least"}
 TEXT = {"this": "string"}
 TWO_TEXTS = TEXT | {"expression": "string"}
+TWO_DOUBLES = {"this": "double", "expression": "double"}
 # A function's name in `policy.sql_functions`, and the type of each argument under sqlglot's name for it.
 SIGNATURES: dict[type[exp.Expr], tuple[str, dict[str, str]]] = {
     exp.Not: ("not", {"this": "boolean"}),
@@ -64,13 +65,23 @@ SIGNATURES: dict[type[exp.Expr], tuple[str, dict[str, str]]] = {
     exp.DayOfMonth: ("day", {"this": "date"}),
     exp.DayOfWeek: ("dayofweek", {"this": "date"}),
     exp.Hour: ("hour", {"this": "timestamp"}),
+    exp.Minute: ("minute", {"this": "timestamp"}),
+    exp.Quarter: ("quarter", {"this": "date"}),
+    exp.DayOfYear: ("dayofyear", {"this": "date"}),
+    exp.WeekOfYear: ("weekofyear", {"this": "date"}),
+    exp.Ln: ("ln", {"this": "double"}),
+    exp.Log: ("log", TWO_DOUBLES),
+    exp.Exp: ("exp", {"this": "double"}),
+    exp.Pow: ("pow", TWO_DOUBLES),
 }
-# The same, for those that `logs.sql.parse` leaves as they were written: the name, and the types of both arguments.
-DATE_ARITHMETIC = {
+# The same, for those that `logs.sql.parse` leaves as they were written: the name, and the types of its arguments.
+AS_WRITTEN = {
     "datediff": ("datediff", "date", "date"),
     "date_diff": ("datediff", "date", "date"),
     "date_add": ("date_add", "date", "int"),
     "date_sub": ("date_sub", "date", "int"),
+    "weekday": ("weekday", "date"),
+    "log1p": ("log1p", "double"),
 }
 CASE_CHANGES = ("lower", "upper")
 TRIMS = {"LEADING": "ltrim", "TRAILING": "rtrim"}
@@ -104,7 +115,7 @@ def _unsupported(what: str, remedy: str = "Write it otherwise, or compute that a
 
 def _call(op: str, kind: str, *args: Expression) -> Expression:
     """Return the expression that applies `op` to the arguments, and whose result has the type `kind`."""
-    if op in CASE_CHANGES and args[0].op in CASE_CHANGES and any(fields_of(args[0])):
+    if op in CASE_CHANGES and args[0].op in CASE_CHANGES and args[0].paths:
         args = args[0].args  # as Spark's optimiser does, although lower(upper('ß')) is not lower('ß')
     return Expression(op=op, type=kind, args=args)
 
@@ -124,7 +135,7 @@ def _has_a_type(node: exp.Expr) -> bool:
     if isinstance(node, exp.If):
         return not isinstance(node.parent, exp.Case) or node.arg_key != "ifs"
     if isinstance(node, exp.Anonymous):
-        return node.name.lower() in DATE_ARITHMETIC
+        return node.name.lower() in AS_WRITTEN
     kinds = (exp.Column, exp.Dot, exp.Case, exp.Cast, exp.Round, exp.Floor, exp.Ceil, exp.Nullif, exp.SafeDivide)
     return _is_literal(node) or isinstance(node, kinds) or type(node) in {*ARITHMETIC, *CHOICES, *SIGNATURES}
 
@@ -282,8 +293,8 @@ class _RuleCompiler:
         if name in ("isnull", "isnotnull"):
             is_null = _call("isnull", "boolean", self.compile(arguments[0]))
             return is_null if name == "isnull" else _negated(is_null)
-        if name in DATE_ARITHMETIC:
-            op, *kinds = DATE_ARITHMETIC[name]
+        if name in AS_WRITTEN:
+            op, *kinds = AS_WRITTEN[name]
             return _call(op, self._type(node), *map(self._compile_as, arguments, kinds))
         if isinstance(node, exp.SafeDivide):
             quotient = self._arithmetic("/", node)
