@@ -11,6 +11,8 @@ from pytest import approx
 from crm_spark import load_config, run, score, validate
 from crm_spark.errors import ConfigError
 from crm_spark.onnx_export.model import to_onnx
+from crm_spark.tracking.registry import pin_model
+from crm_spark.tracking.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -93,8 +95,9 @@ def test_every_way_of_serving_agrees_on_raw_rows(trained, spark, load_pyfunc, tm
         assert np.array(served) == approx(expected, abs=1e-6)
 
 
-def test_the_model_stores_no_rare_word_and_names_what_no_graph_holds(trained, load_pyfunc):
-    policy = load_pyfunc(trained[1].model_uri).unwrap_python_model().policy
+def test_the_model_stores_no_rare_word_and_names_what_no_graph_holds(trained):
+    config, result = trained
+    policy = pin_model(Store.open(config), result.model_uri).model.policy
     search = next(feature for feature in policy.spec.features if feature.name == "search")
     assert {"gift", "cheap"} <= set(search.vocabulary)
     assert len(search.vocabulary) < 100 < search.hash_buckets

@@ -171,20 +171,40 @@ def test_a_rule_that_cannot_be_served_as_spark_runs_it_is_refused_with_the_cause
 
 def test_every_function_that_the_guide_lists_is_served(serve):
     calls = {
-        "n": "abs sign sqrt round floor ceil",
-        "n, 2": "coalesce nvl nullif greatest least try_divide",
+        "n": "abs sign sqrt round floor ceil ln log log1p log10 exp",
+        "n, 2": "coalesce nvl nullif greatest least try_divide pow",
         "flag, 1, 2": "if",
         "zip": "lower upper length trim ltrim rtrim",
         "zip, 2": "substr left right",
         "zip, 'a'": "concat replace instr startswith endswith contains",
-        "`at`": "year month day dayofweek hour to_date",
+        "`at`": "year month day dayofweek hour to_date quarter weekofyear dayofyear weekday minute",
         "`at`, day": "datediff",
         "day, 30": "date_add date_sub",
     }
-    guide = (Path(__file__).parents[2] / "docs/guides/campaigns.md").read_text(encoding="utf-8")
-    table = guide.partition("| For | A served rule may use |")[2].partition("\n\n")[0]
-    assert set(re.findall("`([a-z_]+)`", table)) == set(" ".join(calls.values()).split())
+    guide = (Path(__file__).parents[2] / "docs/guides/features.md").read_text(encoding="utf-8")
+    table = guide.partition("| For | Served SQL may use |")[2].partition("\n\n")[0]
+    assert set(re.findall("`([a-z][a-z_0-9]+)`", table)) == set(" ".join(calls.values()).split())
     serve(" OR ".join(f"{name}({arguments}) IS NULL" for arguments, names in calls.items() for name in names.split()))
+
+
+def test_logarithms_powers_and_parts_of_times_give_sparks_answer(frame, serve):
+    numbers = [
+        "ln(x)",
+        "log1p(n)",
+        "log10(price)",
+        "log(2, share)",
+        "log(tiny, x)",
+        "exp(x)",
+        "pow(x, tiny)",
+        "pow(n, 0.5)",
+    ]
+    times = [f"{part}(`at`)" for part in ("quarter", "weekofyear", "dayofyear", "weekday", "minute")]
+    texts = [f"hour(concat(day, '{clock}'))" for clock in ("", " 23:59", "T07:30:00.5Z", " 01:00:00+02:00")]
+    rules = [*numbers, *times, *(f"IF(year(day) > 2000, {text}, NULL)" for text in texts)]
+    columns = dict(zip(ROWS.column_names, ROWS.columns, strict=True))
+    for rule, expected in zip(rules, zip(*frame.selectExpr(*rules).collect(), strict=True), strict=True):
+        served = rule_values(serve(rule).spec.chooser, columns, len(ROWS))
+        assert served == pytest.approx(list(expected), rel=1e-12, nan_ok=True), rule
 
 
 def test_datediff_counts_dates_and_its_form_with_a_unit_is_refused(serve):
