@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from crm_spark.config import Config, ConfigSource, load_config
 from crm_spark.config.serving import MODEL_COLUMN, Online
 from crm_spark.errors import ConfigError
+from crm_spark.learning.served_limits import within_limits
 from crm_spark.policy.actions.kinds import KINDS
 from crm_spark.policy.external.building import constant_policy
 from crm_spark.policy.serving.arms import CHALLENGER_ARM, CONTROL_ARM, in_share
@@ -50,7 +51,8 @@ def _choose_control(
         return logger
     incumbent = config.gate.incumbent
     if incumbent and incumbent.shares and KINDS[config.logs.action.kind].is_fixed_set:
-        return Server(constant_policy(challenger.model.policy.spec.actions, incumbent.shares)).predict
+        policy = constant_policy(challenger.model.policy.spec.actions, incumbent.shares)
+        return Server(within_limits(policy, config.costs)).predict
     raise ConfigError("There is no champion yet, so pass the policy in use as `logger`.")
 
 

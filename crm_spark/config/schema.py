@@ -1,5 +1,6 @@
 """The whole config, and the sections on splitting, training and evaluation."""
 
+import re
 from datetime import date, datetime
 from operator import attrgetter
 from typing import Annotated, Any, Literal
@@ -11,7 +12,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_serializer,
+    field_validator,
     model_validator,
 )
 
@@ -227,6 +230,24 @@ class Config(Section):
     mlflow: Mlflow = Mlflow()
     spark: dict[str, str | bool] = {}
 
+    @field_validator("costs")
+    @classmethod
+    def _net_a_column_of_costs(cls, costs: Costs | None, info: ValidationInfo) -> Costs | None:
+        """Give `costs.reward_value` its default of 1 where a column of costs can only be there to be taken off.
+
+        That is where no budget reads it, and the feedback is an amount that is not yet net of it.
+        """
+        logs = info.data.get("logs")
+        if not (logs and costs and costs.column) or costs.budget or "reward_value" in costs.model_fields_set:
+            return costs
+        formula = logs.columns.get(logs.feedback.column, "")
+        is_net = re.search(rf"(?<!\w){re.escape(costs.column)}(?!\w)", formula, re.IGNORECASE)
+        if is_net or logs.feedback.range == (0, 1):
+            return costs
+        netted = costs.model_copy(update={"reward_value": 1.0})
+        netted.model_fields_set.discard("reward_value")  # so that a later layer's budget gets the same default
+        return netted
+
     @model_validator(mode="after")
     def _check_sections_agree(self) -> "Config":
         if set(self.name) & set("/:@"):
@@ -243,6 +264,11 @@ class Config(Section):
         for guardrail in self.gate.guardrails:
             if guardrail.column.casefold() in map(str.casefold, self.logs.features):
                 raise ValueError(f"the guardrail {guardrail.column!r} is an outcome, so it cannot also be a feature")
+        if self.costs and (cost := self.costs.column):
+            if cost.casefold() in map(str.casefold, self.logs.features):
+                raise ValueError(f"the cost {cost!r} is known only after the action, so it cannot also be a feature")
+            if cost.casefold() == self.logs.feedback.column.casefold():
+                raise ValueError(f"{cost!r} is the feedback, so it cannot also be `costs.column`")
         return self
 
     @property

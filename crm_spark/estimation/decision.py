@@ -11,6 +11,7 @@ from crm_spark.findings import Record
 from .advice import Advice, advise
 from .estimators import Estimate, Estimators
 from .rules import Evidence, Rule, Verdict, apply_rules, verdict_of
+from .rules.limits import LimitUse, limit_uses
 from .statistics import SegmentValue
 from .summary import Lift, PolicySummary, summarise
 
@@ -71,6 +72,7 @@ class Judgement(Record):
     segments: tuple[SegmentSummary, ...] = ()
     baseline: Baseline | None = None
     baseline_lift: Lift | None = None  # what personalising adds to the baseline
+    limits: tuple[LimitUse, ...] = ()  # the budget, and then each limit on an action's share
     budget_curve: tuple[BudgetPoint, ...] = ()  # from the least spending to the most
     note: str | None = None  # from `recompute`, where it only shows the judgement as it was stored
 
@@ -169,6 +171,7 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
         next_step=advice,
         baseline=baseline,
         baseline_lift=baseline_lift,
+        limits=limit_uses(evidence),
         budget_curve=_budget_curve(evidence),
         segments=tuple(
             SegmentSummary(
@@ -188,7 +191,7 @@ def _summarise_policy(evidence: Evidence) -> tuple[PolicySummary, PolicySummary 
     if evidence.last_fit is None:
         return summary, None
     own = summarise(evidence.plan, evidence.last_fit, confidence, evidence.standard())
-    return summary.model_copy(update={"guardrails": own.guardrails, "cost": own.cost}), own
+    return summary.model_copy(update={"guardrails": own.guardrails, "cost": own.cost, "shares": own.shares}), own
 
 
 def _judge_baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:

@@ -85,7 +85,20 @@ class CostPlan(Record):
 
     highest: float  # the most that one decision can cost
     budget: float | None = None  # for the mean cost
-    is_exact: bool = True  # else the policy's cost in a row is only estimated, by its weight
+    is_exact: bool = True  # else the policy's cost by action is only estimated, by its weight
+    has_cost_by_action: bool = True
+    # Where each row has a cost of its own: the most that a row counts for in the bound, with its importance weight.
+    highest_term: float | None = None
+    is_range_assumed: bool = False  # that comes from the costs and propensities that were seen, and not from the config
+
+
+class ShareLimit(Record):
+    """The most of the decisions that one action may take."""
+
+    action: str
+    limit: float
+    highest: float = 1.0  # the policy's highest probability of the action in any row
+    is_exact: bool = True  # else that probability is known only in the rows that took the action
 
 
 class Plan(Record, extra="allow"):
@@ -107,6 +120,7 @@ class Plan(Record, extra="allow"):
     against_reward_model: bool = False  # also compare with acting greedily on it
     histogram: bool = False  # of the weights
     costs: CostPlan | None = None
+    max_shares: tuple[ShareLimit, ...] = ()
     betting: Betting = "averaged"
     aims_in_segments: bool = True  # else they are too many to store every bucket of each
     skips_first_bucket: bool = False  # because its rows chose the controls

@@ -11,15 +11,13 @@ from .betting_stakes import control_level, excess_weight_terms, stake, stake_nam
 from .bounds.wealth import EXACT_BETS
 from .estimators import estimators_for
 from .estimators.base import REWARD, WEIGHT, controlled_terms, lift_terms
-from .estimators.costs import EXPECTED_COST
+from .limit_terms import limits_of, share_limits_of
 from .plan import Plan
 from .rows import Array, Namespace, Rows
 from .statistics import BUCKET, DAY, DAY_ACTION, pair_name
 
 # The edges of the weights' histogram.
 WEIGHT_EDGES = (0.1, 0.5, 2.0, 5.0, 10.0, 30.0, 100.0, 1000.0)
-# The name of the budget's stake, (budget − cost) / (highest cost − budget), which is at least −1.
-BUDGET_STAKE = "saved"
 # Only so that squares stay finite. Lowering a candidate's weight can only lower its bound.
 MAX_WEIGHT = 1e100
 
@@ -47,6 +45,7 @@ def row_terms(xp: Namespace, plan: Plan, rows: Rows) -> RowTerms:
     """Compute every per-row term that the plan's estimators and bounds need, times the row weight if there is one."""
     estimator_terms = dict.fromkeys(term for estimator in estimators_for(plan).values() for term in estimator.terms)
     moments: dict[str, Array] = {term: term.of_rows(xp, plan, rows) for term in estimator_terms}
+    moments |= {limit.use: limit.use.of_rows(xp, plan, rows) for limit in share_limits_of(plan)}
     sums = {f"reward:{index}": rows.rewards[index] for index in range(1, len(plan.outcomes))}
     if plan.action_cells:
         sums |= _agreement_terms(rows)
@@ -95,6 +94,7 @@ def histogram_terms(xp: Namespace, w: Array, basis: dict[str, Array]) -> dict[st
 def moment_pairs(plan: Plan) -> list[tuple[str, str]]:
     """Return the pairs of terms whose co-moments some estimate needs: those that it combines with each other."""
     groups: list[list[str]] = [list(estimator.terms) for estimator in estimators_for(plan).values()]
+    groups += [[limit.use] for limit in share_limits_of(plan)]
     for comparison in plan.comparisons:
         gain, weight = lift_terms(comparison)
         groups += [[gain, weight], [WEIGHT, weight], list(controlled_terms(comparison))]
@@ -114,7 +114,7 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
     pairs = moment_pairs(plan)
     totals = {f"mean:{name}": unit[name] for name in sorted({name for pair in pairs for name in pair})}
     totals |= {f"product:{pair_name(a, b)}": unit[a] * unit[b] for a, b in pairs}
-    stakes = _unit_stakes(plan, unit)
+    stakes = _unit_stakes(xp, plan, unit)
     if plan.unit_cap is not None:
         divisor = xp.maximum(unit["size"], plan.unit_cap)
         stakes = {name: value / divisor for name, value in stakes.items()}
@@ -128,16 +128,16 @@ def unit_totals(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, 
     return totals
 
 
-def _unit_stakes(plan: Plan, unit: dict[str, Array]) -> dict[str, Array]:
-    """Return each unit's stake on every lift and on the budget, scaled so that none is below minus the unit's size."""
+def _unit_stakes(xp: Namespace, plan: Plan, unit: dict[str, Array]) -> dict[str, Array]:
+    """Return each unit's stake on every lift and every limit, scaled so that none is below minus the unit's size."""
     stakes = {}
     for comparison in plan.comparisons:
         name = stake_name(comparison)
         stakes[name] = unit[name] * (1 / comparison.max_row_loss)
-    costs = plan.costs
-    if costs and costs.is_exact and costs.budget is not None and costs.budget < costs.highest:
-        allowance = costs.budget if plan.unit_cap is None else unit["size"] * costs.budget
-        stakes[BUDGET_STAKE] = (-unit[EXPECTED_COST] + allowance) / (costs.highest - costs.budget)
+    size = 1.0 if plan.unit_cap is None else unit["size"]
+    for limit in limits_of(plan):
+        if limit.has_stake:
+            stakes[limit.stake_name] = limit.stake(xp, unit[limit.use], size)
     return stakes
 
 

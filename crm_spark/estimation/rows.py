@@ -38,7 +38,8 @@ class Rows:
     logged_reward: Array = None  # its q(x, a), for the logged action
     greedy_ratio: Array = None  # w of the policy that acts on the reward model
     greedy_expected_reward: Array = None  # q(x, that policy)
-    cost: Array = None  # Σ π(a | x) · cost(a)
+    cost: Array = None  # Σ π(a | x) · cost(a), plus w times the row's own cost
+    shares: tuple[Array, ...] = ()  # π(a | x), for the action of each of the plan's `max_shares`
     propensity: Array = None
     group_ratio: Array = None  # π(the action's group | x) / μ(the action's group | x)
     # For each of the plan's comparisons that has a control: the exact mean, under the logger, of the clipped weight.

@@ -7,6 +7,7 @@ from crm_spark.findings import Finding, Record, warning
 from .estimators import Estimate, Estimators
 from .estimators.weighted import crm_penalty
 from .lift_bounds import LiftBounds, Standard
+from .limit_terms import share_limits_of
 from .plan import Comparison, Plan
 from .row_terms import WEIGHT_EDGES
 from .statistics import Statistics
@@ -85,6 +86,7 @@ class PolicySummary(Record, extra="allow"):
     champion_lift: Lift | None = None  # over the champion or the incumbent, if there is one
     lift_over_reward_model: Estimate | None = None  # over acting greedily on the reward model
     cost: Estimate | None = None  # of one decision, where the config has `costs`
+    shares: dict[str, Estimate] = {}  # of the decisions, for each action in `costs.max_share`
     guardrails: tuple[GuardrailLift, ...] = ()
     weight_histogram: tuple[WeightBin, ...] = ()
     clip_sensitivity: tuple[ClipPoint, ...] = ()
@@ -117,6 +119,9 @@ def summarise(
         )
         for index, outcome in enumerate(plan.outcomes[1:], start=1)
     )
+    shares = {
+        str(limit.action): estimators.to_estimate(statistics.mean({limit.use: 1})) for limit in share_limits_of(plan)
+    }
     return PolicySummary(
         rows=statistics.rows,
         units=statistics.units,
@@ -130,6 +135,7 @@ def summarise(
         capped_share=None if plan.unit_cap is None else statistics.sums["over_cap"] / statistics.weight,
         lift=lift(plan.comparison("logger")) or Lift(),
         champion_lift=lift(plan.comparison("champion")),
+        shares=shares,
         guardrails=guardrails,
         weight_histogram=histogram,
         clip_sensitivity=_clip_sensitivity(plan, statistics) if plan.histogram else (),

@@ -7,6 +7,7 @@ from itertools import compress
 import pyarrow as pa
 
 from crm_spark.config import Config
+from crm_spark.config.costs import Costs
 from crm_spark.errors import ConfigError
 from crm_spark.policy.actions.kinds import KINDS
 from crm_spark.policy.encoding.vocabulary import Vocabulary
@@ -34,7 +35,7 @@ def incumbent_policy(
     incumbent = config.gate.incumbent
     shares = incumbent.shares if incumbent else {}
     if not incumbent and config.costs and config.costs.budget:
-        shares = {min(config.costs.by_action, key=config.costs.by_action.__getitem__): 1.0}
+        shares = {_cheapest_action(config.costs): 1.0}
     actions = _with_ids(example.spec.actions, shares) if example else _first_actions(config, list(shares), offered_ids)
     if incumbent and (incumbent.rule or incumbent.model):
         return build_written(actions), False
@@ -42,6 +43,18 @@ def incumbent_policy(
         return constant_policy(actions, shares or dict.fromkeys(actions.ids, 1 / len(actions.ids))), not shares
     except PolicyError as error:
         raise ConfigError(f"gate.incumbent: {error}") from None
+
+
+def _cheapest_action(costs: Costs) -> str:
+    """Return the action that costs the least, or raise if only a column of costs could tell."""
+    least = min(costs.by_action.values(), default=0.0)
+    cheapest = [action for action, cost in costs.by_action.items() if cost == least]
+    if costs.column and len(cheapest) != 1:
+        raise ConfigError(
+            "Under a budget on costs.column, the config does not show which action is the cheapest. Name one that "
+            "keeps the budget, as in `gate.incumbent: {constant: none}`."
+        )
+    return cheapest[0]
 
 
 def holds_out_the_incumbent(config: Config) -> bool:

@@ -1,13 +1,14 @@
 """The arms that `score` and `Decider` share the traffic among, as the registry and the config stand."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow.entities.model_registry import ModelVersion
 
 from crm_spark.config import Config
 from crm_spark.config.serving import Online
 from crm_spark.errors import ConfigError
+from crm_spark.learning.served_limits import most_for_new_actions, within_limits
 from crm_spark.online_test import LOGGER
 from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving.arms import CHALLENGER_ARM, CHAMPION_ARM, CONTROL_ARM, HOLDOUT_ARM, INCUMBENT_ARM, Arm
@@ -25,7 +26,7 @@ from crm_spark.tracking.store import Store
 
 # While there is no champion, the incumbent explores this much, so that its log can teach and prove one.
 FIRST_EXPLORATION = 0.2
-# Or this much under a budget, which exploring spends. That is also the most that new actions then get.
+# Or this much under a budget, which exploring spends.
 BUDGET_EXPLORATION = 0.02
 
 
@@ -89,29 +90,31 @@ class Lineup:
 
     def arms(self, config: Config, incumbent: Callable[[], tuple[Policy, bool]]) -> Sequence[ServedArm]:
         """Return the arms in order. `incumbent` gives that policy, and whether it is an even draw, if it is needed."""
-        has_budget = bool(config.costs and config.costs.budget)
-        most_for_new = BUDGET_EXPLORATION if has_budget else 1.0
+        costs = config.costs
 
         def of_model(name: str, pinned: PinnedModel, key: str = "", share: float = 1.0) -> ServedArm:
             policy = pinned.model.policy
             explores = self.is_looping and policy.spec.exploration > 0  # a rule acts exactly as it is written
-            return ServedArm(Arm(name, pinned.uri, key, share, most_for_new * explores), policy)
+            return ServedArm(Arm(name, pinned.uri, key, share, most_for_new_actions(policy, costs) * explores), policy)
+
+        def of_incumbent(arm: Arm, may_explore: bool) -> ServedArm:
+            policy, is_even = incumbent()
+            explores = may_explore and not is_even
+            by_default = BUDGET_EXPLORATION if costs and costs.budget else FIRST_EXPLORATION
+            exploration = config.policy.even_share(by_default) if explores else policy.spec.exploration
+            policy = within_limits(policy, costs, exploration, config.policy.exploration == "auto")
+            most_for_new = most_for_new_actions(policy, costs) * (is_even or explores)
+            return ServedArm(replace(arm, most_for_new=most_for_new), policy)
 
         if self.champion:
             arms = [of_model(CONTROL_ARM if self.challenger else CHAMPION_ARM, self.champion)]
         else:
-            policy, is_even = incumbent()
-            explores = self.is_looping and not (is_even or self.challenger)
-            if explores:
-                by_default = BUDGET_EXPLORATION if has_budget else FIRST_EXPLORATION
-                policy = policy.with_exploration(config.policy.even_share(by_default))
             name = CONTROL_ARM if self.challenger else INCUMBENT_ARM
-            arms = [ServedArm(Arm(name, LOGGER, most_for_new=1.0 if is_even else most_for_new * explores), policy)]
+            arms = [of_incumbent(Arm(name, LOGGER), may_explore=self.is_looping and not self.challenger)]
         if self.challenger:
             share = (config.online or Online()).share
             arms.append(of_model(CHALLENGER_ARM, self.challenger, self.test_key, share))
         if self.champion and self.is_looping and config.advance.holdout:
-            policy, is_even = incumbent()
-            key = f"{HOLDOUT_ARM}:{self.name}"
-            arms.append(ServedArm(Arm(HOLDOUT_ARM, HOLDOUT_ARM, key, config.advance.holdout, float(is_even)), policy))
+            holdout = Arm(HOLDOUT_ARM, HOLDOUT_ARM, f"{HOLDOUT_ARM}:{self.name}", config.advance.holdout)
+            arms.append(of_incumbent(holdout, may_explore=False))
         return arms

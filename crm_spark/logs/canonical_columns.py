@@ -1,6 +1,7 @@
 """Building the canonical columns for the propensity, the outcomes and the keys, which every later step reads."""
 
-from functools import partial
+from functools import partial, reduce
+from operator import add
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
@@ -27,11 +28,25 @@ def propensity_and_outcome_columns(log: Log) -> dict[str, Column]:
     reward = log.settings.reward
     if reward and reward.cap is not None:
         columns["outcome0"] = log.actions.mean_of(reward.column, partial(_fill_and_cap, log.fills[0], reward.cap))
-    if log.costs:
-        columns["cost"] = lookup_number(log.costs.by_action, F.col("action"))
-        if log.costs.reward_value:
-            signed_cost = columns["cost"] if log.settings.loss else -columns["cost"]
-            columns["outcome0"] = columns["outcome0"] * log.costs.reward_value + signed_cost
+    costs = _cost_columns(log)
+    if log.costs and log.costs.reward_value:
+        cost = reduce(add, costs.values())
+        columns["outcome0"] = columns["outcome0"] * log.costs.reward_value + (cost if log.settings.loss else -cost)
+    return columns | costs
+
+
+def _cost_columns(log: Log) -> dict[str, Column]:
+    """Return `cost`, which is the logged action's, and `row_cost`, which is the row's own, where they are set."""
+    costs = log.costs
+    columns = {}
+    if costs and costs.by_action:
+        columns["cost"] = lookup_number(costs.by_action, F.col("action"))
+    if costs and costs.column:
+        fill = F.lit(costs.missing).cast("double")
+        if costs.missing is None and log.fills[0] is not None:  # where nothing happened, nothing was paid
+            fill = F.when(log.table.column(log.declared[0].name).isNull(), 0.0)
+        is_null = log.table.column(costs.column).isNull()
+        columns["row_cost"] = F.when(is_null, fill).otherwise(log.number(costs.column))
     return columns
 
 

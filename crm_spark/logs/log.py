@@ -25,8 +25,8 @@ class Log:
     """Logged decisions, with canonical columns beside the table's own.
 
     `frame` always has action, propensity, log_propensity, outcome0 (the feedback), outcome1… (the guardrails) and
-    feedback (before any cap or cost). Where they are configured, it also has cost, id, unit, time, weight and offered
-    (a list of ids).
+    feedback (before any cap or cost). Where they are configured, it also has cost (the action's), row_cost, id, unit,
+    time, weight and offered (a list of ids).
     """
 
     frame: DataFrame

@@ -30,7 +30,10 @@ def judged_outcomes(settings: ReadSettings) -> tuple[Outcome, ...]:
         high = reward.cap
     costs = settings.costs
     if costs and costs.reward_value:
-        signed_costs = [cost if feedback.is_loss else -cost for cost in costs.by_action.values()]
+        row_low, row_high = row_cost_range(costs, feedback) or (0.0, 0.0)
+        least = min(costs.by_action.values(), default=0.0) + row_low
+        most = max(costs.by_action.values(), default=0.0) + row_high
+        signed_costs = [cost if feedback.is_loss else -cost for cost in (least, most)]
         name = f"{name} in money, {'plus' if feedback.is_loss else 'net of'} costs"
         low = costs.reward_value * low + min(signed_costs)
         high = costs.reward_value * high + max(signed_costs)
@@ -39,7 +42,18 @@ def judged_outcomes(settings: ReadSettings) -> tuple[Outcome, ...]:
 
 def cost_columns(settings: ReadSettings) -> list[str]:
     """Return the columns that hold each row's cost, in the log or in its table of feedback."""
-    return []
+    costs = settings.costs
+    return [costs.column] if costs and costs.column else []
+
+
+def row_cost_range(costs: Costs, feedback: Outcome) -> tuple[float, float] | None:
+    """Return the range that `costs.column` must lie in, or None if there is no such column or it needs no range.
+
+    The net value needs one. By default, a row then costs no more than its feedback can be worth.
+    """
+    if costs.range or not (costs.column and costs.reward_value):
+        return costs.range
+    return 0.0, costs.reward_value * max(abs(feedback.low), abs(feedback.high))
 
 
 def costs_as_spelled(table: Table, settings: ReadSettings) -> Costs | None:
@@ -47,4 +61,6 @@ def costs_as_spelled(table: Table, settings: ReadSettings) -> Costs | None:
     costs = settings.costs
     if costs is None:
         return None
-    return costs.model_copy(update={"by_action": table.respell_keys(settings.logs.action.column, costs.by_action)})
+    action = settings.logs.action.column
+    by_action = table.respell_keys(action, costs.by_action)
+    return costs.model_copy(update={"by_action": by_action, "max_share": table.respell_keys(action, costs.max_share)})

@@ -51,7 +51,7 @@ class Policy:
     sharpness: float = 1.0
     items: pa.Table | None = None  # the item table, with one row for each id
     dtype: torch.dtype | None = field(default=None, compare=False)  # of its inputs. None is float32
-    charges: tuple[float, ...] = ()  # taken off each action's score, so that the policy keeps a budget
+    charges: tuple[float, ...] = ()  # taken off each action's score, so that the policy keeps its limits
     foreign: bytes = b""  # a zipped MLflow model, where the spec's chooser has one
 
     @cached_property
@@ -87,7 +87,7 @@ class Policy:
             return self._network(self.weights, batch).double()
 
     def scores(self, outputs: Array, batch: Batch | None = None) -> Array:
-        """Apply the sharpness and the budget's charges to the outputs, giving what the distribution takes."""
+        """Apply the sharpness and the limits' charges to the outputs, giving what the distribution takes."""
         sharpness = float(self.sharpness)
         if not self.charges:
             return outputs if sharpness == 1 else self.distribution.sharpened(outputs, sharpness, batch)

@@ -13,7 +13,7 @@ PRELOADED = (
     "sympy",  # torch imports it at the first gradient step
     "crm_spark.learning.explanation",
     "crm_spark.stages.sweep_statistics",
-    "crm_spark.stages.budget",
+    "crm_spark.stages.pricing",
     "crm_spark.stages.explain",
 )
 

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, DoubleType, StructField, StructType
 from torch import Tensor
 
-from crm_spark.learning.budget_price import costs_of
+from crm_spark.learning.action_limits import costs_of
 from crm_spark.policy.actions.space import ActionSpace
 from crm_spark.policy.encoding.batch import Batch, column_as_tensor
 from crm_spark.policy.encoding.features import list_lengths, pad_lists
@@ -53,6 +53,7 @@ class Scoring:
     distances: Mapping[int, int] = field(default_factory=dict)  # from a target to its champion
     double_precision: bool = True
     costs: Mapping[str, float] | None = None  # each model then gets `cost{i}`
+    shares: Sequence[str] = ()  # each model then gets `share{i}_{k}`, its probability of the k-th of these actions
     # Columns of a model's probabilities, each with its target and the ids that it follows.
     lists: Mapping[str, tuple[int, tuple[str, ...] | None]] = field(default_factory=dict)
     groups: pa.Table | None = None  # each target then gets `group{i}`, its probability of the logged action's group
@@ -88,6 +89,7 @@ class Scoring:
             names += ["logged_reward", *(f"expected{index}" for index in self.targets)]
         if self.costs:
             names += [f"cost{index}" for index in self.models]
+        names += [f"share{index}_{place}" for index in self.models for place in range(len(self.shares))]
         if self.groups is not None:
             names += [f"group{index}" for index in self.targets]
         return names
@@ -185,8 +187,8 @@ class _Scorer:
         self._models = {index: load(files) for index, files in scoring.models.items()}
         self._reward_models = [load(files) for files in scoring.reward_models]
         self._groups = None if scoring.groups is None else GroupTable(scoring.groups)
-        self._needs_every_action = bool(
-            scoring.reward_models or scoring.distances or scoring.costs or scoring.lists or self._groups
+        self._needs_every_action = any(
+            (scoring.reward_models, scoring.distances, scoring.costs, scoring.shares, scoring.lists, self._groups)
         )
         policies = [*self._models.values(), *self._reward_models]
         # The members of a sweep read rows alike, and a reward model that also acts needs only one forward pass.
@@ -201,6 +203,9 @@ class _Scorer:
         for index, target in scoring.targets.items():
             if isinstance(target, ListedProbabilities):
                 probabilities[index] = _read_listed(target, rows)
+        for index in self._models if scoring.shares else ():
+            shares = probabilities[index].aligned_with(tuple(scoring.shares))[0]
+            scores |= {f"share{index}_{place}": share for place, share in enumerate(shares.T)}
         for name, (index, ids) in scoring.lists.items():
             scores[name] = probabilities[index].aligned_with(ids)[0]
         for index, champion in scoring.distances.items():
@@ -247,7 +252,7 @@ class _Scorer:
                 space = policy.encoder.space
                 probabilities[index] = _Probabilities(values, space.shared_ids(), space)
                 if costs:
-                    scores[f"cost{index}"] = values[0] @ values.new_tensor(costs_of(policy.spec, costs))
+                    scores[f"cost{index}"] = values[0] @ values.new_tensor(costs_of(policy.spec.actions.ids, costs))
             else:
                 logged = policy.distribution.log_probability(outputs, batch, policy.spec.exploration)
             scores[f"log_probability{index}"] = logged[0]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -11,8 +12,10 @@ from crm_spark import limits
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import in_fold
 
-# A mixture spends this share of the budget above the cheapest action, so that rounding does not carry it over.
-SPENT_SHARE = 0.99
+from .logged_costs import action_limits
+
+# A mix uses this share of the room that each limit leaves, so that rounding does not carry it over.
+USED_SHARE = 0.99
 
 
 class ActionSums(NamedTuple):
@@ -27,17 +30,21 @@ class ActionSums(NamedTuple):
 def best_single_action(log: Log) -> dict[str, float] | None:
     """Return the shares of the best policy that ignores the context, or None if the log's actions allow none.
 
-    That is one action with a share of 1, or, under a budget, a dear action mixed with the cheapest. A log that has
-    only a gate fold chooses on that, which can only make it harder to beat.
+    That is one action with a share of 1, or else the best random mix within the limits, with the best action first. A
+    log that has only a gate fold chooses on that, which can only make it harder to beat.
     """
-    values = _action_values(in_fold(log, "train", "select")) or _action_values(log)
+    rows = in_fold(log, "train", "select")
+    values = _action_values(rows)
+    if not values:
+        rows = log
+        values = _action_values(rows)
     if not values:
         return None
-    if log.costs and log.costs.budget:
-        options = _options_within_budget(values, log.costs.by_action, log.costs.budget)
-    else:
-        options = [{action: 1.0} for action in values]
-    return max(options, key=lambda option: sum(values[action] * share for action, share in option.items()))
+    ids = sorted(values, key=values.__getitem__, reverse=True)
+    if not (log.costs and log.costs.has_limits):
+        return {ids[0]: 1.0}
+    mix = action_limits(rows, ids).best_mix(np.array([values[action] for action in ids]), USED_SHARE)
+    return {action: share for action, share in zip(ids, mix.round(9).tolist(), strict=True) if share}
 
 
 def best_single_reward(log: Log) -> float:
@@ -66,22 +73,6 @@ def _pessimistic_values(sums_by_action: Mapping[str, ActionSums]) -> dict[str, f
         action: round((sums.wr - deviation * math.sqrt(max(0.0, sums.ww))) / sums.w, 12)
         for action, sums in sorted(sums_by_action.items())
     }
-
-
-def _options_within_budget(
-    values: Mapping[str, float], costs: Mapping[str, float], budget: float
-) -> list[dict[str, float]]:
-    """Return shares for each action: all of it, or if it is too dear, as much as fits beside the cheapest action."""
-    cheapest = min(values, key=lambda action: (costs[action], -values[action]))
-    room = SPENT_SHARE * (budget - costs[cheapest])
-    options = []
-    for action in values:
-        if costs[action] > budget >= costs[cheapest]:
-            share = round(room / (costs[action] - costs[cheapest]), 6)
-            options.append({action: share, cheapest: 1 - share})
-        else:
-            options.append({action: 1.0})
-    return options
 
 
 def _sums_by_action(rows: DataFrame, has_offers: bool) -> dict[str, ActionSums]:

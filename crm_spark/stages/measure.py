@@ -36,7 +36,10 @@ def has_same_action_space(log: Log, policy: "Policy") -> bool:
 
 
 def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
-    """Return the names of a stored policy's features, or raise if the log lacks them or has other actions."""
+    """Return a stored policy's features that the log has. Raise if it lacks their columns, or has other actions.
+
+    A model works out its nested and derived features itself.
+    """
     actions = policy.spec.actions
     if not has_same_action_space(log, policy):
         log_kind = log.settings.action.kind
@@ -44,7 +47,7 @@ def require_inputs(log: Log, policy: "Policy", uri: str) -> list[str]:
     if misfit := log.actions.why_unsuitable(actions):
         raise ConfigError(f"{uri} does not suit this log: {misfit}.")
     log.table.require(dict.fromkeys(policy.spec.columns, uri))
-    return [feature.name for feature in policy.spec.features]
+    return [feature.name for feature in policy.spec.features if log.table.find(feature.name)]
 
 
 def model_inputs(log: Log, policies: Sequence["Policy"]) -> dict[str, str]:
@@ -113,8 +116,10 @@ def measure(
         carried["logged_reward"] = logged_reward
     if group is not None:
         carried["group"] = group
-    if log.costs:
-        carried |= {f"cost{indices[name]}": _expected_cost(log, target) for name, target in given.items()}
+    for name, target in given.items():
+        carried |= _use_columns(log, target, indices[name])
+    if log.costs and log.costs.column:
+        carried["row_cost"] = F.col("row_cost")
     carried |= {f"grouped{indices[name]}": column for name, column in group_ratios.items() if name in indices}
     if is_exploded:
         carried |= {name: F.col(name) for name in ("place_on_page", "stretch")}
@@ -147,6 +152,13 @@ def measure(
             return prediction
         return stretched(prediction, F.col("logged_reward"))
 
+    def cost(name: str) -> Column | None:
+        by_action = columns.get(f"cost{indices[name]}")
+        if "row_cost" not in carried:
+            return by_action
+        by_row = ratio(name) * F.col("row_cost")
+        return by_row if by_action is None else by_action + by_row
+
     def subject(name: str, plan: Plan) -> Subject:
         distance = columns.get(f"distance{indices[name]}")
         rows = Rows(
@@ -154,7 +166,8 @@ def measure(
             rewards=log.rewards[: len(plan.outcomes)],
             weight=F.col("weight") if log.settings.weight else None,
             champion_ratio=ratio(champions[name]) if name in champions else None,
-            cost=columns.get(f"cost{indices[name]}"),
+            cost=cost(name),
+            shares=tuple(F.col(f"share{indices[name]}_{place}") for place in range(len(plan.max_shares))),
             distance=None if distance is None else stretched(distance, F.lit(0.0)),
             group_ratio=columns.get(f"grouped{indices[name]}"),
             expected_reward=expected_reward(name),
@@ -199,20 +212,37 @@ def _table_keys(log: Log, plans: Mapping[str, Plan]) -> dict[str, Column]:
     return keys
 
 
-def has_exact_cost(target: TargetPolicy) -> bool:
-    """Return whether a policy's expected cost in a row can be computed, and need not be estimated by IPS."""
+def has_exact_use(target: TargetPolicy) -> bool:
+    """Return whether a policy's cost by action and its shares can be computed in each row, with no need of IPS."""
     return not isinstance(target, ColumnPolicy) or (target.distribution is not None and target.ids is not None)
 
 
-def _expected_cost(log: Log, target: ColumnPolicy) -> Column:
-    """Return a row's cost under the policy: exact if its whole distribution is known, and else weighted by IPS."""
-    if log.costs is None or target.distribution is None or target.ids is None:
-        return target.ratio * F.col("cost")
-    if unpriced := [action for action in target.ids if action not in log.costs.by_action]:
-        raise ConfigError(f"costs.by_action lacks {unpriced[0]!r}, which a policy may choose.")
-    costs = F.lit([log.costs.by_action[action] for action in target.ids])
-    spent = F.zip_with(target.distribution, costs, lambda probability, cost: probability * cost)
-    return F.aggregate(spent, F.lit(0.0), lambda total, part: total + part)
+def _use_columns(log: Log, target: ColumnPolicy, index: int) -> dict[str, Column]:
+    """Return the policy's cost by action, and its probability of each limited action, named as scoring names them.
+
+    They are exact if its whole distribution is known, and else weighted by IPS.
+    """
+    if log.costs is None:
+        return {}
+    costs = log.costs.by_action
+    ids = target.ids or ()
+
+    def mean_of(values: Mapping[str, float], logged: Column) -> Column:
+        if target.distribution is None or target.ids is None:
+            return target.ratio * logged
+        listed = F.lit([values.get(action, 0.0) for action in ids])
+        parts = F.zip_with(target.distribution, listed, lambda probability, value: probability * value)
+        return F.aggregate(parts, F.lit(0.0), lambda total, part: total + part)
+
+    columns = {
+        f"share{index}_{place}": mean_of({action: 1.0}, (F.col("action") == action).cast("double"))
+        for place, action in enumerate(log.costs.max_share)
+    }
+    if costs:
+        if unpriced := [action for action in ids if action not in costs]:
+            raise ConfigError(f"costs.by_action lacks {unpriced[0]!r}, which a policy may choose.")
+        columns[f"cost{index}"] = mean_of(costs, F.col("cost"))
+    return columns
 
 
 def _segment_key(log: Log, name: str) -> Column:
@@ -270,6 +300,7 @@ def _score_models(
         [to_files(model) for model in reward_models],
         distances={names.index(name): names.index(champions[name]) for name in needs_distance},
         costs=log.costs.by_action if log.costs else None,
+        shares=list(log.costs.max_share) if log.costs else (),
         lists=lists.from_models,
         double_precision=double_precision,
     )

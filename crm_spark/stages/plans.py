@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from crm_spark.config.schema import Diagnostics
-from crm_spark.estimation.plan import CostPlan, Outcome, Plan, champion_forms, comparisons_for
+from crm_spark.estimation.plan import CostPlan, Outcome, Plan, ShareLimit, champion_forms, comparisons_for
 from crm_spark.estimation.statistics import CELLS_PER_DAY
 from crm_spark.findings import Finding, info
 from crm_spark.logs.checks.fresh_draws import has_fresh_draws
@@ -12,7 +12,8 @@ from crm_spark.logs.checks.validation import LogProfile
 from crm_spark.logs.log import Log
 
 from .importance_weights import ColumnPolicy, TargetPolicy
-from .measure import has_exact_cost
+from .logged_costs import cost_plan, require_known_actions
+from .measure import has_exact_use
 
 # The pivot is the median reward of this many rows.
 PIVOT_ROWS = 1001
@@ -24,6 +25,7 @@ NO_TABLES: dict[str, object] = {"betting": "averaged", "by_day": False, "action_
 BALANCED_ASSUMPTION = (
     "Each row was as likely as any other to go to each logger, so weights divide by the loggers' mixture."
 )
+ROW_COST_ASSUMPTION = "The budget's bound assumes no dearer row, and no rarer action, than the log shows."
 
 
 def may_ignore_units(log: Log, across_days: bool) -> bool:
@@ -68,15 +70,16 @@ def plan_against_logger(log: Log, cap: float | None, ignores_units: bool = False
     slots = log.by_slot()
     if not cap:
         cap = 1.0 if slots.is_clustered else None  # a page's slots weigh 1 together
-    costs = None
-    if log.costs:
-        costs = CostPlan(highest=max(log.costs.by_action.values()), budget=log.costs.budget)
+    costs = cost_plan(log)
+    max_shares = log.costs.max_share if log.costs else {}
     # With a density, the action itself may have been rounded.
     may_be_rounded = log.settings.propensity.may_be_rounded or actions.has_density
     least_weight = 1 - (actions.stretch() or 1.0)
     assumptions = list(actions.assumptions())
     if log.balance:
         assumptions.append(BALANCED_ASSUMPTION)
+    if costs and costs.is_range_assumed:
+        assumptions.append(ROW_COST_ASSUMPTION)
     return Plan(
         outcomes=log.outcomes,
         comparisons=comparisons_for(len(log.outcomes), least_weight=least_weight),
@@ -85,6 +88,7 @@ def plan_against_logger(log: Log, cap: float | None, ignores_units: bool = False
         ignores_units=ignores_units,
         has_exact_propensities=not may_be_rounded,
         costs=costs,
+        max_shares=tuple(ShareLimit(action=action, limit=share) for action, share in max_shares.items()),
         counted=actions.counted,
         assumptions=tuple(assumptions),
     )
@@ -108,9 +112,9 @@ def plan_without_rows(outcomes: tuple[Outcome, ...]) -> Plan:
 
 
 def for_target(plan: Plan, target: TargetPolicy, champion: TargetPolicy | None = None) -> Plan:
-    """Adapt a plan to one policy: add its assumptions, whether its cost is exact, and comparisons with any champion."""
-    if plan.costs and not has_exact_cost(target):
-        plan = plan.model_copy(update={"costs": plan.costs.model_copy(update={"is_exact": False})})
+    """Adapt a plan to one policy: add its assumptions, whether its use is exact, and comparisons with any champion."""
+    if not has_exact_use(target):
+        plan = _with_estimated_use(plan)
     plan = with_assumptions(
         plan, *(policy.assumption for policy in (target, champion) if isinstance(policy, ColumnPolicy))
     )
@@ -119,6 +123,15 @@ def for_target(plan: Plan, target: TargetPolicy, champion: TargetPolicy | None =
     forms = champion_forms(_has_distance(target, champion))
     comparisons = comparisons_for(len(plan.outcomes), forms, plan.comparisons[0].least_weight)
     return plan.model_copy(update={"comparisons": comparisons})
+
+
+def _with_estimated_use(plan: Plan) -> Plan:
+    """Return the plan for a policy whose probability is known only of the logged action."""
+    costs = plan.costs
+    if costs and costs.has_cost_by_action:
+        costs = costs.model_copy(update={"is_exact": False})
+    max_shares = tuple(one.model_copy(update={"is_exact": False}) for one in plan.max_shares)
+    return plan.model_copy(update={"costs": costs, "max_shares": max_shares})
 
 
 def _has_distance(target: TargetPolicy, champion: TargetPolicy) -> bool:
@@ -131,19 +144,32 @@ def _has_distance(target: TargetPolicy, champion: TargetPolicy) -> bool:
     return space.has_distance(champion.spec.actions)
 
 
-def with_known_cost(plan: Plan, log: Log, target: TargetPolicy) -> Plan:
-    """Return the plan with a constant policy's own cost as the highest cost. Any other policy's plan is unchanged.
+def with_known_use(plan: Plan, log: Log, target: TargetPolicy) -> Plan:
+    """Return the plan with a constant policy's own cost and shares as the highest. Any other's plan is unchanged.
 
-    A constant costs the same in every row, so its budget needs no margin for chance.
+    A constant uses the same in every row, so its limits need no margin for chance. Raise if a limit's action is
+    unknown, since any policy would keep that.
     """
-    if not (plan.costs and log.costs) or log.settings.action.offered:
+    if not log.costs:
         return plan
-    shares = _constant_shares(log, target)
-    if not shares or not set(shares) <= set(log.costs.by_action):
+    require_known_actions(log, target.ids or () if isinstance(target, ColumnPolicy) else target.spec.actions.ids)
+    shares = None if log.settings.action.offered else _constant_shares(log, target)
+    if not shares:
         return plan
-    cost = sum(share * log.costs.by_action[action] for action, share in shares.items())
-    # Rounded, so that floating-point error cannot put a cost that equals the budget above it.
-    return plan.model_copy(update={"costs": plan.costs.model_copy(update={"highest": float(f"{cost:.12g}")})})
+    costs = plan.costs
+    by_action = log.costs.by_action
+    if costs and not log.costs.column and set(shares) <= set(by_action):
+        cost = sum(share * by_action[action] for action, share in shares.items())
+        costs = costs.model_copy(update={"highest": _rounded(cost)})
+    max_shares = tuple(
+        one.model_copy(update={"highest": _rounded(shares.get(one.action, 0.0))}) for one in plan.max_shares
+    )
+    return plan.model_copy(update={"costs": costs, "max_shares": max_shares})
+
+
+def _rounded(use: float) -> float:
+    """Round a use, so that floating-point error cannot put one that equals its limit above it."""
+    return float(f"{use:.12g}")
 
 
 def _constant_shares(log: Log, target: TargetPolicy) -> Mapping[str, float] | None:
@@ -189,12 +215,13 @@ def for_balanced_estimates(plan: Plan) -> Plan:
 
 
 def for_feedback_only(plan: Plan) -> Plan:
-    """Return the plan without guardrails, a budget or the logger's drift, for a comparison beside the main one."""
+    """Return the plan without guardrails, limits or the logger's drift, for a comparison beside the main one."""
     update = {
         "outcomes": plan.outcomes[:1],
         "comparisons": tuple(comparison for comparison in plan.comparisons if comparison.outcome == 0),
         "action_cells": 0,
         "costs": CostPlan(highest=plan.costs.highest) if plan.costs else None,
+        "max_shares": (),
     }
     return plan.model_copy(update=update)
 

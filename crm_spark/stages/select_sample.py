@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from crm_spark.logs.encoding import row_identity_hash
@@ -22,22 +23,29 @@ NUMBERS_OF_CANDIDATES = 1000  # a guess for a row, since each has its own
 PolicyWork = Callable[[Policy, pa.RecordBatch, Mapping[str, str]], Any]
 
 
-def on_select_sample(log: Log, policies: Sequence[Policy], rows: int, work: PolicyWork) -> list[Any] | None:
-    """Return `work(policy, sample, inputs)` for each policy, or None if the select fold is empty.
+def on_select_sample(
+    log: Log,
+    policies: Sequence[Policy],
+    rows: int,
+    work: PolicyWork,
+    also: Sequence[Column] = (),
+    folds: Sequence[str] = ("select",),
+) -> list[Any] | None:
+    """Return `work(policy, sample, inputs)` for each policy, or None if the `folds` are empty.
 
     The sample has at most so many `rows`, and fewer where they are wide. `inputs` maps the policies' raw columns to the
-    sample's, which also has each row's `weight`.
+    sample's, which also has each row's `weight`, and the columns in `also`.
     """
     files = [to_files(policy) for policy in policies]
     inputs = model_inputs(log, policies)
     rows = min(rows, SAMPLE_NUMBERS // _numbers_in_a_row(policies[0].spec))
-    columns = [*map(F.col, dict.fromkeys(inputs.values())), log.row_weight.alias("weight")]
+    columns = [*map(F.col, dict.fromkeys(inputs.values())), log.row_weight.alias("weight"), *also]
 
     def for_each_policy(sample: pa.RecordBatch) -> list[Any]:
         return [work(from_files(policy_files), sample, inputs) for policy_files in files]
 
     results: list[Any] | None = run_on_sample(
-        in_fold(log, "select").frame, row_identity_hash(log), rows, columns, for_each_policy
+        in_fold(log, *folds).frame, row_identity_hash(log), rows, columns, for_each_policy
     )
     return results
 

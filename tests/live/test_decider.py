@@ -122,13 +122,14 @@ def test_it_follows_the_aliases_and_keeps_each_unit_in_its_arm(configure):
     }
 
 
-def test_the_incumbent_may_name_an_action_that_the_champion_lacks_and_a_budget_limits_a_new_one(configure):
-    costs = {"by_action": {"a": 0, "b": 1, "c": 1, "d": 9}, "budget": 0.5}
+def test_the_incumbent_may_name_an_action_that_the_champion_lacks_and_a_budget_limits_both(configure):
+    """An even draw of "a" and "d" would cost 4.5, so the holdout is cut to the budget."""
+    costs = {"by_action": {"a": 0, "b": 1, "c": 1, "d": 9}, "budget": 2.7}
     config = configure(None, {"gate": {"incumbent": {"uniform": ["a", "d"]}}, "costs": costs}, **ROLES)
     register(config, "a", "champion")
     write_broken_days(Store.open(config), [])
     log = Decider(config).decide(contexts(*"abcd")).query("item == 'd'")
-    assert dict(zip(log["arm"], log["p"], strict=True)) == approx({"holdout": 0.5, "champion": 0.02})
+    assert dict(zip(log["arm"], log["p"], strict=True)) == approx({"holdout": 2.7 / 9, "champion": 0.05 * 2.7 / 9})
 
 
 def test_a_restored_champions_line_leaves_out_the_recipe_that_was_withdrawn(configure):

@@ -9,6 +9,7 @@ from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.rules import Evidence, Rule
 from crm_spark.estimation.rules.data import failed_rule, is_flaw
 from crm_spark.estimation.rules.lifts import harm_rules
+from crm_spark.estimation.rules.limits import broken_limits
 from crm_spark.estimation.statistics import merge_cells
 from crm_spark.findings import Finding
 from crm_spark.logs.log import Log
@@ -117,7 +118,7 @@ def _objections(night: Night, refitted: PinnedModel, champion: PinnedModel) -> l
 
 
 def _harms(night: Night, rows: Log, policy: Policy, champion: Policy) -> list[Rule]:
-    """Return the rules by which the policy is shown to do worse than the champion, in the feedback or a guardrail.
+    """Return the rules by which the policy is shown to break a limit, or to do worse than the champion in any outcome.
 
     It was fitted on these rows, which flatters it. So this catches a fit that went wrong, and the holdout the rest.
     """
@@ -126,7 +127,8 @@ def _harms(night: Night, rows: Log, policy: Policy, champion: Policy) -> list[Ru
     cells = measure(rows, {"refit": policy, "champion": champion}, {"refit": plan}, champion="champion")
     settings = night.config.gate.model_copy(update={"min_lift": 0.0, "protected": ()})
     evidence = Evidence(plan=plan, settings=settings, statistics=merge_cells(cells)[0])
-    return [rule for rule in harm_rules(evidence) if rule.check.startswith("champion_") and not rule.passed]
+    harms = [rule for rule in harm_rules(evidence) if rule.check.startswith("champion_") and not rule.passed]
+    return [*harms, *broken_limits(evidence)]
 
 
 def _promote_or_offer(night: Night, uri: str) -> AdvanceResult:

@@ -181,7 +181,7 @@ class Scanner:
             has_distribution = not isinstance(target, ColumnPolicy) or target.has_full_distribution
             has_model = name in self._expected_reward_columns or (bool(self.settings.fitting) and has_distribution)
             rows = STORED_ROWS if evaluate.partitions else profile.rows
-            plan = plans.for_target(plans.with_known_cost(shared_plan, log, target), target, champion)
+            plan = plans.for_target(plans.with_known_use(shared_plan, log, target), target, champion)
             return plans.with_diagnostics(plans.for_verdict(plan, log, profile), evaluate, rows, has_model)
 
         champions = {name: evaluate.champion for name in targets if evaluate.champion and name != evaluate.champion}

@@ -19,15 +19,17 @@ from crm_spark.logs.split import FoldSize, fold_column, fold_sizes, in_fold, wit
 from crm_spark.policy.policy import Policy
 from crm_spark.stages import plans
 from crm_spark.stages.best_single_action import best_single_action
-from crm_spark.stages.budget import along_the_curve
 from crm_spark.stages.control_variates import KnownLogger
 from crm_spark.stages.importance_weights import TargetPolicy
 from crm_spark.stages.measure import measure
 from crm_spark.stages.online_plan import online_plan
 from crm_spark.stages.output import statistics_to_parquet
 from crm_spark.stages.pilot_sample import Pilot
+from crm_spark.stages.pricing import along_the_curve
 from crm_spark.stages.targets.constant import constant_weights
 from crm_spark.tracking.model import Fit
+
+from .unfair_rivals import rivals_over_limits, unfair_rival_note
 
 NEW_UNITS_ONLY = warning(
     "new_units_only",
@@ -51,6 +53,10 @@ class Rivals:
         if fit.reward_model and all(other.reward_model for other in self.fits):
             return [fit.reward_model]
         return []
+
+    def with_constant_in_use(self, log: Log, shares: dict[str, float]) -> "Rivals":
+        """Return the rivals with a random mix in place of the policy in use."""
+        return replace(self, in_use=constant_weights(log, shares))
 
     def targets(
         self, fit: Fit, log: Log, shares: dict[str, float] | None
@@ -95,12 +101,17 @@ def plan_evidence(
     base_plan = plans.plan_against_logger(log, cap, ignores_units)
     is_constant = policy.spec.chooser and policy.spec.chooser.shares
     shares = None if is_constant else best_single_action(log)
+    over_limits = rivals_over_limits(pilot_rows, base_plan, rivals.in_use)
+    how_unfair = over_limits.get("logger" if rivals.in_use is None else "champion")
+    is_baseline_the_rival = bool(how_unfair and shares)
+    if shares and is_baseline_the_rival:
+        rivals = rivals.with_constant_in_use(log, shares)
     targets, paired_with = rivals.targets(first, log, shares)
     has_reward_model = bool(rivals.reward_models(first))
 
     is_forward = candidate.split.is_forward
     verdict_plan = plans.for_verdict(base_plan, log, profile, is_forward and not log.settings.unit)
-    drafts = {"candidate": plans.for_target(plans.with_known_cost(verdict_plan, log, policy), policy, rivals.in_use)}
+    drafts = {"candidate": plans.for_target(plans.with_known_use(verdict_plan, log, policy), policy, rivals.in_use)}
     if shares:
         drafts["beside"] = plans.for_feedback_only(plans.for_target(verdict_plan, policy, targets["baseline"]))
     pilot = Pilot(log, rivals.logger, targets, paired_with)
@@ -113,12 +124,15 @@ def plan_evidence(
             shares=shares,
             own=PlannedStatistics(plan=baseline_plan),
             beside=PlannedStatistics(plan=pilots["beside"].plan),
-            must_be_beaten=is_coin,
+            must_be_beaten=is_coin and not is_baseline_the_rival,
+            is_rival=is_baseline_the_rival,
         )
 
     findings = list(plans.unit_cap_findings(cap, declared_cap))
     if candidate.split.by == "time" and not is_forward and log.settings.unit and sizes["train"].rows:
         findings.append(NEW_UNITS_ONLY)
+    if how_unfair:
+        findings.append(unfair_rival_note(how_unfair, shares, is_coin))
     return Evidence(
         plan=plans.with_diagnostics(plan, settings.diagnostics, sizes["gate"].rows, has_reward_model),
         settings=resolve_guardrail_bounds(settings.gate, plan, pilots["candidate"].statistics),
@@ -128,6 +142,7 @@ def plan_evidence(
         shares_days=policy.spec.chooser is None and not is_forward,
         online=online,
         is_logger_random=is_coin,
+        over_limits=tuple(over_limits),
     )
 
 
@@ -199,6 +214,8 @@ def _measure_fit(
     rows = with_row_keys(rows.without_units() if planned.plan.ignores_units else rows)
     baseline = planned.baseline
     plan_by_policy = {"candidate": planned.plan}
+    if baseline and baseline.is_rival:
+        rivals = rivals.with_constant_in_use(rows, baseline.shares)
     if baseline:
         plan_by_policy |= {"baseline": baseline.own.plan, "beside": baseline.beside.plan}
     targets, paired_with = rivals.targets(fit, rows, baseline.shares if baseline else None)

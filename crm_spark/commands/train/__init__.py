@@ -131,7 +131,7 @@ class Trainer:
         _require_rows(sizes, profile)
         job.require_package_on_executors()
         is_for_loop = splits.frozen_at is not None
-        # A trial's rows are yet to come, so the select fold stands in for them in a budget's margin.
+        # A trial's rows are yet to come, so the select fold stands in for them in the limits' margins.
         certified = sizes | {"gate": sizes["select"]} if is_for_loop else sizes
         fitted = fit_recipe(job, settings, log, certified, key, start, frozen_at=splits.frozen_at)
         choice = fitted.choice

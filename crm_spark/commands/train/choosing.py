@@ -18,8 +18,8 @@ from crm_spark.logs.split import FoldSize, in_fold
 from crm_spark.policy.policy import Policy
 from crm_spark.results import SweepRun
 from crm_spark.stages import plans
-from crm_spark.stages.budget import within_budget
 from crm_spark.stages.output import statistics_to_parquet
+from crm_spark.stages.pricing import Pricing
 from crm_spark.stages.sweep_statistics import measure_sweep
 
 
@@ -28,7 +28,7 @@ class Choice:
     """The scored runs of a sweep, and its winner."""
 
     runs: dict[Candidate, SweepRun]
-    policies: dict[Candidate, Policy]  # priced to keep the budget. A candidate that diverged has none
+    policies: dict[Candidate, Policy]  # priced to keep the limits. A candidate that diverged has none
     winner: Candidate | None
     predictor: Candidate | None  # the reward model of the doubly robust estimates, which is stored with the winner
     logged: float | None  # the select fold's mean feedback
@@ -37,7 +37,12 @@ class Choice:
 
 
 def choose(
-    settings: LearningSettings, log: Log, sizes: dict[str, FoldSize], template: Policy, shortlist: list[Candidate]
+    settings: LearningSettings,
+    log: Log,
+    sizes: dict[str, FoldSize],
+    template: Policy,
+    shortlist: list[Candidate],
+    pricing: Pricing | None,
 ) -> Choice:
     """Score the shortlist in one pass over the train and select folds, and return the runs with their winner."""
     candidates = may_be_served(shortlist, settings)
@@ -45,9 +50,10 @@ def choose(
     predictor = favourite(model for model in shortlist if not any(part.votes for part in model.spec.blend))
     reward_model = predictor.as_policy(template) if predictor else None
     sound = [candidate for candidate in candidates if not candidate.diverged]
-    priced = within_budget(log, [candidate.as_policy(template) for candidate in sound], sizes["gate"].units)
+    unpriced = [candidate.as_policy(template) for candidate in sound]
+    priced = pricing.for_comparison(log, unpriced) if pricing else unpriced
     policies = dict(zip(sound, priced, strict=True))
-    # Priced like the rest, so that under a budget it is still the one to beat.
+    # Priced like the rest, so that under limits it is still the one to beat.
     rival = favourite(candidates)
     greedy = policies[rival] if rival else reward_model
 

@@ -12,10 +12,10 @@ from crm_spark.learning.sweep_outcome import SweepOutcome
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import FoldSize, in_fold
 from crm_spark.policy.policy import Policy
-from crm_spark.stages.budget import require_room, within_budget
 from crm_spark.stages.exploration import exploring_policy
 from crm_spark.stages.fitting import Fitter, describe_fold, even_share, untrained_policy, worker_count
 from crm_spark.stages.job import Job
+from crm_spark.stages.pricing import Pricing
 from crm_spark.tracking.registry import PinnedModel
 
 from .choosing import Choice, choose
@@ -43,13 +43,28 @@ def before(log: Log, frozen_at: float | None) -> Log:
     return log if frozen_at is None else log.where(F.col("time") < frozen_at)
 
 
+def pricing_for(
+    settings: FitSettings, log: Log, template: Policy, gate_units: int, is_for_loop: bool
+) -> Pricing | None:
+    """Return how policies keep the log's limits, or None if they need no prices. Raise if no policy can keep them."""
+    return Pricing.of(log, template, gate_units, settings.policy.exploration == "auto", is_for_loop)
+
+
 def served_policy(
-    settings: FitSettings, log: Log, model: Candidate, template: Policy, gate_units: int, is_for_loop: bool
+    settings: FitSettings,
+    log: Log,
+    model: Candidate,
+    template: Policy,
+    pricing: Pricing | None,
+    is_for_loop: bool,
+    is_refitted: bool = True,
 ) -> Policy:
-    """Return the policy to store for a model: priced if there is a budget, and else in the loop one that explores."""
-    if is_for_loop and settings.policy.exploration == "auto" and not (log.costs and log.costs.budget):
+    """Return the policy to store for a model: priced if there are limits, and else in the loop one that explores."""
+    if pricing:
+        return pricing.for_serving(log, model.as_policy(template), is_refitted)
+    if is_for_loop and settings.policy.exploration == "auto":
         return exploring_policy(log, model, template)
-    return within_budget(log, [model.as_policy(template)], gate_units)[0]
+    return model.as_policy(template)
 
 
 def fit_recipe(
@@ -64,7 +79,7 @@ def fit_recipe(
 ) -> FittedRecipe:
     """Fit the recipe on the log's train and select folds. Work is checkpointed under `key`.
 
-    A budget is kept by a margin that the units in `sizes["gate"]` can certify. `stage` is shown as progress. With
+    Limits are kept by a margin that the units in `sizes["gate"]` can certify. `stage` is shown as progress. With
     `frozen_at` the fit is for `advance`: it reads no later row, and the newest count the most.
     """
     is_for_loop = frozen_at is not None
@@ -75,7 +90,7 @@ def fit_recipe(
         template = template_from(settings, start, train, fold, even_share(settings, is_for_loop))
     else:
         template = untrained_policy(settings, train, fold, is_for_loop)
-    require_room(log.costs, template)
+    pricing = pricing_for(settings, log, template, sizes["gate"].units, is_for_loop)
 
     fitter = Fitter(job, settings.train, template, worker_count(job, settings.train, sizes["train"].rows), frozen_at)
     # A stored sweep may be the work of another number of workers, whose default batch and rate were their own.
@@ -84,14 +99,15 @@ def fit_recipe(
 
     job.report_progress("Scoring the sweep")
     recent = log if frozen_at is None else log.where(F.col("time") >= frozen_at - CHOOSING_DAYS * DAY_SECONDS)
-    choice = choose(settings.train, recent, sizes, template, outcome.candidates)
+    choice = choose(settings.train, recent, sizes, template, outcome.candidates, pricing)
     policy = choice.policies[choice.winner] if choice.winner else None
     reward_model = choice.predictor.as_policy(template) if choice.predictor else None
     refitted = None
     if choice.winner and settings.train.refit:
         refitted = fitter.refit(choice.winner, in_fold(log, "train", "select"), f"{key}/refit")
-    if choice.winner and (refitted or is_for_loop):
-        policy = served_policy(settings, recent, refitted or choice.winner, template, sizes["gate"].units, is_for_loop)
+    if choice.winner and (refitted or is_for_loop or pricing):
+        model = refitted or choice.winner
+        policy = served_policy(settings, recent, model, template, pricing, is_for_loop, refitted is not None)
     if refitted and choice.predictor is choice.winner:
         reward_model = refitted.as_policy(template)
     return FittedRecipe(template, sweep, outcome, choice, policy, reward_model, refitted is not None)

@@ -18,7 +18,7 @@ from crm_spark.tracking.runs import find_earlier_training, read_winner
 from crm_spark.tracking.store import STEP_TAG
 from crm_spark.version import __version__
 
-from .fitting import before, served_policy
+from .fitting import before, pricing_for, served_policy
 
 # A sweep is due once the candidates' ids that it did not know are this share of those that it did.
 NEW_IDS_SHARE = 0.05
@@ -57,6 +57,7 @@ def refit(job: Job, settings: SweepSettings, profile: LogProfile, previous: Mode
         if _has_new_candidates(actions, spec.actions):
             return None
     template = Policy(spec, {}, items=items)
+    pricing = pricing_for(fitting, log, template, sizes["select"].units, is_for_loop=True)
     learners = Sweep.of(fitting, template, describe_fold(rows, count), is_for_loop=True).learners
     (winner,) = SweepOutcome.from_bytes(content, learners).candidates
     fitter = Fitter(job, fitting.train, template, worker_count(job, fitting.train, count), frozen_at)
@@ -64,7 +65,7 @@ def refit(job: Job, settings: SweepSettings, profile: LogProfile, previous: Mode
     if refitted is None:
         return None
 
-    policy = served_policy(fitting, log, refitted, template, sizes["select"].units, is_for_loop=True)
+    policy = served_policy(fitting, log, refitted, template, pricing, is_for_loop=True)
     reward_model = refitted.as_policy(template) if origin.is_reward_model else previous.reward_model
     memory, seen_rows = sketch_training_rows(log, profile.rows, spec.columns)
     facts = {"source": job.source, "data_fingerprint": profile.fingerprint, "split": split, "memory": memory}

@@ -79,6 +79,17 @@ def lift_lower_bound(
     return plan.outcomes[comparison.outcome].span * min(1.0, max(-1.0, bound * comparison.max_row_loss))
 
 
+def stake_lower_bound(plan: Plan, statistics: Statistics, name: str, alpha: float) -> float:
+    """Return a bound that exceeds the mean of the stake called `name` with probability at most `alpha`.
+
+    The stake has had no pilot. So where the plan's bets are aimed, the first bucket is only learned from.
+    """
+    if plan.betting == "aimed":
+        return _aimed_bound(betting_rounds(statistics, name), Comparison(), alpha, skips_first=False)
+    stakes = StakeSums.of(statistics.sums, name, statistics.units)
+    return averaged_bound(stakes, alpha, highest=max(0.0, stakes.total / stakes.shares))
+
+
 def constant_bet(variance: float, units: int, alpha: float) -> Array:
     """Return √(2 log(1 / α) / (n v)), the one bet that gives the closest bound on n stakes of variance v, as a grid."""
     return np.array([[min(MAX_BET, math.sqrt(2 * math.log(1 / alpha) / (units * variance)))]])

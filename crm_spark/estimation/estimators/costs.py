@@ -7,7 +7,7 @@ EXPECTED_COST = Term("cost", lambda xp, plan, rows: rows.cost)
 
 
 def _mean_cost(sample: Sample) -> Estimate:
-    """Return the mean of Σ π(a | x) cost(a), which needs no weights where the policy's whole distribution is known."""
+    """Return the mean cost of a decision. Only the part that differs by row needs importance weights."""
     return sample.to_estimate(sample.statistics.mean({EXPECTED_COST: 1}))
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from .base import Evidence, Rule
-from .budget import budget_rules
 from .data import data_rules, weight_rules
 from .lifts import lift_rules, week_rules
+from .limits import limit_rules
 from .requirements import Requirement, requirements, resolve_guardrail_bounds, segment_label
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
 
 Verdict = Literal["promote", "reject", "inconclusive"]
 
-RULES = (data_rules, week_rules, weight_rules, lift_rules, budget_rules)
+RULES = (data_rules, week_rules, weight_rules, lift_rules, limit_rules)
 
 
 def apply_rules(evidence: Evidence) -> Iterator[Rule]:

@@ -46,11 +46,12 @@ class PlannedStatistics(Record):
 class BaselineEvidence(Record):
     """The best single action, measured on the same rows as the candidate."""
 
-    shares: dict[str, float]  # of one action, or of two where the best one alone would break the budget
+    shares: dict[str, float]  # of one action, or of several where the best one alone would break a limit
     own: PlannedStatistics  # the baseline itself
     beside: PlannedStatistics  # the candidate, with the baseline as its champion
     beside_last_fit: Statistics | None = None  # as `Evidence.last_fit`
     must_be_beaten: bool = False  # the logger was a coin, and nothing else is known to be in use
+    is_rival: bool = False  # it is the plan's champion, since the policy in use breaks a limit
 
 
 class Look(Record):
@@ -111,6 +112,7 @@ class Evidence(Record, extra="allow"):
     trial: Trial | None = None
     alpha_share: float = 1.0  # below 1 where other policies have been tried on the same rows
     online: OnlinePlan = OnlinePlan()
+    over_limits: tuple[Reference, ...] = ()  # those of the logger and the policy in use that break a limit
     shares_days: bool = False  # the policy was trained on other rows of the judged days
     is_logger_random: bool = False  # it was an experiment's coin, and nothing else is known to be in use
     retry_share: float = 1.0  # the factor in `alpha_share` that comes of earlier decisions on the same rows
@@ -121,6 +123,8 @@ class Evidence(Record, extra="allow"):
             return "the experiment's random choice"
         if reference == "logger" and self.plan.comparison("champion"):
             return "the logger"
+        if reference == "champion" and self.baseline and self.baseline.is_rival:
+            return "the best random policy within the limits"
         return CURRENT_POLICY
 
     @property

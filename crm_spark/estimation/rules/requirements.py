@@ -92,10 +92,10 @@ def requirements(evidence: Evidence) -> Iterator[Requirement]:
     plan = evidence.plan
     own = evidence.own_statistics
     standard = evidence.standard()
-    # With an incumbent, the logger was an experiment and is not the policy to beat.
-    has_incumbent = settings.incumbent and plan.comparison("champion")
+    # With an incumbent, the logger was an experiment and is not the policy to beat. Nor is one that breaks a limit.
+    skips_logger = (settings.incumbent or "logger" in evidence.over_limits) and plan.comparison("champion")
     for comparison in plan.comparisons:
-        if has_incumbent and comparison.reference == "logger":
+        if skips_logger and comparison.reference == "logger":
             continue
         prefix = "champion_" if comparison.reference == "champion" else ""
         against = f"over {evidence.name_of(comparison.reference)}"

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from pyspark.sql import Column
@@ -13,6 +14,7 @@ from crm_spark.logs.log import Log
 from crm_spark.logs.values import INFINITY, LATEST_SECOND, is_outside_range, shape_of
 
 from ..design import stratum_column
+from ..outcomes import row_cost_range
 from ..values import ROUNDING, SUM_TOLERANCE
 from .row_check import RowCheck, malformed_checks
 
@@ -34,10 +36,7 @@ def log_checks(log: Log) -> Iterator[RowCheck]:
     yield from _outcome_checks(log)
     yield from log.actions.checks()
     yield from _distribution_checks(log)
-    if log.costs:
-        is_unpriced = F.col("action").isNotNull() & F.col("cost").isNull()
-        problem = "have an action that costs.by_action lacks"
-        yield RowCheck("cost_missing", is_unpriced, F.col("action"), problem, "Give every action a cost, even 0.")
+    yield from _cost_checks(log)
     yield from _id_and_time_checks(log)
     if name := log.settings.weight:
         yield RowCheck(
@@ -197,6 +196,40 @@ def _outcome_checks(log: Log) -> Iterator[RowCheck]:
             f"have {outcome.name!r} outside [{outcome.low:g}, {outcome.high:g}]",
             f"Set {key} to the lowest and highest values that are possible.",
         )
+
+
+def _cost_checks(log: Log) -> Iterator[RowCheck]:
+    """Yield the checks that every action has a cost, and that each row's own is a number within its range."""
+    costs = log.costs
+    if costs and costs.by_action:
+        is_unpriced = F.col("action").isNotNull() & F.col("cost").isNull()
+        problem = "have an action that costs.by_action lacks"
+        yield RowCheck("cost_missing", is_unpriced, F.col("action"), problem, "Give every action a cost, even 0.")
+    if not (costs and costs.column):
+        return
+    name = costs.column
+    cost = F.col("row_cost")
+    remedy = "If no value means that nothing was paid, set `costs.missing: 0`."
+    for check in _number_checks(log, "cost", name, remedy, costs.missing):
+        # A row that has no feedback either is filled with 0.
+        yield replace(check, bad=check.bad & cost.isNull()) if check.name == "cost_missing" else check
+    is_finite = F.abs(cost) < INFINITY
+    remedy = "Write what was paid as a positive amount, and count a refund in the feedback."
+    yield RowCheck("cost_negative", (cost < 0) & is_finite, cost, f"have a negative {name!r}", remedy)
+    feedback = log.declared[0]
+    if allowed := row_cost_range(costs, feedback):
+        low, high = allowed
+        yield RowCheck(
+            "cost_range",
+            ~cost.between(low, high) & (cost >= 0) & is_finite,
+            cost,
+            f"have {name!r} outside [{low:g}, {high:g}]",
+            "Set costs.range to the lowest and highest values that are possible.",
+        )
+    if not costs.reward_value:
+        problem = f"have a cost in {name!r}, which is not taken off {feedback.name!r}"
+        remedy = f"To judge the value net of costs, set costs.reward_value to what 1 of {feedback.name!r} is worth."
+        yield RowCheck("cost_not_netted", cost > 0, cost, problem, remedy, "info")
 
 
 def _distribution_checks(log: Log) -> Iterator[RowCheck]:
