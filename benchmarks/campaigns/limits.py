@@ -1,14 +1,16 @@
 """A budget and two limits on shares that all bind: whether the served policy keeps them, and how well it uses them.
 
-python -m benchmarks.campaigns.limits [--seeds 20] [--runs 2] [--worlds steps] [--resume FILE] [--write]
+python -m benchmarks.campaigns.limits [--seeds 40] [--runs 2] [--worlds steps] [--resume FILE] [--write]
 
-`--runs` go through `run` itself. `--seeds` are quicker: they fit only the trees, which `run` favours on such a table,
-and then price and certify them with the product's own code, without Spark.
+`--runs` go through `run` itself. `--seeds` are far quicker: they fit only the additive model, and then price and
+certify it with the product's own code, without Spark. With `--resume`, a run that was stopped goes on from its
+checkpoints, which are kept in a folder beside that file.
 """
 
 import argparse
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +21,15 @@ import pyarrow as pa
 
 import crm_spark
 from crm_spark.config.costs import Costs
-from crm_spark.config.stages import FitSettings
 from crm_spark.estimation.plan import CostPlan, Plan, ShareLimit
 from crm_spark.estimation.rows import Rows
 from crm_spark.learning.action_limits import ActionLimits
-from crm_spark.learning.data import training_on
+from crm_spark.learning.candidate import with_shape
 from crm_spark.learning.engine.hardware import CPU
 from crm_spark.learning.engine.shard import Shard
-from crm_spark.learning.sweep import Sweep
-from crm_spark.objectives.base import TrainFold
-from crm_spark.policy.policy import Policy
-from crm_spark.policy.serving.server import predict
+from crm_spark.learning.learners.additive import additive_weights
+from crm_spark.learning.tabular.advantages import EFFECTS
+from crm_spark.policy.policy import GREEDY_SHARPNESS, Policy
 from crm_spark.policy.spec import Actions, Feature, Inputs, Spec
 from crm_spark.stages.fitting import ONE_OFF_EXPLORATION
 from crm_spark.stages.pricing import SERVED_ROWS, Pricing
@@ -46,6 +46,7 @@ from .worlds import ACTIONS, WORLDS
 ROWS = 300_000
 GATE_SHARE = 0.15
 TEST_CUSTOMERS = 200_000
+CHUNK_ROWS = 10_000
 EVEN = 1 / len(ACTIONS)
 COUPON = ACTIONS.index("coupon")
 # What a coupon pays out if its customer buys, where costs are by row.
@@ -80,21 +81,35 @@ def true_figures(name: str, costs: Costs, others: pd.DataFrame, served: Floats) 
     )
     shares = [np.broadcast_to(each[ACTIONS.index(action)], rates.shape) for action in costs.max_share]
     world = LimitedWorld(rates, np.array([spent, *shares]), np.array([costs.budget, *costs.max_share.values()]))
-    assert (world.optimum()[1] > 0).all(), "Every limit should bind."
+    assert (world.optimum[1] > 0).all(), "Every limit should bind."
     return {"used": (world.use_of(served) / world.allowed).tolist(), "gap": world.share_of_gap(served)}
 
 
 def served_by(policy: Policy, people: pd.DataFrame) -> Floats:
     assert policy.spec.actions.ids == ACTIONS
-    return np.stack(predict(policy.in_double_precision(), people)["probabilities"])
+    policy = policy.in_double_precision()
+    chunks = pa.Table.from_pandas(people).to_batches(CHUNK_ROWS)
+    listed = [policy.decide({name: rows[name] for name in people}, len(rows))["probabilities"] for rows in chunks]
+    return np.asarray(pa.concat_arrays(listed).flatten()).reshape(len(people), -1)
 
 
-def run_product(name: str, kind: str, seed: int) -> dict[str, Any]:
+def run_product(name: str, kind: str, seed: int, kept_in: Path | None) -> dict[str, Any]:
     """Return the figures of a default `run`, with no incumbent."""
     log, others = simulate(name, seed)
-    with tempfile.TemporaryDirectory() as folder:
-        log.to_parquet(path := f"{folder}/log.parquet")
-        logs = {"path": path, "features": list(others), "action": "action", "reward": "bought", "allow_missing": True}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(kept_in or scratch, f"{name}-{kind}-{seed}".replace(" ", "-")).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / "log.parquet"
+        if not path.exists():
+            log.rename_axis("id").reset_index().to_parquet(path)
+        logs = {
+            "path": path,
+            "id": "id",
+            "features": list(others),
+            "action": "action",
+            "reward": "bought",
+            "allow_missing": True,
+        }
         logs["propensity"] = {"uniform": len(ACTIONS)}
         settings = {"name": name, "output": f"{folder}/out", "seed": seed, "logs": logs}
         config = crm_spark.load_config(settings, {"costs": COSTS[kind].model_dump(exclude_unset=True)})
@@ -113,8 +128,8 @@ def _feature(name: str, values: pd.Series) -> Feature:
     return Feature(name=name, kind="number", flags_missing=bool(values.isna().any()), **scaling)
 
 
-def fit_trees(rows: pa.RecordBatch, features: pd.DataFrame, seed: int) -> Policy:
-    """Return the policy of the trees, fitted on all these rows as a refit is."""
+def fit_additive(rows: pa.RecordBatch, features: pd.DataFrame, seed: int) -> Policy:
+    """Return the policy of the additive model, fitted on all these rows as a refit is."""
     bought = rows["bought"].to_numpy()
     inputs = Inputs(features=tuple(_feature(str(name), values) for name, values in features.items()))
     rewards: dict[str, Any] = {"reward_mean": bought.mean(), "reward_spread": bought.std()}
@@ -124,25 +139,19 @@ def fit_trees(rows: pa.RecordBatch, features: pd.DataFrame, seed: int) -> Policy
     lot = np.random.default_rng(seed).random(len(rows))
     for name, values in {"log_propensity": np.log(EVEN), "loss": 1 - bought, "weight": 1, "lot": lot}.items():
         encoded = encoded.append_column(name, pa.array(np.broadcast_to(values, len(rows)).astype(np.float32)))
-    logs = {"action": "action", "reward": "bought", "propensity": "p"}
-    config = crm_spark.load_config({"name": "trees", "output": "none", "logs": logs, "train": {"learners": "trees"}})
-    sweep = Sweep.of(FitSettings.of(config), template, TrainFold(len(rows), 1 - bought.mean(), bought.std(), 1, 1))
     with tempfile.TemporaryDirectory() as folder:
-        train, held_out = (Shard(Path(folder, name), encoded.schema, CPU) for name in ("train", "held out"))
+        train = Shard(Path(folder, "train"), encoded.schema, CPU)
         train.append(encoded)
         train.seal()
-        held_out.seal()
-        with training_on(train, held_out) as data:
-            (trees,) = sweep.run(data).candidates
-    return trees.as_policy(template)
+        return Policy(with_shape(spec, EFFECTS), additive_weights(spec, train), GREEDY_SHARPNESS)
 
 
 def run_quickly(name: str, seed: int) -> dict[str, Any]:
-    """Return the figures of the trees under each of `COSTS`. They learn the same purchases under both."""
+    """Return the figures of the additive model under each of `COSTS`. It learns the same purchases under both."""
     log, others = simulate(name, seed)
     seen, gate = log.iloc[: round((1 - GATE_SHARE) * ROWS)], log.iloc[round((1 - GATE_SHARE) * ROWS) :]
     rows = pa.RecordBatch.from_pandas(seen.assign(weight=1.0))
-    trees = fit_trees(rows, seen[list(others)], seed)
+    model = fit_additive(rows, seen[list(others)], seed)
     results = {}
     for kind, costs in COSTS.items():
         sample = rows.slice(0, SERVED_ROWS)
@@ -156,8 +165,8 @@ def run_quickly(name: str, seed: int) -> dict[str, Any]:
             means = seen.groupby("action")["paid"].mean().to_dict()
         limits = ActionLimits.of(costs, ACTIONS, means)
         pricing = Pricing(limits, ONE_OFF_EXPLORATION, len(gate), "aimed", plan.highest_term or plan.highest)
-        charges, _ = pricing.charges(trees, sample, {name: name for name in others})
-        policy = Policy(trees.spec, trees.weights, trees.sharpness, charges=charges)
+        charges, _ = pricing.charges(model, sample, {name: name for name in others})
+        policy = replace(model, charges=charges)
 
         on_gate = served_by(policy, gate[list(others)])
         ratio = on_gate[np.arange(len(gate)), gate["action"].map(ACTIONS.index)] / EVEN
@@ -188,7 +197,7 @@ def summary(results: list[dict[str, Any]]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=40)
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--first-seed", type=int, default=0, help="the design was tried on seeds from 100")
     parser.add_argument("--worlds", nargs="+", choices=["steps", "interactions"], default=["steps"])
@@ -199,14 +208,16 @@ def main() -> None:
     finished = Finished(arguments.resume)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     runs = range(arguments.first_seed, arguments.first_seed + arguments.runs)
+    kept_in = arguments.resume and arguments.resume.with_suffix(".runs")
     table = []
     for name in arguments.worlds:
         quick = [finished.result(f"{name} {seed}", partial(run_quickly, name, seed)) for seed in seeds]
         for kind in arguments.costs:
             whole = [
-                finished.result(f"run {name} {kind} {seed}", partial(run_product, name, kind, seed)) for seed in runs
+                finished.result(f"run {name} {kind} {seed}", partial(run_product, name, kind, seed, kept_in))
+                for seed in runs
             ]
-            by_way = {"the trees alone": [result[kind] for result in quick], "`run`": whole}
+            by_way = {"the additive model": [result[kind] for result in quick], "`run`": whole}
             table += [[name, kind, way, *summary(results)] for way, results in by_way.items() if results]
     headers = ["Campaign", "Costs", "Through", "All kept", "All certified", "Used of each", "Share of the gap"]
     publish("limits", headers, table, arguments.write)

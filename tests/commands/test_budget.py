@@ -54,7 +54,7 @@ def test_a_cost_by_row_and_two_shares_are_kept_against_an_experiment_that_breaks
     log["paid"] = 4.0 * log["bought"] * (log["offer"] == "Discount")
     costs = {"column": "paid", "budget": 0.15, "max_share": {"Discount": 0.3, "Newsletter": 0.05}}
     logs = {"action": {"column": "offer", "eligible": "open"}, "propensity": {"column": None, "uniform": True}}
-    settings = {"costs": costs, "train": {"learners": ["trees"], "refit": True}}
+    settings = {"costs": costs, "train": {"objectives": ["reward_model"], "epochs": 2, "refit": True}}
     result = run(configure(None, settings, features=campaign.FEATURES, reward="bought", **logs), spark, log)
 
     people = with_lists(campaign.draw_customers(50_000, rng))

@@ -60,7 +60,7 @@ def test_the_prices_reach_the_linear_programmes_optimum(kinds):
     charges = Spending(ORACLE, [rated(rates)], np.ones(3000), ActionLimits.of(COSTS, IDS)).charges_within(0.15)
     world, probabilities = world_of(rates), served(ORACLE, charges, rates)
     assert (world.use_of(probabilities) <= world.allowed + 1e-5).all()
-    assert (probabilities * rates).sum(1).mean() == approx(world.optimum()[0], abs=1e-4)
+    assert (probabilities * rates).sum(1).mean() == approx(world.optimum[0], abs=1e-4)
 
 
 def test_the_prices_allow_for_exploration_and_for_who_is_eligible():

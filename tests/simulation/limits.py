@@ -1,6 +1,7 @@
 """The true optimum under several limits, and pricing and certifying a policy under them without Spark."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import linprog
@@ -35,8 +36,9 @@ class LimitedWorld:
         ones = np.ones((1, self.values.shape[1]))
         return float(-linprog(-self.values.mean(0), self.uses.mean(1), self.allowed, ones, [1]).fun)
 
+    @cached_property
     def optimum(self) -> tuple[float, Floats]:
-        """Return the linear programme's optimum and each limit's price, by cutting planes on its dual."""
+        """The linear programme's optimum and each limit's price, by cutting planes on its dual."""
         prices = np.zeros(len(self.allowed))
         everyone = np.arange(len(self.values))
         slopes, values = [], []
@@ -56,7 +58,7 @@ class LimitedWorld:
     def share_of_gap(self, probabilities: Floats) -> float:
         """Return 0 for a policy that is worth the best random one within the limits, and 1 for the optimum."""
         at_random = self.best_random()
-        return float(((probabilities * self.values).sum(1).mean() - at_random) / (self.optimum()[0] - at_random))
+        return float(((probabilities * self.values).sum(1).mean() - at_random) / (self.optimum[0] - at_random))
 
 
 def certify(plan: Plan, rows: Rows, rng: np.random.Generator) -> tuple[LimitUse, ...]:
