@@ -102,15 +102,8 @@ def run_product(name: str, kind: str, seed: int, kept_in: Path | None) -> dict[s
         path = folder / "log.parquet"
         if not path.exists():
             log.rename_axis("id").reset_index().to_parquet(path)
-        logs = {
-            "path": path,
-            "id": "id",
-            "features": list(others),
-            "action": "action",
-            "reward": "bought",
-            "allow_missing": True,
-        }
-        logs["propensity"] = {"uniform": len(ACTIONS)}
+        logs = {"path": path, "id": "id", "features": list(others), "action": "action", "reward": "bought"}
+        logs |= {"propensity": {"uniform": len(ACTIONS)}, "allow_missing": True}
         settings = {"name": name, "output": f"{folder}/out", "seed": seed, "logs": logs}
         config = crm_spark.load_config(settings, {"costs": COSTS[kind].model_dump(exclude_unset=True)})
         result = crm_spark.run(config, quiet_session())
@@ -213,10 +206,8 @@ def main() -> None:
     for name in arguments.worlds:
         quick = [finished.result(f"{name} {seed}", partial(run_quickly, name, seed)) for seed in seeds]
         for kind in arguments.costs:
-            whole = [
-                finished.result(f"run {name} {kind} {seed}", partial(run_product, name, kind, seed, kept_in))
-                for seed in runs
-            ]
+            run = partial(run_product, name, kind, kept_in=kept_in)
+            whole = [finished.result(f"run {name} {kind} {seed}", partial(run, seed)) for seed in runs]
             by_way = {"the additive model": [result[kind] for result in quick], "`run`": whole}
             table += [[name, kind, way, *summary(results)] for way, results in by_way.items() if results]
     headers = ["Campaign", "Costs", "Through", "All kept", "All certified", "Used of each", "Share of the gap"]
