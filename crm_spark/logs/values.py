@@ -8,6 +8,8 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from crm_spark.policy.notation import NEGATIVE, NO_WORDS, PER_CENT, YES_WORDS, plain_pattern, written_pattern
+
 Shape = Literal["number", "text", "list", "vector", "named", "time"]
 FEATURE_SHAPES = ("number", "text", "list", "vector", "named")
 FEATURE_WANTED = "a number, text, a list or map of numbers, or a vector"
@@ -20,11 +22,6 @@ ROUNDING = 1e-6
 SUM_TOLERANCE = 1e-3
 # In the year 5138, so a larger number is in a finer unit.
 LATEST_SECOND = 1e11
-
-
-def number_pattern(decimal: str) -> str:
-    """Return a regular expression for a number with this decimal mark. It also takes NaN and infinity."""
-    return rf"(?i)^[+-]?((\d+[{decimal}]?\d*|[{decimal}]\d+)(e[+-]?\d+)?|(?<![+-])nan|inf|infinity)$"
 
 
 def is_number(kind: T.DataType) -> bool:
@@ -57,14 +54,27 @@ def parse_number(text: Column, decimal: str = ".") -> Column:
     """
     text = F.trim(text)
     number = (text if decimal == "." else F.translate(text, ",", ".")).cast("double")
-    return F.when(text.rlike(number_pattern(decimal)), number).when(
+    return F.when(text.rlike(plain_pattern(decimal)), number).when(
         text.rlike(BOOLEAN), (F.lower(text) == "true").cast("double")
     )
 
 
+def read_number(text: Column, decimal: str = ".") -> Column:
+    """Return text as `parse_number` does, but also read what people write, such as 1,258.78, 37% and (12.50 €)."""
+    text = F.trim(text)
+    sign = F.when(text.rlike(NEGATIVE), "-")
+    digits = F.translate(F.regexp_replace(text, f"[^0-9{decimal}]", ""), ",", ".")
+    exponent = F.when(text.contains(PER_CENT), "e-2")
+    written = F.when(text.rlike(written_pattern(decimal)), F.concat_ws("", sign, digits, exponent))
+    return F.coalesce(parse_number(text, decimal), written.cast("double"))
+
+
 def as_number(column: Column, kind: T.DataType, decimal: str = ".") -> Column:
-    """Return a column of numbers or of text as doubles."""
-    return parse_number(column, decimal) if shape_of(kind) == "text" else column.cast("double")
+    """Return a column of numbers or of text as doubles, with yes as 1 and no as 0."""
+    if shape_of(kind) != "text":
+        return column.cast("double")
+    word = F.lower(F.trim(column))
+    return F.when(word.isin(*YES_WORDS), 1.0).when(word.isin(*NO_WORDS), 0.0).otherwise(read_number(column, decimal))
 
 
 def as_id(column: Column, kind: T.DataType) -> Column:
@@ -108,6 +118,8 @@ def null_safe_hash(column: Column, kind: T.DataType, is_complete: bool = False) 
     if isinstance(kind, T.StructType):
         fields = (null_safe_hash(column[field.name], field.dataType, is_complete) for field in kind)
         return F.xxhash64(column.isNull(), *fields)
+    if isinstance(kind, T.MapType):  # Spark's hash refuses maps
+        return F.xxhash64(column.isNull(), F.to_json(column))
     if not isinstance(kind, T.ArrayType) or (is_complete and is_number(kind.elementType)):
         return F.xxhash64(column.isNull(), column)
     entries = F.transform(column, lambda entry: null_safe_hash(entry, kind.elementType))
@@ -121,7 +133,8 @@ def type_neutral_hash(column: Column, kind: T.DataType, decimal: str, is_complet
     """Return a hash of a cell that is the same whether a text file's column was read as numbers or as text."""
     if shape_of(kind) not in ("number", "text"):
         return null_safe_hash(column, kind, is_complete)
-    number = as_number(column, kind, decimal)
     if shape_of(kind) == "text":
+        number = parse_number(column, decimal)
         return F.xxhash64(number.isNull(), number, F.when(number.isNull(), column))
+    number = column.cast("double")
     return F.xxhash64(number.isNull(), number)

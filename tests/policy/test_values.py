@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from crm_spark.policy.notation import YES_OR_NO, Notation
 from crm_spark.policy.serving.server import predict
 from crm_spark.policy.spec import Actions, Feature, Inputs, PolicyError
 from tests.policy.policies import AGE, CANDIDATES, FIXED, TASTE, WORDS, probabilities, random_policy
@@ -136,6 +137,37 @@ def category(*vocabulary, **more):
     return Feature(name="x", kind="category", vocabulary=vocabulary, **more)
 
 
+def written_as(**notation):
+    return AGE.model_copy(update={"notation": Notation(**notation)})
+
+
+@pytest.mark.parametrize(
+    ("feature", "texts", "numbers"),
+    [
+        (AGE, ["1,258.78", "$40", "1.234", "NA", "Yes"], [1258.78, 40, 1.234, None, 1]),
+        (written_as(unit="%"), ["37%", "0.37", "(5 %)"], [0.37, 0.37, -0.05]),
+        (written_as(decimal=".", has_thousands_marks=True), ["1,234", "1.234"], [1234, 1.234]),
+        (written_as(decimal=",", has_thousands_marks=True, unit="€"), ["1.234", "1,234 €", "2.5"], [1234, 1.234, 2.5]),
+    ],
+)
+def test_a_number_is_read_as_the_log_wrote_it(feature, texts, numbers):
+    policy = random_policy((feature,))
+    assert probabilities(policy, age=texts) == probabilities(policy, age=numbers)
+
+
+def test_yes_and_no_are_the_same_as_true_and_zero():
+    policy = random_policy((category("No", "Yes", notation=Notation(unit=YES_OR_NO)),))
+    expected = probabilities(policy, x=["Yes", "No", None])
+    assert len(set(map(tuple, expected))) == 3
+    for sent in ([True, False, None], [1.0, 0.0, np.nan], ["1", "N", "NA"]):
+        assert probabilities(policy, x=sent) == expected
+
+
+def test_a_category_that_was_learned_as_a_per_cent_is_found_by_its_number():
+    policy = random_policy((category("10%", "20%"),))
+    assert probabilities(policy, x=[0.2, 0.1]) == probabilities(policy, x=["20%", "10%"])
+
+
 def test_text_that_differs_stays_apart():
     first, second, new = probabilities(random_policy((category("007", "7"),)), x=["007", "7", "07"])
     assert first != second != new != first
@@ -151,6 +183,9 @@ def test_text_that_differs_stays_apart():
         (category(hash_buckets=11), float(2**60), "too large to be exact ids"),
         (category("a"), ["a"], "several values"),
         (AGE, "12%", "must be a number"),
+        (AGE, "1,234", "may be 1234 or 1.234"),
+        (written_as(decimal=","), "1.234", "may be 1.234 or 1234"),
+        (written_as(unit="$"), "5 €", "is in €, but the log was in"),
         (AGE, date(2026, 1, 1), "must be a number"),
         (AGE.model_copy(update={"scales": (1,)}), 1e200, "too large"),
         (TASTE, "[1. 2.]", "must be a list"),

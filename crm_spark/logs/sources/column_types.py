@@ -1,29 +1,38 @@
 """Giving each column of a delimited file the one type that fits all of its cells.
 
-Spark's own inference will not do, since it would read the id 007 as 7.
+Spark's own inference will not do, since it would read the id 007 as 7, and 1,258.78 as text.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from pyspark.sql import Column, DataFrame, Row
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark import limits
-from crm_spark.findings import warning
-from crm_spark.logs.table import READER_COLUMNS, VERBATIM, Table, normalised_name, quoted_column
-from crm_spark.logs.values import BOOLEAN, INTEGER, number_pattern, parse_number
+from crm_spark.findings import Finding, warning
+from crm_spark.logs.sql import SqlError, columns_read_as_text
+from crm_spark.logs.table import MALFORMED, READER_COLUMNS, VERBATIM, Table, normalised_name, quoted_column
+from crm_spark.logs.values import parse_number, read_number
+from crm_spark.policy.notation import YES_OR_NO, DecimalMark, Notation
 
-# Not 1,234, which may be a thousand and more.
-COMMA_FRACTION = r"^[+-]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][+-]?\d+)?$"
-POINT_FRACTION = r"^[+-]?\d*\.\d+([eE][+-]?\d+)?$"
-# Digits that a number would change: a leading zero, more than a long holds, or a telephone number's plus.
-CODE = r"^(0\d+|\d{19,}|\+\d{9,})$"
-WHOLE_FRACTION = r"^(0|-?[1-9]\d{0,17})\.0$"
-FLAT_LIST = r"^\[[^\[]*\]$"
-LIST_WITH_WORDS = r"^\[.*[^-+.,\deE\s].*\]$"
-PLACEHOLDER = r"(?i)^(n/?a|null|none|[-?])$"
+from .cell_forms import (
+    MISSING,
+    NUMBER_LIST,
+    TRUE_OR_FALSE,
+    WHOLE,
+    WHOLE_FRACTION,
+    WORD,
+    WORD_LIST,
+    ZERO,
+    count_forms,
+    without_missing_words,
+)
+from .number_columns import DecimalHints, TextColumn, is_worth_storing, with_many_values
+
+_EMPTY_ROWS = "crm_empty"
 
 
 @dataclass(frozen=True)
@@ -31,47 +40,87 @@ class ColumnRequest:
     """What a caller needs of the columns of the table that it reads."""
 
     ids: tuple[str, ...] = ()  # in a text file, these are whole numbers or else keep their spelling
-    keys: tuple[str, ...] = ()  # these keep their spelling too, where two spellings would become one number
+    keys: tuple[str, ...] = ()  # these keep their spelling too, unless each is a plain number with just one spelling
     positions: bool = False  # add each row's position in its file
     verbatim: bool = False  # add a struct of every column as the source holds it
+    expressions: tuple[str, ...] = ()  # SQL. A column that it compares with text, such as '10%', keeps that text
 
 
-def infer_types(cells: DataFrame, decimal: str, request: ColumnRequest, may_use_commas: bool) -> Table:
+@dataclass(frozen=True)
+class CellSurvey:
+    """What one scan of a delimited file's cells found."""
+
+    columns: dict[str, TextColumn]
+    empty_rows: int
+    broken_quotes: int  # malformed rows with an odd number of quotes, as a line break in a quoted cell leaves
+
+
+def survey_cells(cells: DataFrame, quote: str = '"') -> CellSurvey:
+    """Return the forms that the cells of each column take, and counts of the rows that are amiss."""
+    texts = _texts(cells)
+    quotes = F.length(MALFORMED) - F.length(F.replace(MALFORMED, F.lit(quote)))
+    flags = {_EMPTY_ROWS: F.when(_is_empty(texts), WORD), MALFORMED: F.when(quotes % 2 == 1, WORD)}
+    try:
+        forms = count_forms(cells, texts | flags)
+    except Exception as error:
+        if str(limits.LINE_CHARACTERS) in str(error):  # the parser names its buffer's size, and nothing else
+            remedy = "Look for a quote that is never closed."
+            limits.refuse_above(limits.LINE_CHARACTERS, math.inf, "characters in a cell", remedy)
+        raise
+    columns = {name: TextColumn(name, forms[name]) for name in texts}
+    return CellSurvey(columns, forms[_EMPTY_ROWS].total(), forms[MALFORMED].total())
+
+
+def infer_types(
+    cells: DataFrame, survey: CellSurvey, decimal: DecimalMark | None, request: ColumnRequest, separator: str
+) -> Table:
     """Return a table of the text `cells`, with each column in the type that fits it and without the empty rows.
 
-    With `may_use_commas`, a file that has fractions such as 0,5 and none such as 0.5 is read with a decimal comma.
+    `decimal` is the mark that the user has set, if any.
     """
-    texts = {name: quoted_column(name).cast("string") for name in cells.schema.names if name not in READER_COLUMNS}
-    is_empty = F.coalesce(*texts.values()).isNull()
-    empty_rows, counts = _count_shapes(cells, texts, is_empty, _patterns(decimal, may_use_commas))
-    if may_use_commas and decimal == "." and _has_only_decimal_commas(counts.values()):
-        return infer_types(cells, ",", request, may_use_commas=False)
+    texts = _texts(cells)
+    columns = survey.columns
+    ids = _named(columns, request.ids)
+    hints = DecimalHints.of([columns[name] for name in columns.keys() - ids], decimal, separator)
+    keys = _named(columns, request.keys) - ids
+    ids |= {name for name in keys if _would_lose_its_spelling(cells, columns[name], hints.likeliest)}
+    compared = read_by(request.expressions, columns, columns_read_as_text)
+    kept_as_text = {name for name in compared if not _is_plain_throughout(columns[name], hints.likeliest)}
 
-    id_names = set(map(normalised_name, request.ids))
-    key_names = set(map(normalised_name, request.keys))
-    for name, text in texts.items():
-        if normalised_name(name) in key_names and _spells_a_number_twice(cells, text, counts[name], decimal):
-            id_names.add(normalised_name(name))
-    columns = [
-        _typed_column(text, counts[name], decimal, is_id=normalised_name(name) in id_names).alias(name)
-        for name, text in texts.items()
-    ]
+    mostly_numbers = {name for name, column in columns.items() if column.is_mostly_numbers}
+    may_be_names = {name for name in mostly_numbers if not columns[name].is_mostly_plain}
+    mostly_numbers -= may_be_names - with_many_values(cells, may_be_names - ids)
+    quantities = mostly_numbers | {name for name, column in columns.items() if column.is_numbers}
+    readings = {name: columns[name].notation(hints) for name in quantities - ids - kept_as_text}
+    notations = {name: reading for name, reading in readings.items() if isinstance(reading, Notation)}
+    notations |= {name: Notation(unit=YES_OR_NO) for name, column in columns.items() if column.is_yes_or_no}
+
+    typed = []
+    for name, column in columns.items():
+        text = texts[name]
+        if MISSING in column.forms and name not in ids | kept_as_text and (name in notations or _is_boolean(column)):
+            text = without_missing_words(text)
+            column = column.without_missing_words()
+        typed.append(_typed_column(text, column, notations.get(name), is_id=name in ids).alias(name))
     if request.verbatim:
-        columns.append(_verbatim_struct(texts, counts))
+        typed.append(_verbatim_struct(texts, columns))
     reader_columns = [name for name in READER_COLUMNS if name in cells.columns]
 
     notes = []
-    if empty_rows:
-        message = f"{empty_rows:,} rows have every cell empty, and were skipped."
-        notes.append(warning("empty_rows", message, count=empty_rows))
+    if survey.empty_rows:
+        message = f"{survey.empty_rows:,} rows have every cell empty, and were skipped."
+        notes.append(warning("empty_rows", message, count=survey.empty_rows))
+        cells = cells.where(~_is_empty(texts))
     return Table(
-        cells.where(~is_empty).select(*columns, *reader_columns),
+        cells.select(*typed, *reader_columns),
         {},
         is_text=True,
-        decimal=decimal,
-        mostly_numbers=frozenset(name for name, count in counts.items() if _is_mostly_numbers(count)),
+        decimal=hints.likeliest,
+        mostly_numbers=frozenset(mostly_numbers | (quantities & kept_as_text)),
         notes=tuple(notes),
-        skipped=empty_rows,
+        disputed={normalised_name(name): one for name, one in readings.items() if isinstance(one, Finding)},
+        notations={normalised_name(name): one for name, one in notations.items() if is_worth_storing(one)},
+        skipped=survey.empty_rows,
     )
 
 
@@ -92,78 +141,73 @@ def retype_as_numbers(
     return frame.select(*(converted.get(name, quoted_column(name)).alias(name) for name in frame.columns))
 
 
-def _patterns(decimal: str, may_use_commas: bool) -> dict[str, str]:
-    """Return the pattern of each shape that a cell may have, by the name under which it is counted."""
-    patterns = {
-        "integer": INTEGER,
-        "number": number_pattern(decimal),
-        "boolean": BOOLEAN,
-        "list": FLAT_LIST,
-        "code": CODE,
-        "list_with_words": LIST_WITH_WORDS,
-        "whole_fraction": WHOLE_FRACTION,
-        "placeholder": PLACEHOLDER,
-    }
-    if may_use_commas:
-        patterns |= {"point_fraction": POINT_FRACTION, "comma_fraction": COMMA_FRACTION}
-    return patterns
+def read_by(
+    expressions: Iterable[str], columns: Collection[str], find: Callable[[str, Collection[str]], Iterable[str]]
+) -> set[str]:
+    """Return the columns that `find` gives for any of the SQL expressions."""
+    names: set[str] = set()
+    for expression in expressions:
+        with suppress(SqlError):  # it is reported where it is run
+            names.update(find(expression, columns))
+    return names
 
 
-def _count_shapes(
-    cells: DataFrame, texts: Mapping[str, Column], is_empty: Column, patterns: Mapping[str, str]
-) -> tuple[int, dict[str, Row]]:
-    """Count, in one scan, the empty rows, and each column's filled `cells` and those that match each pattern."""
-
-    def counts_of(text: Column) -> Column:
-        matches = [F.count_if(text.rlike(pattern)).alias(shape) for shape, pattern in patterns.items()]
-        return F.struct(F.count(text).alias("cells"), *matches)
-
-    try:
-        empty_rows, *counts = cells.agg(F.count_if(is_empty), *map(counts_of, texts.values())).collect()[0]
-    except Exception as error:
-        if str(limits.LINE_CHARACTERS) in str(error):  # the parser names its buffer's size, and nothing else
-            remedy = "Look for a quote that is never closed."
-            limits.refuse_above(limits.LINE_CHARACTERS, math.inf, "characters in a cell", remedy)
-        raise
-    return empty_rows, dict(zip(texts, counts, strict=True))
+def _texts(cells: DataFrame) -> dict[str, Column]:
+    """Return the file's own columns as text. Those that come from its folders' names have other types."""
+    return {name: quoted_column(name).cast("string") for name in cells.columns if name not in READER_COLUMNS}
 
 
-def _has_only_decimal_commas(counts: Collection[Row]) -> bool:
-    return any(count.comma_fraction for count in counts) and not any(count.point_fraction for count in counts)
+def _is_empty(texts: Mapping[str, Column]) -> Column:
+    return F.coalesce(*texts.values()).isNull()
 
 
-def _spells_a_number_twice(cells: DataFrame, text: Column, count: Row, decimal: str) -> bool:
-    """Return whether a numeric column has two spellings of one number, such as the versions 1.1 and 1.10."""
-    if not count.integer < count.number == count.cells:
+def _named(columns: Collection[str], names: Collection[str]) -> set[str]:
+    """Return the columns that have one of these names, in any case."""
+    wanted = set(map(normalised_name, names))
+    return {name for name in columns if normalised_name(name) in wanted}
+
+
+def _is_boolean(column: TextColumn) -> bool:
+    return TRUE_OR_FALSE in column.forms and column.holds_only(TRUE_OR_FALSE, MISSING)
+
+
+def _is_plain_throughout(column: TextColumn, decimal: DecimalMark) -> bool:
+    return column.is_numbers and column.is_plain_with(decimal) and MISSING not in column.forms
+
+
+def _would_lose_its_spelling(cells: DataFrame, column: TextColumn, decimal: DecimalMark) -> bool:
+    """Return whether a column has numbers such as 10%, or two spellings of one, such as the versions 1.1 and 1.10."""
+    if not column.is_plain_with(decimal):
+        return True
+    if not column.is_numbers or column.has_only_whole_numbers:
         return False
+    text = without_missing_words(quoted_column(column.name).cast("string"))
     spellings, numbers = cells.agg(F.count_distinct(text), F.count_distinct(parse_number(text, decimal))).collect()[0]
     return bool(spellings > numbers)
 
 
-def _is_mostly_numbers(count: Row) -> bool:
-    """Return whether over half of a column's cells are numbers, not counting placeholders such as N/A, but not all."""
-    return bool((count.cells - count.placeholder) / 2 < count.number < count.cells)
-
-
-def _typed_column(text: Column, count: Row, decimal: str, is_id: bool) -> Column:
-    """Return a column of text in the first type that fits every cell, going by the counts of their shapes."""
-    if count.integer == count.cells:
+def _typed_column(text: Column, column: TextColumn, notation: Notation | None, is_id: bool) -> Column:
+    """Return a column of text in the first type that fits every cell. Without a `notation`, it is no quantity."""
+    if column.holds_only(ZERO, WHOLE):
         return text.cast("long")
-    if count.list == count.cells:
-        return F.from_json(text, "array<string>" if count.list_with_words or is_id else "array<double>")
-    if count.boolean == count.cells:
+    if column.holds_only(NUMBER_LIST, WORD_LIST):
+        return F.from_json(text, "array<string>" if WORD_LIST in column.forms or is_id else "array<double>")
+    if column.holds_only(TRUE_OR_FALSE):
         return F.lower(text) == "true"
-    if is_id and count.integer + count.whole_fraction == count.cells:  # pandas writes 3 as 3.0 once a value is missing
+    if is_id and column.holds_only(ZERO, WHOLE, WHOLE_FRACTION):  # pandas writes 3 as 3.0 once a value is missing
         return F.substring_index(text, ".", 1).cast("long")
-    if count.number == count.cells and not (is_id or count.code):
-        return parse_number(text, decimal)
-    return text
+    if notation is None or not column.is_numbers:
+        return text
+    decimal = notation.decimal or "."
+    if not column.is_plain_with(decimal):
+        return read_number(text, decimal)
+    return (text if decimal == "." else F.translate(text, ",", ".")).cast("double")
 
 
-def _verbatim_struct(texts: Mapping[str, Column], counts: Mapping[str, Row]) -> Column:
+def _verbatim_struct(texts: Mapping[str, Column], columns: Mapping[str, TextColumn]) -> Column:
     """Return a struct of every column as text, except plain whole numbers, which are sure to keep their spelling."""
     fields = []
     for index, (name, text) in enumerate(texts.items()):
-        is_whole = counts[name].integer == counts[name].cells
+        is_whole = columns[name].holds_only(ZERO, WHOLE)
         fields.append((text.cast("long") if is_whole else text).alias(f"c{index}"))
     return F.struct(*fields).alias(VERBATIM)

@@ -1,125 +1,210 @@
-"""Reading the cells of CSV and TSV files as text. `column_types` then gives the columns their types."""
+"""Reading CSV and TSV files: first their cells as text, and then, through `column_types`, with their types."""
 
-import csv
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import reduce
+from operator import and_
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
 from crm_spark import limits
 from crm_spark.errors import InvalidDataError
-from crm_spark.findings import invalid
-from crm_spark.logs.table import MALFORMED, normalised_name
+from crm_spark.findings import info, invalid
+from crm_spark.logs.table import FILE, MALFORMED, POSITION, Table, normalised_name, quoted_column
+from crm_spark.policy.notation import DecimalMark
 from crm_spark.spark.session import cache_for_job
 
+from .column_types import CellSurvey, ColumnRequest, infer_types, survey_cells
 from .files import literal_path, with_position
+from .header import SEPARATORS, Header, find_header
 from .inventory import example_files
 
 DEFAULT_OPTIONS = {
     "header": "true",
+    "quote": '"',
     "escape": '"',
     "columnNameOfCorruptRecord": MALFORMED,
     "maxCharsPerColumn": str(limits.LINE_CHARACTERS),
     "ignoreLeadingWhiteSpace": "true",
     "ignoreTrailingWhiteSpace": "true",
 }
-SEPARATORS = ",;\t|"
+# Spark cannot split such a file among its tasks. A stray quote must fail, or it would swallow the rows up to the next.
+ACROSS_LINES = {"multiline": "true", "unescapedquotehandling": "RAISE_ERROR"}
 MAX_HEADER_LAYOUTS = 50
+FIRST_LINES = 60
+LONGEST_LINE = 1 << 16
+NAMES_COMPARED = 5
 
 
-def read_cells(
+@dataclass(frozen=True)
+class _Layout:
+    """Files that share a header."""
+
+    paths: list[str]
+    header: Header
+    checked: frozenset[str] = frozenset()  # the files whose header was compared, where `paths` may come to hold others
+
+
+def read_delimited(
     spark: SparkSession,
     paths: list[str],
     options: Mapping[str, str],
     file_format: str,
-    positions: bool,
+    decimal: DecimalMark | None,
+    request: ColumnRequest,
     cleanup: ExitStack,
-) -> tuple[DataFrame, str]:
-    """Return every cell as text, and the separator. The files may order their columns differently."""
-    options = _complete_options(spark, paths, options, file_format)
-    frames = _read_each_layout(spark, paths, options, positions)
-    _require_same_columns(frames)
-    spelling = {normalised_name(name): name.strip() for name in frames[0].columns}
-    frames = [frame.toDF(*(spelling[normalised_name(name)] for name in frame.columns)) for frame in frames]
+) -> Table:
+    """Return the files' rows, with each column in the type that fits it. The columns' order may differ by file."""
+    options, header = _complete_options(spark, paths, options, file_format)
+    layouts = _find_layouts(spark, paths, options, header)
+    cells, survey = _read_and_survey(spark, layouts, options, request.positions)
+    table = infer_types(cells, survey, decimal, request, header.separator)
+    if any(layout.header.lines_above for layout in layouts):
+        table = table.with_notes(
+            info("lines_above_header", "The lines above the header, such as a title, were skipped.")
+        )
     # Parsed once, and with every column: Spark notices a short or long row only when none is pruned.
-    return cache_for_job(reduce(DataFrame.unionByName, frames), cleanup, whole_rows=True), options["sep"]
+    return replace(table, frame=cache_for_job(table.frame, cleanup, whole_rows=True))
 
 
 def read_header(spark: SparkSession, paths: list[str], options: Mapping[str, str], file_format: str) -> list[str]:
     """Return the column names of the first file, without reading further."""
-    options = _complete_options(spark, paths, options, file_format)
-    names = spark.read.options(**options).csv(paths).columns
-    _check_header(names, options["sep"])
-    return [name.strip() for name in names]
+    options, header = _complete_options(spark, paths, options, file_format)
+    names = _read_layout(spark, _Layout(paths, header), options, positions=False).columns
+    return [_tidy(name) for name in names if name not in (FILE, MALFORMED)]
+
+
+def _tidy(name: str) -> str:
+    """Return a column's name without outer spaces, and with a space for each line break."""
+    return " ".join(map(str.strip, name.strip().splitlines()))
 
 
 def _complete_options(
     spark: SparkSession, paths: list[str], options: Mapping[str, str], file_format: str
-) -> dict[str, str]:
-    """Return the user's options over the defaults, with their keys in lower case, and always with `sep`."""
+) -> tuple[dict[str, str], Header]:
+    """Return the user's options over the defaults, in lower case and always with `sep`, and the first file's header."""
     options = {key.lower(): value for key, value in (DEFAULT_OPTIONS | dict(options)).items()}
-    separator = options.get("sep") or options.get("delimiter") or _guess_separator(spark, paths, options, file_format)
-    return options | {"sep": separator}
+    given = options.get("sep") or options.get("delimiter") or ("\t" if file_format == "tsv" else None)
+    lines = _lines(spark, paths, options).select(F.substring("value", 1, LONGEST_LINE), "file").take(FIRST_LINES)
+    first_lines = [line.lstrip("\ufeff") for line, file in lines if file == lines[0].file]
+    header = find_header(first_lines, given and given.replace("\\t", "\t"), options["quote"])
+    is_cut_short = any(len(line) == LONGEST_LINE for line in first_lines[: header.lines_above + 1])
+    if is_cut_short or options["header"].lower() != "true":
+        header = replace(header, lines_above=0)
+    if header.spans_lines:
+        options = {"multiline": "true"} | options
+    return options | {"sep": given or header.separator}, header
 
 
-def _guess_separator(spark: SparkSession, paths: list[str], options: Mapping[str, str], file_format: str) -> str:
-    """Return a tab for TSV, and otherwise the separator that the header seems to use, or else a comma."""
-    lines = spark.read.options(**options).text(paths).where(F.trim("value") != "")
-    uncommented = lines.where(~F.col("value").startswith(options.get("comment") or "\0"))
-    first = uncommented.select(F.substring("value", 1, 1 << 16)).take(1)
-    if file_format == "tsv":
-        return "\t"
-    try:
-        return csv.Sniffer().sniff(first[0][0] if first else "", SEPARATORS).delimiter
-    except csv.Error:
-        return ","
-
-
-def _read_each_layout(
-    spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool
-) -> list[DataFrame]:
-    """Return one frame for each header that the files have, since Spark binds columns by position."""
+def _lines(spark: SparkSession, paths: list[str], options: Mapping[str, str]) -> DataFrame:
+    """Return the lines of each file's first block as `value`, with their `file`, but for blank lines and comments."""
     lines = spark.read.options(**options).text(paths)
-    layouts = _group_by_header(lines, paths, options)
-    frames = [_read_layout(spark, files, options, positions) for files in layouts]
-    if layouts == [paths] and set(frames[0].inputFiles()) - set(lines.inputFiles()):
-        # A file landed between the two listings. Its header is unchecked, so name the earlier files one by one.
-        return [_read_layout(spark, [literal_path(file) for file in lines.inputFiles()], options, positions)]
-    return frames
-
-
-def _group_by_header(lines: DataFrame, paths: list[str], options: Mapping[str, str]) -> list[list[str]]:
-    """Return the files in groups that share a first line, or just `[paths]` if all do."""
-    if len(lines.inputFiles()) < 2 or options["header"].lower() != "true":
-        return [paths]
+    is_wanted = (F.col("_metadata.file_block_start") == 0) & (F.trim("value") != "")
     if options.get("comment"):
-        lines = lines.where(~F.col("value").startswith(options["comment"]))
-    first_lines = (
-        lines.where((F.col("_metadata.file_block_start") == 0) & (F.trim("value") != ""))
-        .select("value", F.col("_metadata.file_path").alias("file"), F.monotonically_increasing_id().alias("line"))
+        is_wanted &= ~F.col("value").startswith(options["comment"])
+    return lines.where(is_wanted).select("value", F.col("_metadata.file_path").alias("file"))
+
+
+def _find_layouts(spark: SparkSession, paths: list[str], options: Mapping[str, str], first: Header) -> list[_Layout]:
+    """Return the files in groups that share a header, since Spark binds columns by position."""
+    lines = _lines(spark, paths, options)
+    files = lines.inputFiles()
+    if options["header"].lower() != "true":
+        return [_Layout(paths, first)]
+    layouts = _group_by_header(lines, first, options["quote"]) if len(files) > 1 else []
+    if len(layouts) > 1:
+        return layouts
+    return [_Layout(paths, layouts[0].header if layouts else first, frozenset(files))]
+
+
+def _group_by_header(lines: DataFrame, first: Header, quote: str) -> list[_Layout]:
+    """Return the files by their header, which is the first line that has the names of `first`, or else the first."""
+    names = [name.lower() for name in first.cells if name][:NAMES_COMPARED]
+    has_names = reduce(and_, (F.lower("value").contains(name) for name in names), F.lit(True))
+    line = F.monotonically_increasing_id()
+    headers = (
+        lines.select("value", "file", line.alias("line"), (~has_names).alias("lacks_names"))
         .groupBy("file")
-        .agg(F.min_by("value", "line").alias("header"))
+        .agg(F.min(F.struct("lacks_names", "line", "value")).alias("header"), F.min("line").alias("top"))
+        .groupBy(F.col("header.value"))
+        .agg(F.sort_array(F.collect_list("file")).alias("files"), F.max(F.col("header.line") - F.col("top")))
     )
-    files_by_header = first_lines.groupBy("header").agg(F.sort_array(F.collect_list("file")).alias("files"))
-    layouts = files_by_header.orderBy("files").limit(MAX_HEADER_LAYOUTS + 1).collect()
-    if len(layouts) > MAX_HEADER_LAYOUTS:
+    groups = headers.orderBy("files").limit(MAX_HEADER_LAYOUTS + 1).collect()
+    if len(groups) > MAX_HEADER_LAYOUTS:
         raise InvalidDataError.of(
             "file_columns", f"The files begin with over {MAX_HEADER_LAYOUTS} different lines.", "Give each a header."
         )
-    if len(layouts) < 2:
-        return [paths]
-    return [[literal_path(file) for file in layout.files] for layout in layouts]
+    layouts = []
+    for text, files, lines_above in groups:
+        header = find_header([text.lstrip("\ufeff")], first.separator, quote)
+        layouts.append(_Layout([literal_path(file) for file in files], replace(header, lines_above=lines_above)))
+    return layouts
 
 
-def _read_layout(spark: SparkSession, paths: list[str], options: Mapping[str, str], positions: bool) -> DataFrame:
+def _read_and_survey(
+    spark: SparkSession, layouts: list[_Layout], options: Mapping[str, str], positions: bool
+) -> tuple[DataFrame, CellSurvey]:
+    """Return every cell as text, and their survey. Quoted cells may span lines, if that mends rows."""
+    cells = _read_cells(spark, layouts, options, positions)
+    survey = survey_cells(cells, options["quote"])
+    if not survey.broken_quotes or "multiline" in options:
+        return cells, survey
+    try:
+        joined = _read_cells(spark, layouts, {**ACROSS_LINES, **options}, positions)
+        joined_survey = survey_cells(joined, options["quote"])
+    except Exception as error:  # its class differs between Spark's releases
+        if "Unescaped quote" not in str(error):
+            raise
+        return cells, survey
+    return (cells, survey) if joined_survey.broken_quotes else (joined, joined_survey)
+
+
+def _read_cells(spark: SparkSession, layouts: list[_Layout], options: Mapping[str, str], positions: bool) -> DataFrame:
+    """Return the cells of all the files, under the first one's names."""
+    frames = [_read_layout(spark, layout, options, positions) for layout in layouts]
+    _require_same_columns(frames)
+    spelling = {normalised_name(name): _tidy(name) for name in frames[0].columns}
+    frames = [frame.toDF(*(spelling[normalised_name(name)] for name in frame.columns)) for frame in frames]
+    return reduce(DataFrame.unionByName, frames)
+
+
+def _read_layout(spark: SparkSession, layout: _Layout, options: Mapping[str, str], positions: bool) -> DataFrame:
     """Return the cells of files that share one header, with a column for the text of any malformed row."""
-    header = spark.read.options(**options).csv(paths).schema
-    _check_header(header.names, options["sep"])
-    schema = StructType([*header, StructField(MALFORMED, StringType())])
-    return with_position(spark.read.options(**options).schema(schema).csv(paths), positions, has_row_index=False)
+    reader = spark.read.options(**options)
+    has_title = bool(layout.header.lines_above)
+    if has_title:
+        fields = [StructField(name, StringType()) for name in layout.header.names]
+        reader = reader.option("header", "false")
+    else:
+        fields = reader.csv(layout.paths).schema.fields
+    _check_header([field.name for field in fields], options["sep"])
+    cells = reader.schema(StructType([*fields, StructField(MALFORMED, StringType())])).csv(layout.paths)
+    if layout.checked and set(cells.inputFiles()) - layout.checked:
+        # A file landed between the two listings. Its header is unchecked, so name the earlier files one by one.
+        earlier = _Layout([literal_path(file) for file in sorted(layout.checked)], layout.header)
+        return _read_layout(spark, earlier, options, positions)
+    cells = with_position(cells, positions or has_title, has_row_index=False)
+    if has_title:
+        cells = _below_header(cells, layout.header)
+    return cells if positions else cells.drop(POSITION)
+
+
+def _below_header(cells: DataFrame, header: Header) -> DataFrame:
+    """Return the rows below each file's header, numbered from there. All rows of a file that lacks it are malformed."""
+
+    def holds(name: str, cell: str) -> Column:
+        return F.regexp_replace(quoted_column(name), r"\s", "") == "".join(cell.split())
+
+    named = [(name, cell) for name, cell in zip(header.names, header.cells, strict=True) if cell]
+    is_header = reduce(and_, (holds(name, cell) for name, cell in named[:NAMES_COMPARED]))
+    header_position = F.min(F.when(is_header, F.col(POSITION))).over(Window.partitionBy(FILE))
+    numbered = cells.withColumn(POSITION, F.col(POSITION) - header_position - 1)
+    is_headless = F.col(POSITION).isNull()
+    malformed = F.when(is_headless, F.concat(F.lit("no header in "), FILE)).otherwise(F.col(MALFORMED))
+    return numbered.where(is_headless | (F.col(POSITION) >= 0)).withColumn(MALFORMED, malformed)
 
 
 def _require_same_columns(frames: list[DataFrame]) -> None:
@@ -151,10 +236,7 @@ def _check_header(names: list[str], separator: str) -> None:
         in_yaml = likely_separator.replace("\t", "\\t")
         remedy = f'Set logs.options.sep: "{in_yaml}", and logs.decimal: "," if numbers are written as 0,5.'
     else:
-        remedy = (
-            "If that is a title, remove the lines above the header, or set logs.options.comment to the character "
-            "that starts them. If it is garbled, save the file as UTF-8."
-        )
+        remedy = "If that is a title, remove the lines above the header. If it is garbled, save the file as UTF-8."
     line = named[0][:80]
     message = f"The first line, {line!r}, names only one column."
     raise InvalidDataError([invalid("header", message, remedy, examples=[line])])

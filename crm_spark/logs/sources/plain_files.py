@@ -10,11 +10,12 @@ from pyspark.sql import functions as F
 from crm_spark.config.logs import VW_DEFAULTS
 from crm_spark.findings import Finding, info
 from crm_spark.logs.table import FILE, MALFORMED, Stamps, Table
+from crm_spark.policy.notation import DecimalMark
 from crm_spark.spark.session import cache_for_job, is_classic
 
 from .changes import watch_files
-from .column_types import ColumnRequest, infer_types
-from .delimited import read_cells, read_header
+from .column_types import ColumnRequest
+from .delimited import read_delimited, read_header
 from .files import with_nanosecond_timestamps, with_position
 from .footers import SCHEMA_READERS, schema_conflicts, stored_schemas
 from .inventory import EXTENSIONS, check_files, files_under, refuse_files_of_tables
@@ -32,7 +33,7 @@ class PathSource:
     paths: list[str]  # as Spark is given them. A source such as JDBC has none
     format: str
     options: Mapping[str, str]
-    decimal: str | None
+    decimal: DecimalMark | None
 
     @property
     def is_files(self) -> bool:
@@ -51,8 +52,7 @@ def read_paths(spark: SparkSession, source: PathSource, request: ColumnRequest, 
     if source.format in VW_DEFAULTS:
         table = _read_vowpal_wabbit(spark, source, cleanup)
     elif source.format in DELIMITED_FORMATS:
-        cells, separator = read_cells(spark, source.paths, source.options, source.format, request.positions, cleanup)
-        table = infer_types(cells, source.decimal or ".", request, may_use_commas=separator != ",")
+        table = read_delimited(spark, source.paths, source.options, source.format, source.decimal, request, cleanup)
     else:
         table, reader_notes = _read_with_sparks_reader(spark, source, stamps, request.positions, cleanup)
         notes += reader_notes

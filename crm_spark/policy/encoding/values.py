@@ -4,19 +4,22 @@ import ast
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ..notation import YES_OR_NO, Notation, plain_number, truth_of
 from ..spec import Feature, Inputs, PolicyError
 from .named_features import as_named
-from .vocabulary import BOOLEANS
+from .vocabulary import as_ids
 
 RawColumn: TypeAlias = pa.Array | list[Any]
 NUMBERS = pa.list_(pa.float64())
 VECTOR = pa.struct({"indices": pa.list_(pa.int64()), "values": NUMBERS})
+TRUTH_OF_NUMBER = {"1": True, "1.0": True, "0": False, "0.0": False}
 UNREADABLE = (pa.ArrowException, ValueError, TypeError, KeyError, SyntaxError, OverflowError, RecursionError)
 
 
@@ -66,16 +69,17 @@ def _as_list(value: Any) -> list[Any]:
     return value.tolist() if isinstance(value, np.ndarray) else list(value)
 
 
-def _as_number(value: Any) -> float:
+def _as_number(value: Any, notation: Notation | None = None) -> float | None:
     if isinstance(value, str):
-        value = BOOLEANS.get(value.strip().lower(), value)
-    return float(value)
+        value = plain_number(value, notation)
+    return None if value is None else float(value)
 
 
 def _read_numbers(column: RawColumn, feature: Feature | None = None) -> pa.Array:
     if isinstance(column, pa.Array) and _is_number(column.type):
         return column
-    return pa.array(_convert_each(column, _as_number), pa.float64())
+    notation = (feature.notation or Notation()) if feature else None
+    return pa.array(_convert_each(column, partial(_as_number, notation=notation)), pa.float64())
 
 
 def _as_python(value: Any) -> Any:
@@ -112,6 +116,21 @@ def read_ids(column: RawColumn, feature: Feature | None = None) -> pa.Array:
         raise TypeError("a row holds several values instead of one")
     is_text = "string" in str(column.type) or "binary" in str(column.type)
     return column.cast(pa.string()) if is_text else column
+
+
+def _read_categories(column: RawColumn, feature: Feature) -> pa.Array:
+    """Convert a column of categories to Arrow. Where the log held Yes and No, true, 1 and YES are its Yes."""
+    ids = read_ids(column)
+    if not (feature.notation and feature.notation.unit == YES_OR_NO):
+        return ids
+    spellings = {truth_of(known): known for known in feature.vocabulary if truth_of(known) is not None}
+
+    def as_logged(text: str) -> str:
+        truth = TRUTH_OF_NUMBER.get(text, truth_of(text))
+        return text if text in feature.vocabulary else spellings.get(truth, text)
+
+    coded = as_ids(ids).dictionary_encode()
+    return pa.array(map(as_logged, coded.dictionary.to_pylist()), pa.string()).take(coded.indices)
 
 
 def _as_vector(value: Any) -> dict[str, Any]:
@@ -167,7 +186,8 @@ def _in_lists(lengths: Sequence[int], values: pa.Array, nulls: pa.Array | None =
 
 READERS: dict[str, Callable[[RawColumn, Feature], pa.Array]] = {
     "number": _read_numbers,
-    "category": read_ids,
+    "category": _read_categories,
+    "words": read_ids,
     "list": _read_vectors,
     "sparse": _read_vectors,
     "named": _read_named,

@@ -61,7 +61,7 @@ def test_the_quarantine_accounts_for_every_row_and_warns_of_bias(spark, configur
     log["age"] = log["age"].astype(object)
     spoiled = log.index[log["click"] == 1][:20]
     log.loc[spoiled, "p"] = None
-    log.loc[[spoiled[0], 997], "age"], log.loc[999, "id"] = "n/a", 998
+    log.loc[[spoiled[0], 997], "age"], log.loc[999, "id"] = "unknown", 998
     log.to_csv(tmp_path / "log.csv", index=False)
     config = configure(tmp_path / "log.csv", id="id", features=["age"], quarantine={"max_share": 0.05})
     result, aside = validate(config, spark), pd.read_parquet(Path(config.output) / "quarantine/rows")

@@ -48,6 +48,7 @@ def saved(folder, files):
         ({"log.parquet": FRAME.assign(at=pd.Timestamp("2026-01-01").as_unit("ns")).to_parquet()}, {}),
         ({"log.csv": CLEAN + "4,7,0.5,1,30.25\n"}, {"where": "age is null or age > 30.4"}),
         ({"log.csv": CLEAN + "4,7,0.5,1,unknown\n"}, {"where": "age is null or age != 'unknown'"}),
+        ({"log.csv": "December's clicks,,,,\n" + CLEAN.replace("0,\n", "0,NA\n")}, {}),
     ],
     ids=[
         "gzip",
@@ -64,6 +65,7 @@ def saved(folder, files):
         "nanoseconds",
         "where",
         "text filtered out",
+        "title and NA",
     ],
 )
 def test_an_ordinary_file_gives_the_clean_files_rows(spark, configure, tmp_path, files, settings):
@@ -81,11 +83,10 @@ def test_a_catalog_table_gives_the_same_rows(spark, configure):
     [
         ("", "empty", "path"),
         (CLEAN.replace("0.25", "-nan"), "propensity_not_a_number", "plain numbers"),
-        ("December's clicks\n" + CLEAN, "header", "title"),
-        ("December's clicks,,,,\n" + CLEAN, "header", "title"),
+        ("December's clicks\n", "header", "title"),
         (CLEAN.replace("0.25", "0,25"), "malformed_row", "quote"),
         (CLEAN.replace("0.25", '"0,25"'), "propensity_not_a_number", "logs.decimal"),
-        (CLEAN + "4,7,0.5,1,n/a\n", "feature_not_a_number", "nullValue"),
+        (CLEAN + "4,7,0.5,1,unknown\n", "feature_not_a_number", "nullValue"),
     ],
 )
 def test_an_ambiguous_file_gets_a_message_with_the_fix(spark, configure, tmp_path, text, check, hint):
