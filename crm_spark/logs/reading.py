@@ -23,6 +23,7 @@ from .outcome_times import apply_outcome_times
 from .outcomes import cost_columns, costs_as_spelled, declared_outcomes, judged_outcomes
 from .sources.filtering import filter_completed
 from .sources.readers import columns_of, read_table
+from .sources.written_numbers import with_written_numbers
 from .table import Table, normalised_name, wrong_type
 from .times import TIME_SHAPES, TIME_WANTED, epoch_seconds
 from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
@@ -40,10 +41,15 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     segments = [name for names in settings.segments for name in names]
     needs_positions = not (logs.id or logs.unit)
     named = _named_columns(settings, logs)
+    numbers = _number_columns(settings, logs)
+    formulas = list(logs.columns.values())
     context = read_context_table(spark, logs, cleanup, logs.categorical)
     where, later_conditions = split_filter(logs.where, logs, context)
     ids = [*_id_columns(logs), *join_keys(logs)]
-    table = read_table(spark, logs, cleanup, data, where, ids, needs_positions, segments)
+    later_sql = [*formulas, *later_conditions]
+    table = read_table(
+        spark, logs, cleanup, data, where, ids, needs_positions, segments, numbers=numbers, expressions=later_sql
+    )
     table = with_computed_columns(table, logs, named, cleanup)
     if context:
         table = with_context(table, context, logs, named, cleanup)
@@ -57,7 +63,9 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     maturity = logs.maturity
     feed_until = None
     if logs.feedback_table:
-        feedback = read_table(spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id])
+        feedback = read_table(
+            spark, logs.feedback_table, cleanup, ids=[logs.feedback_table.id], numbers=numbers, expressions=formulas
+        )
         sources["feedback_table: "] = feedback
         of_outcomes = {name: formula for name, formula in logs.columns.items() if not table.find(name)}
         feedback = with_named_fields(with_derived_columns(feedback, of_outcomes, cleanup), named)
@@ -66,10 +74,15 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
             feedback, maturity, feed_until = apply_outcome_times(table, feedback, logs, resting)
         table = join_feedback(table, feedback, logs, [*(outcome.name for outcome in outcomes), *cost_columns(settings)])
     table, roles = resolve_features(table, logs.roles, [*(one.name for one in outcomes), *cost_columns(settings)])
+    nested = {table.aliases[name] for name in table.fields}
+    fields = [name for name in _number_columns(settings, roles) if table.find(name) in nested]
+    table = with_written_numbers(table, fields, [*_id_columns(roles), *segments], logs.decimal)
     table.require(_named_columns(settings, roles))
     items = None
     if action.items:
-        items = read_table(spark, action.items, cleanup, ids=[action.items.id, *logs.categorical])
+        items = read_table(
+            spark, action.items, cleanup, ids=[action.items.id, *logs.categorical], numbers=action.items.features
+        )
         items.require(dict.fromkeys((action.items.id, *action.items.features), "logs.action.items"))
         sources["items: "] = items
     table = _with_source_versions(table, sources)
@@ -94,6 +107,14 @@ def _id_columns(logs: Roles) -> list[str]:
     names += [*logs.categorical, _distribution_ids_column(logs)]
     if logged_actions_class(logs).is_one_id:
         names.append(action.column)
+    return [name for name in names if name]
+
+
+def _number_columns(settings: ReadSettings, logs: Roles) -> list[str]:
+    """Return the columns that hold quantities, or as features may."""
+    names = [logs.propensity.column, logs.weight, *logs.loggers.values(), *cost_columns(settings)]
+    names += [outcome.name for outcome in declared_outcomes(settings)]
+    names += [name for name in logs.features if name not in logs.text]
     return [name for name in names if name]
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -13,7 +14,7 @@ from pyspark.sql.types import BooleanType, DataType, FractionalType
 
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, invalid
-from crm_spark.policy.encoding.vocabulary import meaning_of
+from crm_spark.policy.encoding.vocabulary import numeric_meaning
 from crm_spark.policy.notation import Notation
 
 from .values import as_id, is_number, shape_of
@@ -43,8 +44,8 @@ def with_columns(frame: DataFrame, columns: dict[str, Column]) -> DataFrame:
 
 
 def normalised_name(name: str) -> str:
-    """Return a column's name without case or outer spaces, for comparing names."""
-    return name.strip().casefold()
+    """Return a column's name without case or outer spaces, and with one coding of accents, for comparing names."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def wrong_type(name: str, kind: DataType, wanted: str) -> Finding:
@@ -139,7 +140,7 @@ class Table:
     def spell(self, name: str, ids: Iterable[str]) -> list[str]:
         """Return distinct ids from the config, spelled as `ids` spells this column's: 1.0 may become 1, or true."""
         kind = self.type_of(name)
-        meanings = {text: meaning_of(text) for text in ids}
+        meanings = {text: numeric_meaning(text) for text in ids}
         if not is_number(kind):
             return list(meanings)
         numbers = {text: number for text, number in meanings.items() if isinstance(number, Decimal)}

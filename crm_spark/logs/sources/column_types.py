@@ -124,23 +124,6 @@ def infer_types(
     )
 
 
-def retype_as_numbers(
-    frame: DataFrame, mostly_numbers: frozenset[str], decimal: str, ids: Collection[str]
-) -> DataFrame:
-    """Convert each of the `mostly_numbers` columns that now holds only numbers, unless it is one of the `ids`.
-
-    A filter may have removed the only cells that kept a column from being numeric.
-    """
-    id_names = set(map(normalised_name, ids))
-    names = sorted(name for name in mostly_numbers if normalised_name(name) not in id_names)
-    if not names:
-        return frame
-    numbers = {name: parse_number(quoted_column(name), decimal) for name in names}
-    non_numbers = frame.agg(*(F.count(quoted_column(name)) - F.count(numbers[name]) for name in names)).collect()[0]
-    converted = {name: numbers[name] for name, count in zip(names, non_numbers, strict=True) if count == 0}
-    return frame.select(*(converted.get(name, quoted_column(name)).alias(name) for name in frame.columns))
-
-
 def read_by(
     expressions: Iterable[str], columns: Collection[str], find: Callable[[str, Collection[str]], Iterable[str]]
 ) -> set[str]:

@@ -1,6 +1,6 @@
 """Applying a user's Spark SQL filter to a table's rows."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import DataFrame
@@ -10,7 +10,6 @@ from crm_spark.errors import ConfigError, InvalidDataError
 from crm_spark.logs.sql import SqlError, absent_columns, columns_read, fields_read
 from crm_spark.logs.table import MALFORMED, Table
 
-from .column_types import retype_as_numbers
 from .query_analysis import analyse_now, first_line
 
 
@@ -25,11 +24,8 @@ def rows_passing(frame: DataFrame, condition: str) -> DataFrame:
     return frame.where(is_kept)
 
 
-def filter_source(table: Table, where: str, ids: Collection[str]) -> Table:
-    """Return the rows that pass `where`, of a table that still has its source's column names.
-
-    A text column that then holds only numbers becomes numeric, unless it is one of the `ids`.
-    """
+def filter_source(table: Table, where: str) -> Table:
+    """Return the rows that pass `where`, of a table that still has its source's column names."""
     try:
         if table.disputed and (disputed := columns_read(where, table.disputed)):
             raise InvalidDataError([table.disputed[name] for name in disputed])
@@ -37,7 +33,7 @@ def filter_source(table: Table, where: str, ids: Collection[str]) -> Table:
         analyse_now(frame)
     except (AnalysisException, ParseException, SqlError) as error:
         raise ConfigError(f"`where` is not a valid filter: {first_line(error)}") from None
-    return table.filtered("filtered", retype_as_numbers(frame, table.mostly_numbers, table.decimal, ids))
+    return table.filtered("filtered", frame)
 
 
 def filter_table(table: Table, condition: str) -> Table:

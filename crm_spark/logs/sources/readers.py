@@ -31,6 +31,7 @@ from .plain_files import FILE_FORMATS, PathSource, columns_of_paths, read_paths
 from .query_analysis import analyse_now, first_line
 from .table_folders import MARKERS, refuse_table_files
 from .tables import is_folder_of_files, read_catalog_table, read_table_folder, table_at
+from .written_numbers import with_written_numbers
 
 # The tables that each running command has read. A command is known by its `cleanup`.
 _tables_by_command: "WeakKeyDictionary[ExitStack, dict[object, Table]]" = WeakKeyDictionary()
@@ -46,28 +47,31 @@ def read_table(
     positions: bool = False,
     keys: Collection[str] = (),
     verbatim: bool = False,
+    numbers: Collection[str] = (),
+    expressions: Collection[str] = (),
 ) -> Table:
     """Read the rows of a source that pass `where`, under generated column names.
 
     `data` takes the place of the source's path or table. Until `cleanup` closes, the same call gives the same rows.
-    `ColumnRequest` describes the other arguments.
+    Text in the columns `numbers` is read as numbers where it holds them. `ColumnRequest` describes the rest.
     """
     if cleanup not in _tables_by_command:
         _tables_by_command[cleanup] = {}
         cleanup.callback(_tables_by_command.pop, cleanup)
     tables = _tables_by_command[cleanup]
-    request = ColumnRequest(tuple(ids), tuple(keys), positions, verbatim)
-    key = (source.model_dump_json(include=set(Source.model_fields)), id(data), where, request)
+    request = ColumnRequest(tuple(ids), tuple(keys), positions, verbatim, (*expressions, *filter(None, [where])))
+    key = (source.model_dump_json(include=set(Source.model_fields)), id(data), where, request, tuple(numbers))
     if key in tables:
         return tables[key]
 
     table = _open_source(spark, source, cleanup, data, request)
     cleanup.enter_context(blaming_a_change(table.require_unchanged))
     if where:
-        table = filter_source(table, where, ids)
+        table = filter_source(table, where)
     if not table.is_stable:  # after the filter, which a database can then apply itself
         table = freeze_rows(table, describe_source(source) if data is None else "The DataFrame", cleanup)
-    tables[key] = with_generated_names(table, describe_source(source), [*ids, *keys], verbatim)
+    table = with_generated_names(table, describe_source(source), [*ids, *keys], verbatim)
+    tables[key] = with_written_numbers(table, numbers, [*ids, *keys], source.decimal, expressions)
     return tables[key]
 
 
