@@ -20,7 +20,7 @@ MARCH_21 = datetime(2026, 3, 21, tzinfo=timezone.utc).timestamp()
 
 def times_of(spark, configure, values, **logs):
     log = {"item": [0] * len(values), "p": [0.5] * len(values), "click": [0] * len(values), "at": values}
-    with open_job(configure(log, time="at", **logs), spark, None, None) as job:
+    with open_job(configure(log, **{"time": "at"} | logs), spark, None, None) as job:
         return [None if row[0] is None else row[0] - MARCH_21 for row in job.log.frame.select("time").collect()]
 
 
@@ -41,6 +41,11 @@ def test_day_or_month_first_is_settled_by_the_column_or_by_time_format(spark, co
         times_of(spark, configure, ["03/04/2026"], time_format="%d/%m/%Y")
     digits = validate(configure(worlds.bits(20) | {"at": 20260301 + np.arange(20)}, time="at"), spark)
     assert (digits.is_valid, "yyyyMMdd" in str(digits.findings[0])) == (False, True)
+    serials = validate(configure(worlds.bits(20) | {"at": 46102 + np.arange(20)}, time="at"), spark)
+    assert (serials.is_valid, "a spreadsheet's days" in str(serials.findings[0])) == (False, True)
+    assert times_of(spark, configure, [46102.5], columns={"seconds": "(`at` - 25569) * 86400.0"}, time="seconds") == [
+        43200
+    ]
 
 
 def test_no_result_depends_on_the_zone_of_the_session_or_the_driver(spark, configure, monkeypatch):

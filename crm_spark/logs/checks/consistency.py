@@ -23,6 +23,10 @@ MOST_SPAN_PER_SPREAD = 1e100
 # The range of days that are written as yyyyMMdd.
 FIRST_DAY_AS_DIGITS = 19700101
 LAST_DAY_AS_DIGITS = 21001231
+# The years 2000 to 2099, in the days by which spreadsheets count.
+FIRST_SERIAL_DAY = 36526
+LAST_SERIAL_DAY = 73050
+SERIAL_DAY_OF_1970 = 25569
 
 
 def extreme_measures(log: Log) -> dict[str, Column]:
@@ -55,6 +59,11 @@ def consistency_findings(log: Log, measures: Mapping[str, Any]) -> Iterator[Find
         if FIRST_DAY_AS_DIGITS <= measures["min_time"] <= latest <= LAST_DAY_AS_DIGITS:
             message = f"{settings.time!r} holds numbers like {latest:.0f}, which look like days and not seconds."
             yield invalid("time_format", message, "Set logs.time_format: yyyyMMdd.", 1)
+        elif FIRST_SERIAL_DAY <= measures["min_time"] <= latest <= LAST_SERIAL_DAY and settings.time_unit == "s":
+            message = f"{settings.time!r} holds numbers like {latest:.0f}, which look like a spreadsheet's days."
+            seconds = f"(`{settings.time}` - {SERIAL_DAY_OF_1970}) * 86400.0"
+            remedy = f"Save them as dates, or set logs.columns: {{seconds: {seconds!r}}} and logs.time: seconds."
+            yield invalid("time_format", message, remedy, 1)
 
 
 def _precision_findings(outcome: Outcome, least: float, most: float) -> Iterator[Finding]:
