@@ -71,6 +71,8 @@ def read_table(
     if not table.is_stable:  # after the filter, which a database can then apply itself
         table = freeze_rows(table, describe_source(source) if data is None else "The DataFrame", cleanup)
     table = with_generated_names(table, describe_source(source), [*ids, *keys], verbatim)
+    if where:  # it may have removed the only cells that kept a column from being numbers
+        numbers = [*numbers, *(name for name, alias in table.aliases.items() if alias in table.mostly_numbers)]
     tables[key] = with_written_numbers(table, numbers, [*ids, *keys], source.decimal, expressions)
     return tables[key]
 

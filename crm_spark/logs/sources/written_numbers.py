@@ -33,8 +33,6 @@ def with_written_numbers(
     text. A column whose numbers have two meanings becomes `disputed`.
     """
     numbers = [*numbers, *read_by(expressions, table.aliases, columns_read)]
-    if table.filters:  # they may have removed the only cells that kept a column from being numbers
-        numbers += [name for name, alias in table.aliases.items() if alias in table.mostly_numbers]
     names = _text_columns(table, numbers, [*spelled, *read_by(expressions, table.aliases, columns_read_as_text)])
     columns = _survey(table.frame, names)
     if not columns:
