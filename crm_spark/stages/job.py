@@ -48,6 +48,8 @@ SQL_SETTINGS = {
     "spark.sql.files.ignoreMissingFiles": "false",
     # Past the default of 100 columns, Spark stops compiling the aggregation.
     "spark.sql.codegen.maxFields": "400",
+    # The optimiser would copy a filter for every subset of the renamed columns that it reads (SPARK-33152).
+    "spark.sql.constraintPropagation.enabled": "false",
 }
 # Without these a result could be wrong, so a session that keeps other values is refused.
 NEEDED_SETTINGS = (
