@@ -7,6 +7,7 @@ import datetime
 from typing import Literal
 
 from crm_spark.estimation.advice import Advice
+from crm_spark.estimation.arms import ArmResults
 from crm_spark.estimation.decision import Explanation, Judgement
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.online import OnlineVerdict, Readout
@@ -58,8 +59,8 @@ class RowCounts(Record):
     used: int
 
 
-class ValidateResult(Record):
-    """What `validate` found in a log."""
+class ValidateResult(ArmResults):
+    """What `validate` found in a log, and if it is valid, each action's mean feedback."""
 
     rows: int | None  # None if an error kept the rows from being counted
     invalid_rows: int | None
@@ -103,6 +104,7 @@ class EvaluateResult(Record):
     statistics: str  # the path of the Parquet file of statistics behind the estimates
     row_counts: RowCounts | None = None
     source: str | None = None  # the log's place, and its version if it has one
+    summary: tuple[str, ...] = ()  # a plain sentence on each policy
 
 
 class SplitRule(Record):
@@ -224,11 +226,22 @@ class TrainResult(Training):
     row_counts: RowCounts | None = None
 
 
-class GateResult(Judgement):
+class LiftBasis(Record):
+    """What the lifts in a result's summary and rules are of, and what they are over."""
+
+    outcome: Outcome  # the feedback as it is judged: after any cap, and in money if costs give it a value
+    counted: str  # what a mean is over, such as "decisions"
+    rival: str  # the policy that the candidate had to beat, in words
+    segment_rival: str  # the same for the segments, which are never compared with the best single action
+    confidence: float  # of the intervals
+
+
+class GateResult(ArmResults, Judgement):
     """The gate's judgement of a model version, and where it is stored."""
 
     summary: tuple[str, ...] = ()  # the plain sentences that open the review page
     explanation: Explanation | None = None
+    lift_basis: LiftBasis | None = None
     model_uri: str | None = None
     champion_uri: str | None = None
     earlier_attempts: int = 0  # decisions that had already used some of these rows
@@ -283,6 +296,7 @@ class AdvanceResult(Record):
 
     action: Action
     message: str
+    summary: tuple[str, ...] = ()  # during a trial: what the candidate does and gains, and what to do next
     verdict: Verdict | OnlineVerdict | None = None  # the gate's during a trial, and the readout's during a test
     model_uri: str | None = None
     champion_uri: str | None = None

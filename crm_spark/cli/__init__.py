@@ -1,5 +1,6 @@
 """The command line: each command's arguments and help. A command's own code is imported only when it runs."""
 
+import inspect
 import io
 import json
 import shlex
@@ -15,7 +16,7 @@ import crm_spark
 from crm_spark.errors import ConfigError
 
 from .execution import call_for_terminal, print_result, run_command
-from .options import Configs, Example, ExitCode, Force, Format, Json, Overrides, Reason, Since, Until
+from .options import Configs, Details, Example, ExitCode, Force, Format, Json, Overrides, Reason, Since, Until
 
 if TYPE_CHECKING:
     from crm_spark.findings import Record
@@ -86,40 +87,49 @@ def _print_what_to_check(guesses: Sequence[str], open_keys: Sequence[str], file:
     print(escape_control_codes("\n".join(notices)), file=sys.stderr)
 
 
-def _add_log_command(name: str, summary: str, has_verdict: bool = False, section: str = "logs") -> None:
+def _add_log_command(
+    name: str, summary: str, has_verdict: bool = False, has_details: bool = False, section: str = "logs"
+) -> None:
     """Add a command that reads a log, with `summary` as its help.
 
-    Its --since and --until set those keys of the config's `section`. With `has_verdict`, it also takes --exit-code.
+    Its --since and --until set those keys of the config's `section`. With `has_verdict` it also takes --exit-code, and
+    with `has_details` --details.
     """
 
-    def with_verdict(
+    def command(
         config: Configs,
         overrides: Overrides = None,
         since: Since = None,
         until: Until = None,
         as_json: Json = False,
         exit_code: ExitCode = False,
+        with_details: Details = False,
     ) -> None:
         assignments = list(overrides or ())
         if since:
             assignments.append(f"{section}.since={json.dumps(since)}")
         if until:
             assignments.append(f"{section}.until={json.dumps(until)}")
-        run_command(name, config, assignments, as_json, exit_code)
+        run_command(name, config, assignments, as_json, exit_code, with_details)
 
-    def without_verdict(
-        config: Configs, overrides: Overrides = None, since: Since = None, until: Until = None, as_json: Json = False
-    ) -> None:
-        with_verdict(config, overrides, since, until, as_json)
+    # Typer makes an option of each parameter in the signature.
+    is_offered = {"exit_code": has_verdict, "with_details": has_details}
+    signature = inspect.signature(command)
+    offered = [parameter for key, parameter in signature.parameters.items() if is_offered.get(key, True)]
+    command.__signature__ = signature.replace(parameters=offered)  # type: ignore[attr-defined]
+    app.command(name, help=summary)(command)
 
-    app.command(name, help=summary)(with_verdict if has_verdict else without_verdict)
 
-
-_add_log_command("validate", "Check the log, and report every flaw in it.")
+_add_log_command("validate", "Check the log, report every flaw in it, and give each action's mean.")
 _add_log_command("evaluate", "Estimate what other policies would have earned on the log.")
-_add_log_command("train", "Train the sweep, log it to MLflow and register the winner.")
-_add_log_command("gate", "Judge the trained model on the gate fold. A pass makes it the challenger.", has_verdict=True)
-_add_log_command("run", "Validate, train and gate.", has_verdict=True)
+_add_log_command("train", "Train the sweep, log it to MLflow and register the winner.", has_details=True)
+_add_log_command(
+    "gate",
+    "Judge the trained model on the gate fold. A pass makes it the challenger.",
+    has_verdict=True,
+    has_details=True,
+)
+_add_log_command("run", "Validate, train and gate.", has_verdict=True, has_details=True)
 _add_log_command(
     "advance", "For a scheduler: train, judge, promote, refresh or roll back, as is due.", has_verdict=True
 )

@@ -29,7 +29,13 @@ MODEL_COMMANDS = ("train", "gate", "run", "advance")
 
 
 def run_command(
-    name: str, paths: list[str], overrides: list[str] | None, as_json: bool, exit_code: bool = False, **arguments: Any
+    name: str,
+    paths: list[str],
+    overrides: list[str] | None,
+    as_json: bool,
+    exit_code: bool = False,
+    with_details: bool = False,
+    **arguments: Any,
 ) -> NoReturn:
     """Load the config, call the function `name` of `crm_spark` with it, print the result and exit.
 
@@ -57,18 +63,18 @@ def run_command(
             return command(config, on_progress=progress)
 
     result = call_for_terminal(work, as_json)
-    print_result(result, as_json)
+    print_result(result, as_json, with_details)
     raise typer.Exit(_exit_code_of(result, by_verdict=exit_code))
 
 
-def print_result(result: "Record", as_json: bool) -> None:
-    """Print a result to stdout, as one JSON object or as tables."""
+def print_result(result: "Record", as_json: bool, with_details: bool = False) -> None:
+    """Print a result to stdout, as one JSON object or in words and tables, `with_details` or without."""
     if as_json:
         print(json.dumps(json.loads(result.model_dump_json()), allow_nan=False))
     else:
         from crm_spark.report.terminal import show_result
 
-        show_result(Console(), result)
+        show_result(Console(), result, with_details)
 
 
 def call_for_terminal(work: Callable[["Progress"], Any], as_json: bool) -> Any:

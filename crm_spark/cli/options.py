@@ -26,6 +26,9 @@ Configs = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override one config key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Details = Annotated[
+    bool, typer.Option("--details", help="Also print the sweep, every estimator's figure and the gate's rules.")
+]
 ExitCode = Annotated[
     bool, typer.Option("--exit-code", help="Exit 4 on reject or stop, 5 on inconclusive or wait, and 6 on an alarm.")
 ]

@@ -3,6 +3,7 @@
 from crm_spark.config import ConfigSource, load_config
 from crm_spark.config.stages import GateSettings
 from crm_spark.results import RunResult
+from crm_spark.stages.arms import measure_arms
 from crm_spark.stages.job import Data, Progress, Spark, open_job
 
 from .gate import gate_job
@@ -23,6 +24,8 @@ def run(
         profile = job.run_validation()
         trained = trainer.train(job, profile)
         gated = gate_job(job, GateSettings.of(config), trained.model_uri, profile)
-        result = RunResult(**dict(trained) | dict(gated))
+        # The gate has none if there was no model to judge, or if it reused a decision that was stored without them.
+        arms = {} if gated.arms else dict(measure_arms(job, profile, config.gate))
+        result = RunResult(**dict(trained) | dict(gated) | arms)
         job.output.write_result("run", result)
         return result

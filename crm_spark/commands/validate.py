@@ -5,17 +5,24 @@ from crm_spark.config import ConfigSource, load_config
 from crm_spark.errors import InvalidDataError
 from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.results import ValidateResult
+from crm_spark.stages.arms import measure_arms
 from crm_spark.stages.job import Data, Progress, Spark, failed_validation_result, open_job
 
 
 def validate(
     config: ConfigSource, spark: Spark = None, data: Data = None, *, on_progress: Progress | None = None
 ) -> ValidateResult:
-    """Check the log. Bad data is reported in the result; the other steps raise `InvalidDataError` on it."""
+    """Check the log, and give each action's mean feedback.
+
+    Bad data is reported in the result; the other steps raise `InvalidDataError` on it.
+    """
+    config = load_config(config)
     try:
-        with open_job(load_config(config), spark, data, on_progress) as job:
-            result = job.run_validation(fingerprint=False).result()
-            result = result.model_copy(update={"findings": (*result.findings, *late_feedback_findings(job.log))})
+        with open_job(config, spark, data, on_progress) as job:
+            profile = job.run_validation(fingerprint=False)
+            findings = (*profile.findings, *late_feedback_findings(job.log))
+            arms = measure_arms(job, profile, config.gate)
+            result = profile.result().model_copy(update={"findings": findings, **dict(arms)})
             job.require_unchanged()
             return job.report_validation(result)
     except InvalidDataError as error:

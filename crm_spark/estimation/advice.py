@@ -1,7 +1,6 @@
 """What to do after a verdict: what to mend, how many more rows to log, or how large an online test to run."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from crm_spark.findings import Record
@@ -9,8 +8,10 @@ from crm_spark.findings import Record
 from .estimators import Estimators
 from .normaliser_band import unseen_share
 from .power import MAX_GROWTH, assumed_lift, growth_needed
-from .rules import Evidence, Requirement, Rule, Verdict, requirements
+from .rules import Evidence, Rule, Verdict, apply_rules, requirements, verdict_of
+from .rules.base import CURRENT_POLICY
 from .sizing import OnlineTestSize, OnlineTestSizer
+from .wide_bounds import ways_to_need_fewer_rows
 
 # The advice never asks for a log that is less than this many times as large.
 MIN_GROWTH = 1.25
@@ -23,15 +24,19 @@ OBSTACLES = {
     ),
 }
 NAME_THE_INCUMBENT = (
-    "The logger chose at random, so the model must beat the best single action too. Name what is really in use as "
-    "`gate.incumbent`, and it need only beat that."
+    "The log's actions were drawn at random, so the model must beat the best single action too. Name the current "
+    "policy as `gate.incumbent`, and it need only beat that."
 )
 MAY_BE_ROUNDED = (
     "The bound is cleared, but rounded propensities could account for that. If they were logged in full, and not "
     "cut to a few decimals, say so with `logs.propensity.exact: true`."
 )
-# The asymptotic bound is suggested where it would need this many times fewer rows.
-MIN_SAVING_TO_SUGGEST = 3.0
+# The best single action is offered where it seems to gain this many standard errors, beyond any rounding error.
+NOTABLE_STDERRS = 0.5
+ROUNDING = 1e-9
+# Where the advice opens with that offer, this starts the rest.
+AS_FOR_THIS_MODEL = "As for this model: "
+LIMIT_RULES = {"budget", "max_share"}
 
 
 class RowsNeeded(Record):
@@ -42,6 +47,7 @@ class RowsNeeded(Record):
     rule: str  # the one that needs the most rows
     assumed_lift: float  # the true lift that the count assumes
     power: float
+    must_be_fresh: bool = False  # earlier decisions have spent the log's rows, so these are a new log of their own
 
 
 class Advice(Record):
@@ -68,28 +74,71 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
     if verdict == "promote":
         return _advise_online_test(evidence, rules)
     if verdict == "reject":
-        return Advice(message="Do not test this policy online. Mend what the failed rules name, then train again.")
+        return Advice(message="Do not test this policy online. Mend what the failed checks name, then train again.")
     return _advise_inconclusive(evidence, rules, log_rows)
 
 
+def gain_of_baseline(evidence: Evidence) -> float:
+    """Return the best single action's lift over the current policy, less a margin for noise.
+
+    The lift is the difference of the candidate's lifts over the two. So it is 0 if they take the same actions, whether
+    the current policy is a constant, a rule or a model.
+    """
+    assert evidence.baseline is not None
+    over_current, over_baseline = (
+        Estimators(one.plan, one.statistics).beta_lift(one.plan.comparison("champion") or one.plan.comparisons[0])
+        for one in (evidence, evidence.baseline.beside)
+    )
+    margin = NOTABLE_STDERRS * (over_current.stderr or 0.0) + ROUNDING * evidence.plan.outcomes[0].span
+    return (over_current.value or 0.0) - (over_baseline.value or 0.0) - margin
+
+
+def is_baseline_an_improvement(evidence: Evidence) -> bool:
+    """Return whether the best single action seems better than the current policy, or that is not known."""
+    return evidence.is_logger_random or gain_of_baseline(evidence) > max(0.0, evidence.settings.min_lift)
+
+
+def how_to_ship_baseline(evidence: Evidence) -> str:
+    """Return a sentence on shipping the best single action, which may be in use if the config does not say what is."""
+    commands = "run `crm-spark register -c CONFIG --policy baseline`, and then `crm-spark gate -c CONFIG`"
+    if evidence.is_logger_random:
+        return f"If that single action is already {CURRENT_POLICY}, keep it; if not, {commands}."
+    return f"Ship that single action: {commands}."
+
+
+def offer_baseline(advice: Advice, baseline: str, evidence: Evidence) -> Advice:
+    """Return the advice, opening with the offer to ship the best single action, which is `baseline` in words."""
+    offer = f"Personalising is not shown to beat {baseline}. {how_to_ship_baseline(evidence)}"
+    return advice.model_copy(update={"message": f"{offer} {AS_FOR_THIS_MODEL}{advice.message}"})
+
+
 def _advise_online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
-    if evidence.plan.comparison("champion"):
-        reference, check = "champion", "champion_lift"
-    else:
-        reference, check = "logger", "lift"
-    lower_bound = next(rule.observed for rule in rules if rule.check == check) or 0.0
-    test = OnlineTestSizer(evidence).advised_size(lower_bound)
+    opening = f"Test it online against {CURRENT_POLICY}"
+    test = _online_test_size(evidence, {rule.check: rule.observed or 0.0 for rule in rules})
     if test is None:
-        return Advice(message="Test the challenger online. By these estimates, no size of test would clear its limits.")
-    control = "policy in use" if evidence.settings.incumbent else reference
+        return Advice(message=f"{opening}. By these estimates, no size of test would clear its limits.")
     size = f"{test.rows_per_arm:,} rows per arm" if evidence.online.share == 0.5 else f"{test.rows:,} rows in all"
     message = (
-        f"Test the challenger online against the {control}: with {size}, and a lift of about {test.lift:.3g}, "
-        f"`readout` says go {test.power:.0%} of the time."
+        f"{opening}: with {size}, and a lift of about {test.lift:.3g}, `readout` says go {test.power:.0%} of the time."
     )
     if test.weeks:
         message += f" Spread those rows over {test.weeks} whole weeks, or more if days differ."
     return Advice(message=message, online_test=test)
+
+
+def _online_test_size(evidence: Evidence, observed: dict[str, float]) -> OnlineTestSize | None:
+    """Return the size of the online test, given each rule's observed value, or None if no size would do.
+
+    Nobody tests against a coin, so in its place the test must be large enough against the best single action too.
+    """
+    check = "champion_lift" if evidence.plan.comparison("champion") else "lift"
+    test = OnlineTestSizer(evidence).advised_size(observed[check])
+    if test is None or evidence.baseline is None or "baseline_lift" not in observed:
+        return test
+    settings = evidence.settings.model_copy(update={"guardrails": ()})
+    beside = evidence.model_copy(update={"settings": settings, **dict(evidence.baseline.beside)})
+    harder = OnlineTestSizer(beside).advised_size(observed["baseline_lift"])
+    return harder and max(test, harder, key=lambda size: size.rows_per_arm)
 
 
 def _advise_inconclusive(evidence: Evidence, rules: list[Rule], log_rows: int) -> Advice:
@@ -112,22 +161,36 @@ def _advise_inconclusive(evidence: Evidence, rules: list[Rule], log_rows: int) -
     if hopeless := _hopeless_lift(evidence, failed):
         sentences.append(f"The whole interval of the {hopeless} lies below its limit, so more rows will not help.")
         return Advice(message=" ".join(sentences))
-    if "budget" in failed:
-        sentences.append("The policy is not shown to keep the budget. Train under it, so that it leaves a margin.")
+    if failed & LIMIT_RULES:
+        sentences.append(
+            "The policy is not shown to keep every limit in `costs`. If it was trained under them, more rows would "
+            "settle that; if not, train it so, and it leaves a margin."
+        )
     cleared = [required.check for required in requirements(evidence) if required.check not in failed]
     if any(f"{check}_normalised" in failed for check in cleared):
         sentences.append(MAY_BE_ROUNDED)
 
     needed = None
-    if not obstacles and "budget" not in failed:
+    if not obstacles and not failed & LIMIT_RULES:
         needed = _rows_needed(evidence, failed, log_rows)
+    if evidence.retry_share < 1 and _would_pass(_as_first_attempt(evidence)):
+        sentences.append("It would have passed as the first model to be judged on these rows.")
     if needed is not None:
-        sentences.append(_describe_rows_needed(needed))
+        sentences.append(_describe_rows_needed(needed, evidence))
     if not sentences:
         sentences.append("These rows do not suggest a lift that more of them would prove.")
     if not obstacles:
-        sentences += _ways_to_need_fewer_rows(evidence, failed)
+        sentences += ways_to_need_fewer_rows(evidence, failed)
     return Advice(message=" ".join(sentences), rows_needed=needed)
+
+
+def _as_first_attempt(evidence: Evidence) -> Evidence:
+    """Return the evidence at the error rate that it would have had, if no earlier decision had used its rows."""
+    return evidence.model_copy(update={"alpha_share": evidence.alpha_share / evidence.retry_share, "retry_share": 1.0})
+
+
+def _would_pass(evidence: Evidence) -> bool:
+    return verdict_of(list(apply_rules(evidence))) == "promote"
 
 
 def _obstacles(evidence: Evidence, failed: set[str]) -> list[str]:
@@ -157,7 +220,12 @@ def _hopeless_lift(evidence: Evidence, failed: set[str]) -> str | None:
 
 
 def _rows_needed(evidence: Evidence, failed: set[str], log_rows: int) -> RowsNeeded | None:
-    """Return the rows that the neediest failed rule asks for, or None if that is unknown or no number would do."""
+    """Return the rows that the neediest failed rule asks for, or None if that is unknown or no number would do.
+
+    Each attempt on the same rows is held to a stricter bound than the last, so after a retry they are a fresh log.
+    """
+    must_be_fresh = evidence.retry_share < 1
+    evidence = _as_first_attempt(evidence)
     required_lifts = list(requirements(evidence))
     if any(required.bounds.statistics.units < 2 for required in required_lifts):
         return None
@@ -173,13 +241,14 @@ def _rows_needed(evidence: Evidence, failed: set[str], log_rows: int) -> RowsNee
     greatest = max(needs, default=None)
     if greatest is None or greatest.growth >= MAX_GROWTH:
         return None
-    extra_share = max(MIN_GROWTH, greatest.growth) - 1
+    extra_share = greatest.growth if must_be_fresh else max(MIN_GROWTH, greatest.growth) - 1
     return RowsNeeded(
         more_rows=_round_up(extra_share * log_rows),
         more_gate_rows=_round_up(extra_share * evidence.statistics.rows),
         rule=greatest.rule,
         assumed_lift=greatest.assumed_lift,
         power=evidence.settings.power,
+        must_be_fresh=must_be_fresh,
     )
 
 
@@ -190,68 +259,15 @@ def _round_up(count: float) -> int:
     return int(math.ceil(count / step) * step)
 
 
-def _describe_rows_needed(needed: RowsNeeded) -> str:
+def _describe_rows_needed(needed: RowsNeeded, evidence: Evidence) -> str:
+    opening = f"Log about {needed.more_rows:,} more rows"
+    if needed.must_be_fresh:
+        opening = f"Judge it on about {needed.more_rows:,} fresh rows, without those that earlier decisions have used"
     if needed.rule == "ess":
-        return f"Log about {needed.more_rows:,} more rows, for the effective sample size to reach its limit."
+        return f"{opening}, for the effective sample size to reach its limit."
+    required = next(required for required in requirements(evidence) if required.check == needed.rule)
+    subject = "lift in that segment" if required.bounds.standard.is_segment else required.subject
     return (
-        f"Log about {needed.more_rows:,} more rows: if the true lift is {needed.assumed_lift:.3g}, the "
-        f"`{needed.rule}` rule then passes about {needed.power:.0%} of the time."
+        f"{opening}: if the true {subject} is {needed.assumed_lift:.3g}, they prove it about {needed.power:.0%} of "
+        "the time."
     )
-
-
-def _ways_to_need_fewer_rows(evidence: Evidence, failed: set[str]) -> list[str]:
-    """Return sentences on settings that would narrow the bound, where it is far wider than the noise in the log.
-
-    Each comes with its risk or its price, since the choice is the user's.
-    """
-    failed_lifts = (required for required in requirements(evidence) if required.is_main and required.check in failed)
-    required = next(failed_lifts, None)
-    if required is None or required.bounds.is_asymptotic or required.bounds.statistics.units < 2:
-        return []
-    lift = assumed_lift(required, evidence)
-    normal = replace(required.bounds, standard=replace(required.bounds.standard, asymptotic_outcomes=frozenset([0])))
-    betting_growth = growth_needed(required, lift, evidence)
-    normal_growth = growth_needed(replace(required, bounds=normal), lift, evidence)
-    if betting_growth < MIN_SAVING_TO_SUGGEST * normal_growth or normal_growth >= MAX_GROWTH:
-        return []
-
-    lower = normal.lower
-    if lower > required.limit:
-        effect = f"would put the lift at {lower:.3g} or more"
-    else:
-        effect = f"would need {betting_growth / normal_growth:.0f} times fewer rows"
-    go_asymptotic = f"`gate.bound: asymptotic` {effect}, but it can be wrong where rare rows matter."
-    cause = _why_betting_is_wide(evidence, required)
-    return [cause, go_asymptotic] if cause else [go_asymptotic]
-
-
-def _why_betting_is_wide(evidence: Evidence, required: Requirement) -> str | None:
-    """Return a sentence on the likeliest cause of a wide bound: a loose cap, a loose range, or no control variate."""
-    plan = required.bounds.plan
-    statistics = required.bounds.statistics
-    # With row weights, `gate.max_unit_weight` cannot lower the cap.
-    can_lower_cap = evidence.online.looks and math.isclose(statistics.weight, statistics.rows)
-    if plan.unit_cap is not None and plan.unit_cap > 10 * statistics.means["size"] and can_lower_cap:
-        return (
-            f"The bound allows for units of {plan.unit_cap:g} rows. A lower `gate.max_unit_weight` would count heavy "
-            "units for less, and could miss a harm to them."
-        )
-
-    feedback = plan.outcomes[0]
-    estimators = Estimators(plan, statistics)
-    logged = estimators.logged_reward()
-    variance = (estimators.compute("logged").variance or 0.0) * statistics.units
-    # Rewards that were all 0 or at the top of the range would have a variance of about mean × span².
-    is_range_loose = logged < 0.1 and variance < 0.2 * logged * feedback.span**2
-    if is_range_loose and not feedback.is_loss:
-        return (
-            f"The bound allows for rewards up to {feedback.high:g}. `logs.reward.cap` would judge the reward "
-            "cut at a lower value, and could miss a harm to the largest ones."
-        )
-
-    if not required.bounds.comparison.control and not required.bounds.comparison.least_weight:
-        return (
-            "With a design or `logs.propensity.distribution`, and the policy's probability of every action, the same "
-            "guarantee would need fewer rows."
-        )
-    return None

@@ -8,7 +8,8 @@ from pydantic import model_validator
 from crm_spark.errors import ConfigError
 from crm_spark.findings import Record
 
-from .advice import Advice, advise
+from .advice import Advice, advise, is_baseline_an_improvement, offer_baseline
+from .arms import ArmResults
 from .estimators import Estimate, Estimators
 from .rules import Evidence, Rule, Verdict, apply_rules, verdict_of
 from .rules.limits import LimitUse, limit_uses
@@ -16,7 +17,8 @@ from .statistics import SegmentValue
 from .summary import Lift, PolicySummary, summarise
 
 FORMAT_VERSION = 3
-HOW_TO_SHIP_BASELINE = "run `crm-spark register -c CONFIG --policy baseline`, and then `crm-spark gate -c CONFIG`"
+# The words of a rule's condition that are not columns. A column of such a name is put in backticks.
+RULE_KEYWORDS = ("AND", "OR", "IS", "NOT", "NULL", "TRUE", "FALSE")
 
 
 class SegmentSummary(Record):
@@ -34,6 +36,7 @@ class Baseline(Record):
     shares: dict[str, float]  # under a budget that it alone would break, it goes to a random share of the rows
     policy: PolicySummary  # its estimates on the rows that judge the model itself
     is_as_good: bool  # the log does not even suggest that personalising adds to it
+    is_worth_shipping: bool = False  # it is as good, and neither is the current policy nor seems worse than that
 
 
 class BudgetPoint(Record):
@@ -45,11 +48,14 @@ class BudgetPoint(Record):
 
 
 class PolicyRule(Record):
-    """One of a few rules that describe what a policy does. The rules themselves are not judged."""
+    """One of a few rules that describe what a policy does. No verdict rests on them."""
 
     when: str  # a SQL condition
     action: str
     share: float  # of the rows
+    # Of that action for those rows, over `lift_basis.rival`, on rows that shaped neither the rules nor the model.
+    lift: Estimate | None = None
+    rows: int = 0  # that the lift was measured on
 
 
 class Explanation(Record):
@@ -101,6 +107,7 @@ class Decision(Record):
     evidence: Evidence
     judgement: Judgement
     explanation: Explanation | None = None
+    arms: ArmResults = ArmResults()
 
     @model_validator(mode="before")
     @classmethod
@@ -154,14 +161,10 @@ def judge(evidence: Evidence, log_rows: int | None = None) -> Judgement:
         return Judgement(verdict=verdict, findings=data_flaws, next_step=advice)
 
     confidence = evidence.settings.confidence
-    baseline, baseline_lift = _judge_baseline(evidence)
+    baseline, baseline_lift = _judge_baseline(evidence, rules)
     advice = advise(evidence, verdict, rules, log_rows or evidence.statistics.rows)
-    if baseline and baseline.is_as_good and not (evidence.trial or any(rule.is_flaw for rule in rules)):
-        message = f"Personalising is not shown to beat {describe_constant_policy(baseline.shares)}. "
-        if not is_baseline_in_use(evidence):
-            message += f"To ship that instead, {HOW_TO_SHIP_BASELINE}. As for this model: "
-        message += advice.message
-        advice = advice.model_copy(update={"message": message})
+    if baseline and baseline.is_worth_shipping:
+        advice = offer_baseline(advice, describe_constant_policy(baseline.shares), evidence)
     policy, last_fit = _summarise_policy(evidence)
     return Judgement(
         verdict=verdict,
@@ -194,7 +197,7 @@ def _summarise_policy(evidence: Evidence) -> tuple[PolicySummary, PolicySummary 
     return summary.model_copy(update={"guardrails": own.guardrails, "cost": own.cost, "shares": own.shares}), own
 
 
-def _judge_baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:
+def _judge_baseline(evidence: Evidence, rules: list[Rule]) -> tuple[Baseline | None, Lift | None]:
     """Return the best single action's summary and the candidate's lift over it, or two Nones if it was not measured."""
     baseline = evidence.baseline
     if baseline is None or not baseline.own.statistics.rows:
@@ -205,21 +208,21 @@ def _judge_baseline(evidence: Evidence) -> tuple[Baseline | None, Lift | None]:
     )
     lift = candidate.champion_lift or Lift()
     is_as_good = max(lift.lower or 0.0, lift.low or 0.0) <= 0
-    action = next(iter(baseline.shares))
-    return Baseline(action=action, shares=baseline.shares, policy=summary, is_as_good=is_as_good), lift
-
-
-def is_baseline_in_use(evidence: Evidence) -> bool:
-    """Return whether the best single action is what `gate.incumbent` names."""
-    incumbent = evidence.settings.incumbent
-    return bool(evidence.baseline and incumbent and incumbent.shares == evidence.baseline.shares)
+    may_advise = not (evidence.trial or any(rule.is_flaw for rule in rules))
+    return Baseline(
+        action=next(iter(baseline.shares)),
+        shares=baseline.shares,
+        policy=summary,
+        is_as_good=is_as_good,
+        is_worth_shipping=is_as_good and may_advise and is_baseline_an_improvement(evidence),
+    ), lift
 
 
 def describe_constant_policy(shares: dict[str, float]) -> str:
     """Describe a policy that ignores the context, from each action's share: "'email' for everyone", for example."""
     if len(shares) == 1:
         return f"{next(iter(shares))!r} for everyone"
-    return " and ".join(f"{action!r} for {share:.0%}" for action, share in shares.items()) + " at random"
+    return " and ".join(f"{action!r} for {100 * share:.3g}%" for action, share in shares.items()) + " at random"
 
 
 def _budget_curve(evidence: Evidence) -> tuple[BudgetPoint, ...]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeClassifier
 
-from crm_spark.estimation.decision import PolicyRule
+from crm_spark.estimation.decision import RULE_KEYWORDS, PolicyRule
 from crm_spark.policy.encoding.features import list_lengths
 
 VALUES_TRIED, ENTRIES_TRIED = 20, 256
@@ -87,7 +87,8 @@ def _as_floats(values: pa.Array) -> NDArray[np.float64]:
 
 
 def _sql_name(name: str) -> str:
-    return name if name.isidentifier() and name.isascii() else "`" + name.replace("`", "``") + "`"
+    is_plain = name.isidentifier() and name.isascii() and name.upper() not in RULE_KEYWORDS
+    return name if is_plain else "`" + name.replace("`", "``") + "`"
 
 
 def _sql_literal(value: bool | str) -> str:

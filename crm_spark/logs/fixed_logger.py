@@ -24,6 +24,11 @@ def ignores_context(log: Log) -> bool:
     return log.cached_fact("ignores_context", lambda: _propensities_show_a_coin(log.by_slot()))
 
 
+def record_coin(log: Log) -> None:
+    """Record that all of a log's rows were drawn by a coin, which saves `ignores_context` its scan."""
+    log.cached_fact("ignores_context", lambda: True)
+
+
 def _propensities_show_a_coin(log: Log) -> bool:
     """Return whether each slot is an even draw, or has one propensity for each action, and those add up to 1.
 

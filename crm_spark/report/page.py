@@ -11,14 +11,15 @@ from crm_spark.findings import without_examples
 from crm_spark.results import Training
 
 from . import plots, text
-from .summary import plain_summary
+from .summary import lift_basis, meaning_of_verdict, plain_summary
+from .tables import arm_tables, rules_table, segments_table
 
 FILTERS = {
     "confidence": text.format_confidence,
     "number": text.format_number,
     "with_error": text.format_estimate,
     "estimates_by_title": text.estimates_by_title,
-    "segment_name": text.format_segment,
+    "plain_name": text.plain_name,
     "run_status": text.format_run_status,
 }
 
@@ -33,12 +34,18 @@ def render_review_page(decision: Decision, training: Training) -> str:
     if policy is not None and not policy.rows:
         policy = None
     images = _draw_plots(decision, training, policy)
+    basis = lift_basis(decision)
     environment = Environment(loader=PackageLoader("crm_spark", "report"), autoescape=True, undefined=StrictUndefined)
     environment.filters.update(FILTERS)
     return environment.get_template("page.html.j2").render(
         judgement=decision.judgement,
         policy=policy,
         summary=plain_summary(decision),
+        meaning=meaning_of_verdict(decision.judgement),
+        arm_tables=arm_tables(decision.arms),
+        rules_table=rules_table(decision.explanation, basis),
+        segments_table=segments_table(decision.judgement.segments, basis),
+        why_it_won=text.describe_sweep(training),
         explanation=decision.explanation,
         lineage=decision.lineage,
         evidence=decision.evidence,

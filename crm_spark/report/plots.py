@@ -18,6 +18,8 @@ from crm_spark.estimation.rules.base import Look
 from crm_spark.estimation.summary import ClipPoint, PolicySummary, WeightBin
 from crm_spark.results import SweepRun, Training
 
+from .text import lifts_by_rival
+
 BLUE = "#1f5fa8"
 ORANGE = "#c8690a"
 GREY = "#8a8f98"
@@ -98,14 +100,7 @@ def _fate_of(run: SweepRun) -> str:
 
 def lift_plot(decision: Decision) -> bytes:
     """Plot the lift over each reference, with its interval, its lower bound and the lift that the gate requires."""
-    judgement = decision.judgement
-    assert judgement.policy is not None
-    references = {
-        "what is in use": judgement.policy.champion_lift,
-        "the best single action": judgement.baseline_lift,
-        "the logger": judgement.policy.lift,
-    }
-    lifts = {f"over {name}": lift for name, lift in references.items() if lift and lift.value is not None}
+    lifts = {f"over {name}": lift for name, lift in lifts_by_rival(decision).items() if lift.value is not None}
     figure = Figure(figsize=(6, 0.9 + 0.45 * len(lifts)), layout="constrained")
     axes = figure.subplots()
     for position, lift in enumerate(lifts.values()):

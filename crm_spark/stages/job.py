@@ -19,6 +19,7 @@ from crm_spark.findings import Finding, warning
 from crm_spark.io.credentials import without_credentials, without_secrets
 from crm_spark.logs.checks.quarantine import quarantine_bad_rows
 from crm_spark.logs.checks.validation import LogProfile, validate_log
+from crm_spark.logs.fixed_logger import record_coin
 from crm_spark.logs.log import Log
 from crm_spark.logs.reading import read_log
 from crm_spark.logs.row_counts import count_rows
@@ -116,8 +117,15 @@ class Job:
         self.report_progress("Validating")
         features = list(dict.fromkeys([*log.settings.features, *more_features]))
         profile = validate_log(
-            log, features, segments=self.reading.segments, fingerprint=fingerprint, also_read=also_read
+            log,
+            features,
+            segments=self.reading.segments,
+            fingerprint=fingerprint,
+            also_read=also_read,
+            takes_census=True,
         ).require_valid()
+        if profile.design and log.actions.is_one_choice:
+            record_coin(log)
         profile = replace(profile, counts=count_rows(log.table, profile.rows))
         self.output.write_result("validate", profile.result())
         return profile

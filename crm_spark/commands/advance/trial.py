@@ -11,10 +11,13 @@ from crm_spark.estimation.decision import Decision, judge
 from crm_spark.estimation.rules import Evidence
 from crm_spark.estimation.rules.base import Look, Trial
 from crm_spark.estimation.trials import MAX_ACCRUED_DAYS, candidate_alpha, retirement_reason
+from crm_spark.findings import Finding
 from crm_spark.logs.checks.fresh_draws import has_fresh_draws
+from crm_spark.logs.log import Log
 from crm_spark.logs.split import fold_sizes, in_fold
+from crm_spark.report.summary import plain_summary
 from crm_spark.results import Action, AdvanceResult
-from crm_spark.stages.explain import explanation_of
+from crm_spark.stages.explain import explanation_of, with_rule_lifts
 from crm_spark.stages.job import Job
 from crm_spark.stages.mature_days import MatureDays
 from crm_spark.stages.measure import breaks_weight_floor
@@ -28,7 +31,7 @@ from crm_spark.tracking.registry import (
 )
 from crm_spark.tracking.trials import TrialRecord, mark_retired
 
-from ..gate.evidence import measure_evidence, plan_evidence
+from ..gate.evidence import Rivals, measure_evidence, plan_evidence
 from ..gate.inputs import GateInputs, pin_candidate
 from ..gate.recording import publish_decision
 from ..gate.serving_parity import CHECK as SERVING_CHECK
@@ -38,7 +41,7 @@ from .night import Night
 
 EARLIER_RULES = "An earlier release judged it, by other rules."
 # The findings of the freeze that are about the candidate and its plan. The others are found afresh at each look.
-LASTING_CHECKS = (SERVING_CHECK, "unit_cap_assumed", "unit_cap_raised")
+LASTING_CHECKS = (SERVING_CHECK, "unit_cap_assumed", "unit_cap_raised", "rival_over_limits")
 
 
 def _trial_of(decision: Decision) -> Trial:
@@ -161,10 +164,14 @@ class Trials:
             return self._retire(record, decision, why)
         if plan.ignores_units and not has_fresh_draws(inputs.log):
             return self._retire(record, decision, "The logger has begun to repeat a unit's action since it was frozen.")
-        evidence = self._measure(decision, inputs, forerunners)
+        rivals, notes = inputs.rivals([pin_model(self.job.store, uri).model for uri in forerunners])
+        evidence = self._measure(decision, inputs, rivals, notes)
         judged = self._with_look(decision, evidence, days, inputs)
         if judged.judgement.verdict == "promote" and forerunners:
             judged = self._with_look(*self._checked_as_itself(decision, evidence, inputs), days, inputs)
+        if judged.judgement.verdict == "promote":  # only now is the explanation surely of the latest fit
+            explanation = with_rule_lifts(judged.explanation, self._own_rows(inputs, trial), evidence, rivals.in_use)
+            judged = judged.model_copy(update={"explanation": explanation})
         return self._record(self._with_refit(judged, inputs))
 
     def _checked_as_itself(self, before: Decision, evidence: Evidence, inputs: GateInputs) -> tuple[Decision, Evidence]:
@@ -191,20 +198,24 @@ class Trials:
         trial = trial.model_copy(update={"looks": (*trial.looks[:-1], look)})
         return decision.model_copy(update={"evidence": decision.evidence.model_copy(update={"trial": trial})})
 
-    def _measure(self, decision: Decision, inputs: GateInputs, forerunners: list[str]) -> Evidence:
+    def _measure(self, decision: Decision, inputs: GateInputs, rivals: Rivals, notes: list[Finding]) -> Evidence:
         """Return the evidence of every whole day since the freeze, as the log and the rival now stand."""
         before = decision.evidence
         days = self.night.health.days
         frozen_at = _trial_of(decision).frozen_at
-        rivals, notes = inputs.rivals([pin_model(self.job.store, uri).model for uri in forerunners])
         mature = inputs.log.where(F.col("time") < days.until)
-        rows = in_fold(mature, "gate").where(F.col("time") >= frozen_at)
+        rows = self._own_rows(inputs, _trial_of(decision))
         evidence, _ = measure_evidence(before, self._settings, mature, rows, rivals)
         lasting = (finding for finding in before.data_findings if finding.check in LASTING_CHECKS)
         findings = (*inputs.findings(days), *notes, *lasting)
         return evidence.model_copy(
             update={"data_findings": findings, "days": inputs.days_between(frozen_at, days.until)}
         )
+
+    def _own_rows(self, inputs: GateInputs, trial: Trial) -> Log:
+        """Return the rows of the trial's whole days that the latest fit never read."""
+        time = F.col("time")
+        return in_fold(inputs.log, "gate").where((time >= trial.frozen_at) & (time < self.night.health.days.until))
 
     def _why_void(self, decision: Decision) -> str | None:
         """Return what has changed since the candidate was frozen that ends its trial, or None if nothing has."""
@@ -287,6 +298,7 @@ class Trials:
         return AdvanceResult(
             action=action,
             message=message,
+            summary=plain_summary(decision) if decision.evidence.statistics.rows else (),
             verdict=decision.judgement.verdict,
             model_uri=decision.lineage.model_uri,
             rows=decision.evidence.statistics.rows,

@@ -16,6 +16,7 @@ from crm_spark.estimation.summary import combine_bounds_and_estimates, summarise
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_counts import count_rows
 from crm_spark.logs.split import with_folds, with_position_keys
+from crm_spark.report.summary import evaluation_caveats, evaluation_sentence
 from crm_spark.results import EvaluatedPolicy, EvaluatedSegment, EvaluateResult
 from crm_spark.stages.job import Data, Progress, Spark, open_job
 from crm_spark.stages.online_plan import online_plan
@@ -76,20 +77,24 @@ def _with_folds(scanner: Scanner) -> Log:
 def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, online: OnlinePlan) -> EvaluateResult:
     """Apply the gate's rules to each policy's statistics, store the statistics, and return the command's result."""
     job = scanner.job
+    champion = scanner.settings.evaluate.champion
+    propensity = job.log.settings.propensity
+    is_logger_random = not champion and (scanned.shows_design or not propensity.column)
     policies = {}
+    sentences = []
     segments: dict[object, EvaluatedSegment] = {}
     for name, plan in scanned.plans.items():
         total, by_segment = merge_cells(cell for cell in scanned.cells if cell.policy == name)
-        judgement = judge(
-            Evidence(
-                plan=plan,
-                settings=resolve_guardrail_bounds(gate, plan, total),
-                statistics=total,
-                segments=by_segment,
-                data_findings=scanner.findings_about(scanned.findings, name),
-                online=online,
-            )
+        evidence = Evidence(
+            plan=plan,
+            settings=resolve_guardrail_bounds(gate, plan, total),
+            statistics=total,
+            segments=by_segment,
+            data_findings=scanner.findings_about(scanned.findings, name),
+            online=online,
+            is_logger_random=is_logger_random,
         )
+        judgement = judge(evidence)
         assert judgement.policy is not None
         summary = judgement.policy
         if balanced := scanned.balanced:
@@ -97,6 +102,8 @@ def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, onl
             summary = combine_bounds_and_estimates(
                 summary, summarise(balanced.plans[name], balanced_total, gate.confidence)
             )
+        if name != champion or len(scanned.plans) == 1:
+            sentences.append(evaluation_sentence(name, evidence, judgement, summary, champion))
         policies[name] = EvaluatedPolicy(
             **dict(summary),
             verdict=judgement.verdict,
@@ -115,6 +122,7 @@ def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, onl
         plans |= {f"{name} (balanced)": plan for name, plan in scanned.balanced.plans.items()}
     return EvaluateResult(
         source=job.source,
+        summary=(*sentences, *evaluation_caveats(evidence)),
         rows=total.rows,
         rows_scanned=scanned.rows_scanned,
         outcome=job.log.outcomes[0],

@@ -44,6 +44,7 @@ class PolicyStatistics:
     findings: tuple[Finding, ...]
     table: Table  # which knows the rows that were left out
     balanced: "PolicyStatistics | None" = None  # the same policies, under the mixture of their loggers
+    shows_design: bool = False  # the propensities never vary, as in an experiment
 
 
 class Scanner:
@@ -161,7 +162,7 @@ class Scanner:
             *logger_notes,
             *balance_notes,
         )
-        return PolicyStatistics(profile.rows, planned, cells, findings, log.table, balanced)
+        return PolicyStatistics(profile.rows, planned, cells, findings, log.table, balanced, bool(profile.design))
 
     def _freeze_plans(
         self,

@@ -20,7 +20,8 @@ from crm_spark.report.page import render_review_page
 from crm_spark.results import GateResult
 from crm_spark.spark.concurrent_queries import run_in_background
 from crm_spark.stages import plans
-from crm_spark.stages.explain import explanation_of
+from crm_spark.stages.arms import measure_arms
+from crm_spark.stages.explain import explanation_of, with_rule_lifts
 from crm_spark.stages.job import Data, Job, Progress, Spark, failed_validation_result, open_job
 from crm_spark.stages.mature_days import MatureDays, mature_days
 from crm_spark.tracking.aliases import update_challenger_alias
@@ -145,7 +146,7 @@ def _decide(
     log = inputs.log
     model = inputs.candidate.model
     alpha_share = retry_share(attempts) / model.training.choices
-    fields: dict[str, object] = {"alpha_share": alpha_share}
+    fields: dict[str, object] = {"alpha_share": alpha_share, "retry_share": retry_share(attempts)}
     mature = log.where(F.col("time") < days.until) if days else log
     own_rows = in_fold(mature, "gate")
     if days and inputs.split.by == "time":
@@ -170,6 +171,7 @@ def _decide(
         lineage=inputs.lineage({name: size.rows for name, size in sizes.items()}, attempts),
         evidence=evidence,
         judgement=judge(evidence, inputs.profile.rows),
-        explanation=explanation.result(),
+        explanation=with_rule_lifts(explanation.result(), own_rows, evidence, rivals.in_use),
+        arms=measure_arms(job, inputs.profile, settings.gate),
     )
     return decision, statistics_file

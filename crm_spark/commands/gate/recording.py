@@ -5,7 +5,7 @@ from mlflow.entities.model_registry import ModelVersion
 from crm_spark.estimation.decision import Decision
 from crm_spark.findings import without_examples
 from crm_spark.report.page import render_review_page
-from crm_spark.report.summary import plain_summary
+from crm_spark.report.summary import lift_basis, plain_summary
 from crm_spark.report.text import version_summary
 from crm_spark.results import GateResult
 from crm_spark.stages.job import Job
@@ -40,6 +40,8 @@ def write_decision(job: Job, decision: Decision, attempt: str, page: str) -> Gat
         **dict(decision.judgement),
         summary=plain_summary(decision),
         explanation=decision.explanation,
+        lift_basis=lift_basis(decision),
+        **dict(decision.arms),
         **decision.lineage.model_dump(include={"model_uri", "champion_uri", "earlier_attempts"}),
         decision=job.output.write(f"decisions/{file_stem(decision, attempt)}.json", content.encode()),
         report=job.output.write("report.html", page.encode()),

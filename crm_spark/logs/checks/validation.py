@@ -1,7 +1,7 @@
 """Validation: running every check on a log, in order, before any estimate is made from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyspark.sql import Column
@@ -15,13 +15,14 @@ from crm_spark.findings import Finding, invalid, warning
 from crm_spark.logs.log import Log
 from crm_spark.logs.logger_distribution import EvidentDesign, evident_design
 from crm_spark.logs.row_counts import count_rows
+from crm_spark.logs.weighted_sums import ActionCensus
 from crm_spark.results import RowCounts, ValidateResult
 from crm_spark.spark.concurrent_queries import run_in_background
 
 from ..design import known_propensity_floor
 from .audit_by_day import audit_by_day
 from .audit_by_logger_and_slot import audit_by_parts
-from .audit_sums import audit_totals
+from .audit_sums import audit_totals, audit_with_census
 from .consistency import consistency_findings, extreme_measures, spelling_findings
 from .declared_design import design_findings, treatment_share_findings
 from .drift import drift_findings
@@ -54,6 +55,7 @@ class LogProfile:
     segments: int = 0  # about how many
     audited_actions: int = 0  # the number of tests in the propensity audit
     design: EvidentDesign | None = None  # what the propensities amount to, if they never vary
+    census: dict[str, ActionCensus] = field(default_factory=dict)  # by action, if the audit's scan could take it
 
     @property
     def is_valid(self) -> bool:
@@ -84,6 +86,7 @@ def validate_log(
     segments: Sequence[Sequence[str]] = (),
     fingerprint: bool = False,
     also_read: Sequence[str] = (),
+    takes_census: bool = False,
 ) -> LogProfile:
     """Check the rows, then the log as a whole, then audit the propensities, and return what was found.
 
@@ -96,6 +99,7 @@ def validate_log(
         segments: For each way to divide the rows, the names of its columns.
         fingerprint: Whether to take the rows' fingerprints too.
         also_read: Columns that only the gate's fingerprint must cover.
+        takes_census: Whether the audit's scan also sums each action's feedback.
     """
     feature_checks, lengths = input_checks(log, list(features))
     aggregates = _aggregates(log, features, segments)
@@ -143,7 +147,7 @@ def validate_log(
 
     findings += undeclared_unit_findings(log, scanned.rows)
     log = log.by_slot()
-    totals = audit_totals(log)[""]
+    totals, census = audit_with_census(log) if takes_census else (audit_totals(log)[""], {})
     action_count = len(totals.by_label) if log.actions.log_action_count() is None else None
     findings += _propensity_findings(log, features, totals, scanned)
     shown_ids = log.actions.shown_ids(totals)
@@ -156,6 +160,7 @@ def validate_log(
         segments=segment_count,
         audited_actions=len(totals.by_label),
         design=evident_design(log, totals),
+        census=census,
     )
 
 
