@@ -7,6 +7,7 @@ from crm_spark.logs.late_feedback import late_feedback_findings
 from crm_spark.results import ValidateResult
 from crm_spark.stages.arms import measure_arms
 from crm_spark.stages.job import Data, Progress, Spark, failed_validation_result, open_job
+from crm_spark.stages.logged_costs import require_known_actions
 
 
 def validate(
@@ -20,6 +21,7 @@ def validate(
     try:
         with open_job(config, spark, data, on_progress) as job:
             profile = job.run_validation(fingerprint=False)
+            require_known_actions(job.log)
             findings = (*profile.findings, *late_feedback_findings(job.log))
             arms = measure_arms(job, profile, config.gate)
             result = profile.result().model_copy(update={"findings": findings, **dict(arms)})

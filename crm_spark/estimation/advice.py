@@ -13,6 +13,7 @@ from .rules.base import CURRENT_POLICY
 from .sizing import OnlineTestSize, OnlineTestSizer
 from .wide_bounds import ways_to_need_fewer_rows
 
+BEST_SINGLE_ACTION = "the best single action"
 # The advice never asks for a log that is less than this many times as large.
 MIN_GROWTH = 1.25
 # The advice for each failed rule that more rows alone would not mend. A flaw in the data has a remedy of its own.
@@ -95,15 +96,26 @@ def gain_of_baseline(evidence: Evidence) -> float:
 
 def is_baseline_an_improvement(evidence: Evidence) -> bool:
     """Return whether the best single action seems better than the current policy, or that is not known."""
+    if evidence.baseline and evidence.baseline.is_rival:  # the current policy breaks a limit
+        return True
     return evidence.is_logger_random or gain_of_baseline(evidence) > max(0.0, evidence.settings.min_lift)
 
 
 def how_to_ship_baseline(evidence: Evidence) -> str:
     """Return a sentence on shipping the best single action, which may be in use if the config does not say what is."""
     commands = "run `crm-spark register -c CONFIG --policy baseline`, and then `crm-spark gate -c CONFIG`"
+    is_mix = evidence.baseline and len(evidence.baseline.shares) > 1
+    baseline = "that random policy" if is_mix else "that single action"
     if evidence.is_logger_random:
-        return f"If that single action is already {CURRENT_POLICY}, keep it; if not, {commands}."
-    return f"Ship that single action: {commands}."
+        return f"If {baseline} is already {CURRENT_POLICY}, keep it; if not, {commands}."
+    return f"Ship {baseline}: {commands}."
+
+
+def online_control(evidence: Evidence) -> str:
+    """Return the name of the policy that the online test is sized against."""
+    if evidence.baseline and evidence.baseline.must_be_beaten:
+        return BEST_SINGLE_ACTION
+    return evidence.name_of("champion")
 
 
 def offer_baseline(advice: Advice, baseline: str, evidence: Evidence) -> Advice:
@@ -113,7 +125,7 @@ def offer_baseline(advice: Advice, baseline: str, evidence: Evidence) -> Advice:
 
 
 def _advise_online_test(evidence: Evidence, rules: list[Rule]) -> Advice:
-    opening = f"Test it online against {CURRENT_POLICY}"
+    opening = f"Test it online against {online_control(evidence)}"
     test = _online_test_size(evidence, {rule.check: rule.observed or 0.0 for rule in rules})
     if test is None:
         return Advice(message=f"{opening}. By these estimates, no size of test would clear its limits.")

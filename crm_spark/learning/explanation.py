@@ -1,6 +1,6 @@
 """What a policy does, for a reader to check: its actions' shares, the columns that matter, and a few rules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from crm_spark.estimation.decision import Explanation
 from crm_spark.policy.encoding.features import list_lengths
 from crm_spark.policy.encoding.vocabulary import as_ids
+from crm_spark.policy.spec import Feature
 
 from .surrogate_rules import fit_rules
 
@@ -23,9 +24,17 @@ FEWEST_ROWS_FOR_RULES = 20
 
 
 def explain(
-    decide: Decide, columns: Columns, weights: NDArray[np.float64], features: list[str], is_one_id: bool
+    decide: Decide,
+    columns: Columns,
+    weights: NDArray[np.float64],
+    features: list[str],
+    is_one_id: bool,
+    texts: Sequence[Feature] = (),
 ) -> Explanation:
-    """Return the explanation of a policy on a weighted sample. It has rules only if an action `is_one_id`."""
+    """Return the explanation of a policy on a weighted sample. It has rules only if an action `is_one_id`.
+
+    `texts` are the features that are free text.
+    """
     offered, probabilities = decide(columns, len(weights))
     lengths = list_lengths(offered)
     ids = np.asarray(as_ids(offered.flatten()).to_pylist(), dtype=object)
@@ -39,7 +48,7 @@ def explain(
     likeliest = ids[np.cumsum(lengths) - lengths + probabilities.argmax(1)]
     if len(set(likeliest)) > ACTIONS_SHOWN:
         return explanation
-    rules, fidelity = fit_rules({name: columns[name] for name in features}, likeliest, weights)
+    rules, fidelity = fit_rules({name: columns[name] for name in features}, likeliest, weights, texts)
     return explanation.model_copy(update={"rules": rules, "fidelity": fidelity})
 
 

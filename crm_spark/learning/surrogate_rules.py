@@ -1,7 +1,7 @@
 """A few SQL rules that imitate a policy, from a small decision tree on its likeliest actions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 from crm_spark.estimation.decision import RULE_KEYWORDS, PolicyRule
 from crm_spark.policy.encoding.features import list_lengths
+from crm_spark.policy.encoding.words import SEPARATOR, word_positions
+from crm_spark.policy.spec import Feature
 
 VALUES_TRIED, ENTRIES_TRIED = 20, 256
 MOST_RULES = 8
@@ -23,18 +25,28 @@ TreePath = list[tuple[int, bool]]  # each node on the way, and whether the way g
 
 @dataclass(frozen=True)
 class _TreeInput:
-    """A number to compare with a threshold; or, with a `value`, whether the column has that value."""
+    """A number to compare with a threshold; or, with a `value`, whether the column has that value, or that word."""
 
     subject: str  # in SQL
     numbers: NDArray[np.float64]
     value: str | None = None  # in SQL
+    is_word: bool = False
 
 
 def fit_rules(
-    columns: Mapping[str, pa.Array], actions: NDArray[np.object_], weights: NDArray[np.float64]
+    columns: Mapping[str, pa.Array],
+    actions: NDArray[np.object_],
+    weights: NDArray[np.float64],
+    texts: Sequence[Feature] = (),
 ) -> tuple[tuple[PolicyRule, ...], float]:
-    """Return the rules of the smallest tree that is about as faithful as any, and its fidelity on unseen rows."""
-    inputs = [tree_input for name, column in columns.items() for tree_input in _tree_inputs(name, column)]
+    """Return the rules of the smallest tree that is about as faithful as any, and its fidelity on unseen rows.
+
+    Of the features that are `texts` it reads only the common words, since a whole cell is somebody's own writing.
+    """
+    text_of = {feature.name: feature for feature in texts}
+    inputs: list[_TreeInput] = []
+    for name, column in columns.items():
+        inputs += _word_inputs(text_of[name], column) if name in text_of else _tree_inputs(name, column)
     matrix = np.column_stack([tree_input.numbers for tree_input in inputs] or [np.zeros(len(actions))])
     is_seen = np.arange(len(actions)) % 3 > 0
     seen = [matrix[is_seen], actions[is_seen], weights[is_seen]]
@@ -82,6 +94,15 @@ def _tree_inputs(name: str, column: pa.Array) -> Iterator[_TreeInput]:
             yield _TreeInput(f"{subject}[{index}]", entries[:, index])
 
 
+def _word_inputs(feature: Feature, column: pa.Array) -> Iterator[_TreeInput]:
+    """Yield, for each word of a text feature's vocabulary, whether a row has it."""
+    rows, positions = word_positions(feature, column)
+    for position, word in enumerate(feature.vocabulary):
+        has_word = np.where(np.asarray(column.is_null()), np.nan, 0.0)
+        has_word[rows[positions == position]] = 1.0
+        yield _TreeInput(_sql_name(feature.name), has_word, _sql_literal(word), is_word=True)
+
+
 def _as_floats(values: pa.Array) -> NDArray[np.float64]:
     return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)).clip(-1e30, 1e30)
 
@@ -114,7 +135,10 @@ def _comparison(tree_input: _TreeInput, threshold: float, is_left: bool, takes_m
     subject = tree_input.subject
     if math.isinf(threshold):
         return f"{subject} IS NOT NULL" if is_left else f"{subject} IS NULL"
-    if tree_input.value:
+    if tree_input.is_word:
+        words = f"split(lower({subject}), {_sql_literal(SEPARATOR)})"
+        comparison = f"{'NOT ' if is_left else ''}array_contains({words}, {tree_input.value})"
+    elif tree_input.value:
         comparison = f"{subject} {'<>' if is_left else '='} {tree_input.value}"
     else:
         comparison = f"{subject} {'<=' if is_left else '>'} {_short_threshold(tree_input.numbers, threshold)}"

@@ -13,11 +13,11 @@ from crm_spark.results import EvaluateResult, GateResult, RowCounts, TrainResult
 from . import details
 from .printing import print_heading, print_line, print_table, show_failed_rules, show_findings, show_verdict
 from .summary import discredits_figures, meaning_of_verdict
-from .tables import TextTable, arm_tables, rules_table, segments_table
+from .tables import TextTable, arm_tables, limits_table, rules_table, segments_table
 from .text import PER, describe_sweep, format_number, format_row_counts, is_money
 
-# The rules that the user asked for, so that they are shown when they pass too.
-PROMISES = ("guardrail", "champion_guardrail", "budget", "max_share")
+# The user asked for these rules, so they are shown when they pass too.
+GUARDRAIL_RULES = ("guardrail", "champion_guardrail")
 
 
 def show_validation(console: Console, result: ValidateResult) -> None:
@@ -59,9 +59,9 @@ def show_gate(console: Console, result: GateResult, with_details: bool) -> None:
     _show_section(console, "What to mend first", filter(discredits_figures, result.findings))
 
     basis = result.lift_basis
-    tables = [*arm_tables(result), rules_table(result.explanation, basis), segments_table(result.segments, basis)]
-    _print_tables(console, tables)
-    _show_promises(console, result)
+    _print_tables(console, [*arm_tables(result), rules_table(result.explanation, basis)])
+    _print_tables(console, [limits_table(result.limits, basis), segments_table(result.segments, basis)])
+    _show_costs_and_guardrails(console, result)
     _show_obstacles(console, result)
     _show_section(console, "Warnings", (rule for rule in result.findings if rule.on_failure == "warning"))
     if training:
@@ -130,16 +130,17 @@ def _show_section(console: Console, title: str, rules: Iterable[Rule]) -> None:
         show_failed_rules(console, failed)
 
 
-def _show_promises(console: Console, result: GateResult) -> None:
-    """Print what the policy spends, and the guardrails and limits that it is shown to keep."""
-    lines = [rule.message for rule in result.findings if rule.passed and rule.check in PROMISES]
+def _show_costs_and_guardrails(console: Console, result: GateResult) -> None:
+    """Print what the policy spends where no budget has said so, and the guardrails that it is shown to keep."""
+    lines = [rule.message for rule in result.findings if rule.passed and rule.check in GUARDRAIL_RULES]
     cost = result.policy.cost if result.policy else None
     basis = result.lift_basis
     # Costs that are part of the feedback need no line, in which they would look like a further loss.
-    if cost and cost.value is not None and basis and not is_money(basis.outcome):
+    is_shown = basis is None or is_money(basis.outcome) or any(limit.action is None for limit in result.limits)
+    if cost and cost.value is not None and basis and not is_shown:
         lines.insert(0, f"The new policy spends {format_number(PER * cost.value, 3)} in {PER:,} {basis.counted}.")
     if lines:
-        print_heading(console, "Costs, limits and guardrails")
+        print_heading(console, "Costs and guardrails")
     for line in lines:
         print_line(console, line)
 

@@ -12,7 +12,7 @@ from crm_spark.results import Training
 
 from . import plots, text
 from .summary import lift_basis, meaning_of_verdict, plain_summary
-from .tables import arm_tables, rules_table, segments_table
+from .tables import arm_tables, limits_table, rules_table, segments_table
 
 FILTERS = {
     "confidence": text.format_confidence,
@@ -44,6 +44,7 @@ def render_review_page(decision: Decision, training: Training) -> str:
         meaning=meaning_of_verdict(decision.judgement),
         arm_tables=arm_tables(decision.arms),
         rules_table=rules_table(decision.explanation, basis),
+        limits_table=limits_table(decision.judgement.limits, basis),
         segments_table=segments_table(decision.judgement.segments, basis),
         why_it_won=text.describe_sweep(training),
         explanation=decision.explanation,

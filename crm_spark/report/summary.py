@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from crm_spark.estimation.advice import gain_of_baseline, how_to_ship_baseline
+from crm_spark.estimation.advice import BEST_SINGLE_ACTION, gain_of_baseline, how_to_ship_baseline, online_control
 from crm_spark.estimation.decision import Decision, Explanation, Judgement, describe_constant_policy
 from crm_spark.estimation.estimators import Estimate, Estimators
 from crm_spark.estimation.plan import Outcome
@@ -11,7 +11,7 @@ from crm_spark.estimation.rules.base import CURRENT_POLICY
 from crm_spark.estimation.summary import Lift, PolicySummary
 from crm_spark.results import LiftBasis
 
-from .text import BEST_SINGLE_ACTION, PER, format_confidence, format_number, is_money, plain_name
+from .text import PER, format_confidence, format_number, is_money, plain_name
 
 MAX_ACTIONS_NAMED = 3
 MAX_COLUMNS_NAMED = 2
@@ -128,6 +128,8 @@ def _rival_is_baseline(evidence: Evidence) -> bool:
 def _current_policy(decision: Decision) -> str:
     """Return the name of the policy that the candidate is compared with, and which that is."""
     evidence = decision.evidence
+    if evidence.baseline and evidence.baseline.is_rival:
+        return f"{evidence.name_of('champion')}, {describe_constant_policy(evidence.baseline.shares)}"
     if evidence.plan.comparison("champion"):
         name = evidence.name_of("champion")
         which = decision.lineage.champion_uri or decision.lineage.incumbent or ""
@@ -221,8 +223,7 @@ def _what_to_do(decision: Decision) -> str:
         size = f", with {test.rows_per_arm:,} decisions in each arm" if test else ""
         if test and test.weeks:
             size += f", over {test.weeks} weeks or more"
-        control = "that single action" if _rival_is_baseline(decision.evidence) else CURRENT_POLICY
-        return f"Before you roll it out, test it online against {control}{size}."
+        return f"Before you roll it out, test it online against {online_control(decision.evidence)}{size}."
     if needed := advice.rows_needed:
         rows = "fresh rows, which no earlier decision has used," if needed.must_be_fresh else "more logged rows"
         return f"{keep} for now: about {needed.more_rows:,} {rows} would settle it."

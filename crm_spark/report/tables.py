@@ -1,5 +1,6 @@
 """The tables that an analyst reads first, as plain text for the terminal and the review page."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,6 +10,7 @@ from crm_spark.estimation.decision import Explanation, PolicyRule, SegmentSummar
 from crm_spark.estimation.estimators import Estimate
 from crm_spark.estimation.plan import Outcome
 from crm_spark.estimation.rules.base import CURRENT_POLICY
+from crm_spark.estimation.rules.limits import LimitUse
 from crm_spark.estimation.summary import Lift
 from crm_spark.results import LiftBasis
 
@@ -16,6 +18,10 @@ from .text import PER, format_interval, format_number, format_segment, plain_nam
 
 MAX_ARMS_SHOWN = 12
 MAX_SEGMENTS_SHOWN = 20
+# How a rule says in SQL that a text has a word.
+HAS_WORD = re.compile(
+    r"(?P<not>NOT )?array_contains\(split\(lower\((?P<column>\w+|`.+?`)\), '[^']*'\), (?P<word>'[^']*')\)"
+)
 WHY_THE_REFERENCE = {
     "incumbent": f"is {CURRENT_POLICY}",
     "control": "is taken for the control, by its name",
@@ -99,7 +105,7 @@ def rules_table(explanation: Explanation | None, basis: LiftBasis | None) -> Tex
     rules = explanation.rules
     title = f"The new policy in a few rules, which match it in {explanation.fidelity:.0%} of cases"
     headers = ["When", "Action", "Cases"]
-    rows = [[rule.when, rule.action, f"{rule.share:.0%}"] for rule in rules]
+    rows = [[_shorten(rule.when), rule.action, f"{rule.share:.0%}"] for rule in rules]
     if basis is None or not any(rule.rows for rule in rules):
         return TextTable(title, headers, rows)
 
@@ -114,6 +120,26 @@ def rules_table(explanation: Explanation | None, basis: LiftBasis | None) -> Tex
     ]
     rows = [[*row, change(rule)] for row, rule in zip(rows, rules, strict=True)]
     return TextTable(title, [*headers, f"Change in {plain_name(basis.outcome)}"], rows, notes)
+
+
+def _shorten(when: str) -> str:
+    """Return a rule's condition with its tests for words in plain English."""
+    return HAS_WORD.sub(lambda test: f"{test['column']} {'lacks' if test['not'] else 'has'} {test['word']}", when)
+
+
+def limits_table(limits: Sequence[LimitUse], basis: LiftBasis | None) -> TextTable | None:
+    """Return the table of what the policy uses of its budget and of each limit on a share, or None if it has none."""
+    if not limits or basis is None:
+        return None
+    rows = []
+    for limit in limits:
+        if limit.action is None:
+            name, scale, unit = f"Cost of {PER:,} {basis.counted}", PER, ""
+        else:
+            name, scale, unit = f"Share of {limit.action!r}", 100, "%"
+        amounts = (None if use is None else scale * use for use in (limit.use.value, limit.upper, limit.limit))
+        rows.append([name, *(format_number(amount) + unit for amount in amounts), "yes" if limit.is_kept else "no"])
+    return TextTable("The new policy's limits", ["", "Estimate", "At most", "Limit", "Shown to be kept"], rows)
 
 
 def segments_table(segments: Sequence[SegmentSummary], basis: LiftBasis | None) -> TextTable | None:

@@ -3,6 +3,7 @@
 import math
 import re
 
+from crm_spark.estimation.advice import BEST_SINGLE_ACTION
 from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.estimators import ESTIMATORS, Estimate
 from crm_spark.estimation.plan import Outcome
@@ -12,7 +13,6 @@ from crm_spark.estimation.summary import Lift, PolicySummary
 from crm_spark.results import RowCounts, SweepRun, Training
 
 MISSING = "–"
-BEST_SINGLE_ACTION = "the best single action"
 # Gains are given for so many decisions, since that of one is mostly zeros.
 PER = 1000
 # How `logs.outcomes` ends the name of feedback that costs have turned into money, and the usual word for each.
@@ -162,7 +162,7 @@ def lifts_by_rival(decision: Decision) -> dict[str, Lift]:
     is_replaced = evidence.is_logger_random and judgement.baseline_lift
     if (is_logger_judged or not lifts) and not is_replaced:
         lifts[evidence.name_of("logger")] = judgement.policy.lift
-    if judgement.baseline_lift:
+    if judgement.baseline_lift and not (evidence.baseline and evidence.baseline.is_rival):
         lifts[BEST_SINGLE_ACTION] = judgement.baseline_lift
     return lifts
 

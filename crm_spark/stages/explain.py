@@ -26,12 +26,15 @@ from .select_sample import on_select_sample
 from .targets.constant import constant_weights
 
 EXPLAINED_ROWS = 20_000
-# In a rule's condition: a string, a name in backticks, or a bare word.
-TOKEN = re.compile(r"'(?:[^'\\]|\\.)*'|`(?P<quoted>(?:[^`]|``)*)`|\b(?P<bare>[A-Za-z_]\w*)", re.DOTALL)
+# In a rule's condition: a string, a name in backticks, or a bare word that is not a function's name.
+TOKEN = re.compile(r"'(?:[^'\\]|\\.)*'|`(?P<quoted>(?:[^`]|``)*)`|\b(?P<bare>[A-Za-z_]\w*)\b(?!\()", re.DOTALL)
 
 
 def explanation_of(log: Log, policy: Policy) -> Explanation | None:
     """Return the policy's action shares, important columns and approximate rules, or None with no select fold."""
+    # The rules name features, and are run in Spark, so they are fitted on Spark's own values of those.
+    if all(log.table.find(feature.name) for feature in policy.spec.features):
+        policy = replace(policy, spec=policy.spec.without_derivations)
     results = on_select_sample(log, [policy], EXPLAINED_ROWS, _explain_in_task)
     return Explanation.model_validate(results[0]) if results else None
 
@@ -49,7 +52,9 @@ def _explain_in_task(policy: Policy, sample: pa.RecordBatch, inputs: Mapping[str
 
     features = [name for name in inputs if name != policy.spec.actions.offered_column]
     weights = sample["weight"].to_numpy()
-    return explain(decide, raw_columns(sample, inputs), weights, features, space.has_one_choice).model_dump()
+    has_rules = space.has_one_choice and not policy.spec.derived_from
+    texts = [feature for feature in policy.spec.features if feature.kind == "words"]
+    return explain(decide, raw_columns(sample, inputs), weights, features, has_rules, texts).model_dump()
 
 
 def with_rule_lifts(
@@ -72,7 +77,9 @@ def with_rule_lifts(
     ]
     log = replace(log, frame=log.frame.withColumn("rule", F.coalesce(*matches))).where(F.col("rule").isNotNull())
     baseline = evidence.baseline
-    rival = constant_weights(log, baseline.shares) if baseline and baseline.must_be_beaten else in_use
+    rival = in_use
+    if baseline and (baseline.must_be_beaten or baseline.is_rival):
+        rival = constant_weights(log, baseline.shares)
     log, rival_ratio = _with_ratio(log, rival)
 
     action_of_rule = F.get(F.lit([rule.action for rule in rules]), F.col("rule").cast("int"))
