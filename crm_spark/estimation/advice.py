@@ -13,7 +13,6 @@ from .rules.base import CURRENT_POLICY
 from .sizing import OnlineTestSize, OnlineTestSizer
 from .wide_bounds import ways_to_need_fewer_rows
 
-BEST_SINGLE_ACTION = "the best single action"
 # The advice never asks for a log that is less than this many times as large.
 MIN_GROWTH = 1.25
 # The advice for each failed rule that more rows alone would not mend. A flaw in the data has a remedy of its own.
@@ -111,10 +110,17 @@ def how_to_ship_baseline(evidence: Evidence) -> str:
     return f"Ship {baseline}: {commands}."
 
 
+def name_of_baseline(evidence: Evidence) -> str:
+    """Return the name of the best policy that ignores the context, which under limits may be a mix of actions."""
+    if evidence.baseline and len(evidence.baseline.shares) > 1:
+        return "the best random policy within the limits"
+    return "the best single action"
+
+
 def online_control(evidence: Evidence) -> str:
     """Return the name of the policy that the online test is sized against."""
     if evidence.baseline and evidence.baseline.must_be_beaten:
-        return BEST_SINGLE_ACTION
+        return name_of_baseline(evidence)
     return evidence.name_of("champion")
 
 

@@ -222,7 +222,8 @@ def describe_constant_policy(shares: dict[str, float]) -> str:
     """Describe a policy that ignores the context, from each action's share: "'email' for everyone", for example."""
     if len(shares) == 1:
         return f"{next(iter(shares))!r} for everyone"
-    return " and ".join(f"{action!r} for {100 * share:.3g}%" for action, share in shares.items()) + " at random"
+    *others, last = (f"{action!r} for {100 * share:.3g}%" for action, share in shares.items())
+    return f"{', '.join(others)} and {last} at random"
 
 
 def _budget_curve(evidence: Evidence) -> tuple[BudgetPoint, ...]:

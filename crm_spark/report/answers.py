@@ -59,7 +59,7 @@ def show_gate(console: Console, result: GateResult, with_details: bool) -> None:
     _show_section(console, "What to mend first", filter(discredits_figures, result.findings))
 
     basis = result.lift_basis
-    _print_tables(console, [*arm_tables(result), rules_table(result.explanation, basis)])
+    _print_tables(console, [*arm_tables(result), rules_table(result.explanation, basis, bool(result.limits))])
     _print_tables(console, [limits_table(result.limits, basis), segments_table(result.segments, basis)])
     _show_costs_and_guardrails(console, result)
     _show_obstacles(console, result)

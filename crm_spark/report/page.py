@@ -43,7 +43,7 @@ def render_review_page(decision: Decision, training: Training) -> str:
         summary=plain_summary(decision),
         meaning=meaning_of_verdict(decision.judgement),
         arm_tables=arm_tables(decision.arms),
-        rules_table=rules_table(decision.explanation, basis),
+        rules_table=rules_table(decision.explanation, basis, bool(decision.judgement.limits)),
         limits_table=limits_table(decision.judgement.limits, basis),
         segments_table=segments_table(decision.judgement.segments, basis),
         why_it_won=text.describe_sweep(training),

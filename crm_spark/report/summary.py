@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from crm_spark.estimation.advice import BEST_SINGLE_ACTION, gain_of_baseline, how_to_ship_baseline, online_control
+from crm_spark.estimation.advice import gain_of_baseline, how_to_ship_baseline, name_of_baseline, online_control
 from crm_spark.estimation.decision import Decision, Explanation, Judgement, describe_constant_policy
 from crm_spark.estimation.estimators import Estimate, Estimators
 from crm_spark.estimation.plan import Outcome
@@ -64,7 +64,7 @@ def lift_basis(decision: Decision) -> LiftBasis:
     return LiftBasis(
         outcome=evidence.plan.outcomes[0],
         counted=evidence.plan.counted,
-        rival=BEST_SINGLE_ACTION if _rival_is_baseline(evidence) else current,
+        rival=name_of_baseline(evidence) if _rival_is_baseline(evidence) else current,
         segment_rival=current,
         confidence=evidence.settings.confidence,
     )
@@ -79,7 +79,7 @@ def evaluation_sentence(
     else:
         reference = "the logger" if champion else evidence.name_of("logger")
     gain = _describe_gain(evidence, judgement, policy.champion_lift or policy.lift, reference)
-    return f"{name}: in {PER:,} {evidence.plan.counted}, {plain_name(evidence.plan.outcomes[0])} comes to {gain}."
+    return f"{name}: in {PER:,} {evidence.plan.counted}, {_total_of(evidence.plan.outcomes[0])} comes to {gain}."
 
 
 def evaluation_caveats(evidence: Evidence) -> list[str]:
@@ -152,9 +152,9 @@ def _what_it_gains(decision: Decision) -> str:
         lift = judgement.policy.champion_lift or judgement.policy.lift
         gains.append(_describe_gain(evidence, judgement, lift, _current_policy(decision)))
     if judgement.baseline and judgement.baseline_lift and (not gains or gain_of_baseline(evidence) > 0):
-        best = f"{BEST_SINGLE_ACTION}, {describe_constant_policy(judgement.baseline.shares)}"
+        best = f"{name_of_baseline(evidence)}, {describe_constant_policy(judgement.baseline.shares)}"
         gains.append(_describe_gain(evidence, judgement, judgement.baseline_lift, best))
-    sentences = [f"In {PER:,} {evidence.plan.counted}, {plain_name(outcome)} comes to {', and '.join(gains)}."]
+    sentences = [f"In {PER:,} {evidence.plan.counted}, {_total_of(outcome)} comes to {', and '.join(gains)}."]
     if is_money(outcome):
         sentences.append(COSTS_ARE_COUNTED)
     if evidence.is_logger_random and not judgement.baseline_lift:
@@ -177,6 +177,10 @@ def _own_lift(decision: Decision) -> Lift | Estimate | None:
         plan = baseline.beside.plan
         return Estimators(plan, baseline.beside_last_fit).controlled_lift(plan.comparisons[-1])
     return own.champion_lift or own.lift
+
+
+def _total_of(outcome: Outcome) -> str:
+    return plain_name(outcome) if is_money(outcome) else f"total {outcome.name}"
 
 
 def _amount(lift: float, outcome: Outcome) -> str:

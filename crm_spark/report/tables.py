@@ -98,7 +98,7 @@ def _format_change(lift: Estimate | Lift | None, outcome: Outcome, scale: float,
     return format_interval(lift, -scale if outcome.is_loss else scale, unit, sign="+")
 
 
-def rules_table(explanation: Explanation | None, basis: LiftBasis | None) -> TextTable | None:
+def rules_table(explanation: Explanation | None, basis: LiftBasis | None, has_limits: bool = False) -> TextTable | None:
     """Return the table of the policy's rules and their lifts, or None unless there are several rules."""
     if explanation is None or len(explanation.rules) < 2:
         return None
@@ -118,6 +118,8 @@ def rules_table(explanation: Explanation | None, basis: LiftBasis | None) -> Tex
         "that shaped neither the policy nor these rules.",
         "Each rule has few of them, so its interval is wide. The verdict is on the policy as a whole.",
     ]
+    if has_limits and any(rule.lift and (rule.lift.high or 0.0) < 0 for rule in rules):
+        notes.append("Under limits, some cases get less so that others can get more.")
     rows = [[*row, change(rule)] for row, rule in zip(rows, rules, strict=True)]
     return TextTable(title, [*headers, f"Change in {plain_name(basis.outcome)}"], rows, notes)
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from crm_spark.estimation.advice import BEST_SINGLE_ACTION
+from crm_spark.estimation.advice import name_of_baseline
 from crm_spark.estimation.decision import Decision
 from crm_spark.estimation.estimators import ESTIMATORS, Estimate
 from crm_spark.estimation.plan import Outcome
@@ -163,7 +163,7 @@ def lifts_by_rival(decision: Decision) -> dict[str, Lift]:
     if (is_logger_judged or not lifts) and not is_replaced:
         lifts[evidence.name_of("logger")] = judgement.policy.lift
     if judgement.baseline_lift and not (evidence.baseline and evidence.baseline.is_rival):
-        lifts[BEST_SINGLE_ACTION] = judgement.baseline_lift
+        lifts[name_of_baseline(evidence)] = judgement.baseline_lift
     return lifts
 
 
