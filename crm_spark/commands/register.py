@@ -92,7 +92,7 @@ def _build_served_policy(job: Job, source: WeightSource, name: str, log: Log, pr
         raise ConfigError(f"{name}: {error}") from None
     served = with_least_digits(served, log.table)
     job.require_package_on_executors()
-    source_columns = log.frame.select(*log.table.aliases.values())
+    source_columns = log.frame.select(*log.table.aliases.values(), *log.table.structs.values())
     source.require_served_alike(replace(log.table, frame=source_columns), served)
     return served
 

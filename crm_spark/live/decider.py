@@ -19,6 +19,7 @@ from crm_spark.errors import ConfigError
 from crm_spark.online_test import arm_column
 from crm_spark.policy.encoding.values import read_ids, read_offer
 from crm_spark.policy.encoding.vocabulary import as_ids
+from crm_spark.policy.external.chooser_inputs import field_of
 from crm_spark.policy.policy import ELIGIBLE, Policy
 from crm_spark.policy.serving.arms import Arm, assign_arms
 from crm_spark.policy.serving.server import Server
@@ -76,8 +77,7 @@ class Decider:
             return self._decide_frame(contexts, seed)
         row = {**self._id_and_time(contexts, lambda make: make()), **contexts}
         served = self._served_for(row)
-        unit = self._unit_name(row)
-        place = assign_arms(served.arms, read_ids([row[unit]]) if unit else None, 1)[0]
+        place = assign_arms(served.arms, self._units(row), 1)[0]
         decision = served.servers[place].decide(row, seed)
         return row | self._record(decision["action"], decision["propensity"], served.arms[place])
 
@@ -87,8 +87,7 @@ class Decider:
         if frame.empty:
             return contexts.assign(**keys | dict.fromkeys(self._record(None, 1.0, Arm("", ""))))
         served = self._served_for(frame)
-        unit = self._unit_name(frame)
-        places = assign_arms(served.arms, read_ids(frame[unit].tolist()) if unit else None, len(frame))
+        places = assign_arms(served.arms, self._units(frame), len(frame))
         parts = []
         for place in np.unique(places):
             rows = frame[places == place]
@@ -102,18 +101,26 @@ class Decider:
         """Return the id and the time, where the log has them and the contexts do not."""
         logs = self._config.logs
         keys: dict[str, Any] = {}
-        if logs.id and logs.id not in contexts:
+        if logs.id and not self._gives(contexts, logs.id):
             keys[logs.id] = for_each_row(lambda: str(uuid.uuid4()))
-        if logs.time and logs.time not in contexts:
+        if logs.time and not self._gives(contexts, logs.time):
             keys[logs.time] = datetime.now(timezone.utc)
         return keys
 
-    def _unit_name(self, contexts: Any) -> str | None:
-        """Return the column by which arms are assigned, or None if each row is drawn by itself."""
+    def _gives(self, contexts: Any, name: str) -> bool:
+        """Return whether the log will have this column from the contexts: as it is, nested, or derived."""
+        return name in contexts or name in self._config.logs.columns or _cells(contexts, name) is not None
+
+    def _units(self, contexts: Any) -> pa.Array | None:
+        """Return the ids by which arms are assigned, or None if each row is drawn by itself."""
         logs = self._config.logs
-        if logs.unit and logs.unit not in contexts:
-            raise ConfigError(f"The contexts need the column {logs.unit!r}, by which arms are assigned.")
-        return logs.unit or logs.id
+        name = logs.unit or logs.id
+        cells = _cells(contexts, name) if name else None
+        if logs.unit and cells is None:
+            raise ConfigError(
+                f"The contexts need the column {logs.unit!r}, by which arms are assigned. It cannot be a derived one."
+            )
+        return None if cells is None else read_ids(cells)
 
     def _record(self, action: Any, propensity: Any, arm: Arm) -> dict[str, Any]:
         """Return the columns that describe decisions in one arm, under the log's names."""
@@ -175,6 +182,17 @@ class Decider:
         first = next((entry for listed in lists if listed is not None for entry in listed), None)
         is_text = isinstance(first[action.id_field] if isinstance(first, Mapping) else first, str)
         return as_ids(ids).drop_null().unique().to_pylist(), is_text
+
+
+def _cells(contexts: Any, name: str) -> list[Any] | None:
+    """Return the values of a column or a nested field, in a frame or in one row's dict, or None if no row has it."""
+    parent, *fields = [name] if name in contexts else name.split(".")
+    if parent not in contexts:
+        return None
+    cells: list[Any] = contexts[parent].tolist() if isinstance(contexts, pd.DataFrame) else [contexts[parent]]
+    for field in fields:
+        cells = [field_of(cell, field) for cell in cells]
+    return None if fields and all(cell is None for cell in cells) else cells
 
 
 def _refuse_written(actions: Actions) -> Policy:

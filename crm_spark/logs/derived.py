@@ -95,6 +95,11 @@ def raw_columns_behind(table: Table, names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(raw))
 
 
+def own_columns_behind(table: Table, names: Iterable[str]) -> list[str]:
+    """Return `raw_columns_behind` without the context table's, whose values may change while the log's stay."""
+    return [name for name in raw_columns_behind(table, names) if table.spelling(name) not in table.joined]
+
+
 def derivation_of(table: Table, name: str) -> Derivation | None:
     """Return how a served model works a feature out, or None if it is sent. Raise if only Spark can compute it."""
     if name in table.fields and table.fields[name][0] not in table.formulas:

@@ -11,6 +11,7 @@ from crm_spark.findings import Finding, warning
 from crm_spark.results import Memory
 
 from .checks.row_check import RowCheck
+from .derived import own_columns_behind
 from .log import Log
 from .split import in_fold
 from .values import type_neutral_hash
@@ -82,7 +83,7 @@ def sketch_training_rows(log: Log, rows: int, inputs: Sequence[str]) -> tuple[Me
         roles.unit,
         roles.time,
     )
-    columns = tuple(dict.fromkeys(log.table.spelling(name) for name in names if name))
+    columns = tuple(dict.fromkeys(map(log.table.spelling, own_columns_behind(log.table, filter(None, names)))))
     hashes = log.frame.select(_content_hash(log, columns).alias("hash"), "fold").where(
         F.pmod("hash", F.lit(rows)) < SEEN_ROWS
     )

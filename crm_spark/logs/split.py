@@ -15,7 +15,7 @@ from crm_spark.estimation.bounds.betting import bucket_of
 from crm_spark.results import FOLDS, SplitRule
 
 from .checks.audit_sums import unit_weights
-from .derived import raw_columns_behind
+from .derived import own_columns_behind
 from .log import Log
 from .table import FILE, POSITION, normalised_name
 from .values import type_neutral_hash
@@ -45,8 +45,7 @@ def with_position_keys(log: Log, columns: Sequence[str]) -> Log:
     """
     if POSITION not in log.frame.columns or log.roles_among("id", "unit"):
         return log
-    table = log.table
-    columns = [name for name in raw_columns_behind(table, columns) if table.spelling(name) not in table.joined]
+    columns = own_columns_behind(log.table, columns)
     if log.placed_by == tuple(columns):
         return log
     whole = log.table.whole

@@ -88,7 +88,7 @@ class FeatureEncoder:
                 if feature.is_numeric:
                     self._write_standardised(feature, _numbers(feature, column), block)
                 elif feature.kind == "words":
-                    row, slot, amount = _write_common_words(feature, column, block)
+                    row, slot, amount = write_common_words(feature, column, block)
                     if feature.slots:
                         embedded.append(_Entries(row, slot + first_slot, amount))
                 else:
@@ -154,7 +154,7 @@ class FeatureEncoder:
         return _Entries(row[kept], slot, scale_amounts(feature, amount[kept], slot).astype(np.float32))
 
 
-def _write_common_words(feature: Feature, texts: pa.Array, out: NDArray[np.float32]) -> _Entries:
+def write_common_words(feature: Feature, texts: pa.Array, out: NDArray[np.float32]) -> _Entries:
     """Write a flag for each common word into `out`, and return the entries of the other words."""
     row, position = word_positions(feature, texts)
     is_common = position < feature.dense_width

@@ -15,7 +15,7 @@ from ..actions.draws import SystemRandomSource
 from ..actions.fixed import FixedSpace
 from ..encoding.batch import Bag, Batch, TowerInput
 from ..encoding.derived import derived_columns
-from ..encoding.features import FeatureEncoder
+from ..encoding.features import FeatureEncoder, write_common_words
 from ..encoding.scaling import LARGEST_SINGLE, Standardiser
 from ..encoding.values import read_feature, read_ids
 from ..encoding.vocabulary import Vocabulary
@@ -62,9 +62,9 @@ def _as_index(places: list[int]) -> Any:
 
 
 class RowEncoder:
-    """A `FeatureEncoder` for one row of Python values, which are numbers, lists of numbers and categories."""
+    """A `FeatureEncoder` for one row of Python values, which are numbers, lists of numbers, categories and texts."""
 
-    KINDS = ("number", "list", "category")
+    KINDS = ("number", "list", "category", "words")
 
     def __init__(self, inputs: Inputs) -> None:
         general = FeatureEncoder(inputs)
@@ -75,6 +75,7 @@ class RowEncoder:
         self._has_slots = bool(inputs.slots)
         self._list_widths = [(feature.name, feature.width if feature.kind == "list" else None) for feature in numeric]
         self._categories: list[_CategoryColumn] = []
+        self._texts: list[tuple[Feature, int, int]] = []  # each with its first dense input and its first slot
         number_places: list[int] = []
         flag_places: list[int] = []
         first_input = first_slot = 0
@@ -84,6 +85,8 @@ class RowEncoder:
                 # A feature without a flag for missing values sets a spare last input, which is cut off.
                 flag = first_input + feature.width if feature.flags_missing else self._width
                 flag_places += [flag] * feature.width
+            elif feature.kind == "words":
+                self._texts.append((feature, first_input, first_slot))
             else:
                 by_spelling = Vocabulary(feature.vocabulary, feature.name).first_positions
                 position_of = lru_cache(CACHED_VALUES, typed=True)(partial(_category_position, general, feature))
@@ -125,10 +128,18 @@ class RowEncoder:
                 slots.append(offset + position)
             else:
                 dense[offset + position] = 1
+        amounts = [1.0] * len(slots)
+        for feature, first_input, first_slot in self._texts:
+            text = row[feature.name]
+            if text is not None and type(text) is not str:
+                raise UnusualRowError
+            others = write_common_words(feature, pa.array([text], pa.string()), dense[None, first_input:])
+            slots += (others.slot + first_slot).tolist()
+            amounts += others.amount.tolist()
         inputs: Any = dense[None, :-1].astype(float)
         if not self._has_slots:
             return TowerInput(inputs)
-        bag: tuple[Any, Any] = (np.array([slots], np.intp), np.array([[1.0] * len(slots)]))
+        bag: tuple[Any, Any] = (np.array([slots], np.intp), np.array([amounts]))
         return TowerInput(inputs, Bag(*bag))
 
     def _numbers(self, row: Row) -> list[Any]:
@@ -178,7 +189,7 @@ class RowDecider:
 
     @classmethod
     def of(cls, policy: Policy, tries_new_actions: bool = False) -> "RowDecider | None":
-        """Return a policy's decider, or None if it has torch, candidates, free text, or sparse or named features."""
+        """Return a policy's decider, or None if it needs torch, candidates, or sparse or named features."""
         if not isinstance(policy, NumpyPolicy) or "items" in policy.encoder.space.types():
             return None
         if any(feature.kind not in RowEncoder.KINDS for feature in policy.spec.inputs.features):
