@@ -68,6 +68,15 @@ def test_with_no_log_the_incumbent_is_served_and_explores(configure, incumbent, 
     assert list(decider.decide(contexts("a")[:0])) == list(log)
 
 
+def test_a_nested_id_and_unit_are_read_and_not_made_up(configure):
+    roles = ROLES | {"id": "event.id", "unit": "event.user"}
+    decider = Decider(configure(None, {"gate": {"incumbent": {"uniform": True}}}, **roles))
+    row = {"event": {"id": 1, "user": "u"}, "open": ["a", "b"]}
+    assert "event.id" not in {*decider.decide(row), *decider.decide(pd.DataFrame([row]))}
+    with pytest.raises(ConfigError, match=r"need the column 'event\.user'"):
+        decider.decide(row | {"event": {"id": 1}})
+
+
 def test_a_seed_fixes_the_draws_and_without_one_they_are_fresh(configure):
     decider = Decider(configure(None, {"gate": {"incumbent": {"uniform": True}}}, **ROLES))
 
