@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.tables import publish
 
-from . import evaluation, latency, race, scaling, scoring, small, sweep
+from . import decisions, evaluation, latency, race, scaling, scoring, small, sweep
 from .timing import Bench
 
 PARTS = {
@@ -22,6 +22,7 @@ PARTS = {
     "scaling": scaling.tenfold,
     "memory": scaling.beyond_memory,
     "latency": latency.one_decision,
+    "decisions": decisions.by_kind_of_action,
 }
 
 

@@ -59,7 +59,7 @@ def to_onnx(policy: Policy, model_uri: str, eligible: bool = False) -> Exported:
     With `eligible`, the graph has one more input, which lists the actions that each row may take.
     """
     spec = policy.spec
-    obstacle = torch_only_part(spec)
+    obstacle = "a registered constant, rule or foreign model" if spec.chooser else torch_only_part(spec)
     if obstacle:
         raise NotExportableError(obstacle)
     if type(policy.encoder.space) not in OFFERS:

@@ -13,13 +13,14 @@ from pytest import approx
 from crm_spark.onnx_export.checking import made_up_rows
 from crm_spark.policy import storage
 from crm_spark.policy.actions.fixed import FixedSpace
+from crm_spark.policy.external.building import constant_policy
 from crm_spark.policy.serving.numpy_runtime import NumpyPolicy, needs_torch
 from crm_spark.policy.serving.ranking import Ranker
 from crm_spark.policy.serving.requests import as_frame
 from crm_spark.policy.serving.server import as_served, predict
 from crm_spark.policy.spec import PolicyError
 from tests.policy.forms import BLEND, POLICIES, policy_of
-from tests.policy.policies import CANDIDATES, FIXED
+from tests.policy.policies import CANDIDATES, FIXED, page_policy
 from tests.policy.reference import probabilities_of
 
 WITHOUT_TORCH = """
@@ -29,7 +30,7 @@ answers = {}
 for folder in pathlib.Path(sys.argv[1]).iterdir():
     policy, rows = serving.load(folder / "policy"), json.loads((folder / "rows.json").read_text())
     server = serving.Server(policy, ranking.Ranker(policy))
-    batch = server.predict(requests.as_frame(policy.spec, rows), top_k=int(folder.name != "labels"))
+    batch = server.predict(requests.as_frame(policy.spec, rows), top_k=int(folder.name not in ("labels", "page")))
     answers[folder.name] = [server.decide(rows[0])["probabilities"], batch["probabilities"][1]]
 assert "torch" not in sys.modules
 print(json.dumps(answers))
@@ -113,8 +114,9 @@ def test_a_subclass_of_a_kind_is_served_by_torch_unless_it_says_otherwise(monkey
 
 def test_every_form_is_served_without_importing_torch(tmp_path):
     expected = {}
-    for name, form in POLICIES.items():
-        policy = policy_of(**form)
+    policies = {name: policy_of(**form) for name, form in POLICIES.items()}
+    policies |= {"page": page_policy(), "constant": constant_policy(FIXED, {"a": 0.25, "c": 0.75})}
+    for name, policy in policies.items():
         rows = made_up_rows(policy, eligible=False)[:2]
         storage.save(policy, tmp_path / name / "policy")
         (tmp_path / name / "rows.json").write_text(json.dumps(rows))

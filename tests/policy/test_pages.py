@@ -14,9 +14,12 @@ from pytest import approx
 from crm_spark.policy.actions.assignments import best_pages, draw_page, slot_probabilities
 from crm_spark.policy.encoding.batch import Batch
 from crm_spark.policy.policy import GREEDY_SHARPNESS
-from crm_spark.policy.serving.server import predict
-from crm_spark.policy.spec import LENGTH, SHARED, SLOT, Actions, PolicyError
-from tests.policy.policies import CANDIDATES, page_policy, random_policy
+from crm_spark.policy.serving.numpy_runtime import NumpyPolicy
+from crm_spark.policy.serving.server import Server, as_served, predict
+from crm_spark.policy.serving.single_row import RowDecider
+from crm_spark.policy.spec import LENGTH, SHARED, SLOT, Actions, Inputs, Page, PolicyError
+from tests.policy.forms import BLEND, ID, TOWN, policy_of
+from tests.policy.policies import AGE, CANDIDATES, SLOTS, page_policy, random_policy
 
 EDGES = (5.0, 6.0, 8.0, 9.0, 14.0, 20.0)
 
@@ -65,6 +68,48 @@ def test_a_page_keeps_to_the_eligible_items_and_ends_early_when_they_run_out(sha
             own[row.actions.index(item)] for item, own in zip(row.action, row.probabilities, strict=True)
         ]
         assert np.sum(row.probabilities, axis=1) == approx(1)
+
+
+FIVE = Actions(kind="fixed", ids=tuple("abcde"))
+PAGES = {
+    "fixed": (FIVE, {}, {}),
+    "position-based": (FIVE, {}, {"is_position_based": True}),
+    "blend": (FIVE, {}, {"blend": BLEND[:2]}),
+    "one reward": (FIVE, {"is_rewarded_whole": True}, {}),
+    "pools": (FIVE, {"slot_pools": (0, 1, 1), "item_pools": (0, 0, 1, 1, 1)}, {}),
+    "eligible": (FIVE.model_copy(update={"offered_column": "shown"}), {}, {}),
+    "candidates": (Actions(kind="candidates", offered_column="shown", item_inputs=Inputs(features=(ID,))), {}, {}),
+}
+
+
+@pytest.mark.parametrize("sharpness", [1.0, GREEDY_SHARPNESS])
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_is_served_in_numpy_as_in_torch_and_alone_as_in_a_batch(name, sharpness):
+    actions, page, more = PAGES[name]
+    page = Page(item_kind=actions.kind, slots=SLOTS.vocabulary, **page)
+    actions = actions.model_copy(update={"kind": "slate", "page": page})
+    policy = policy_of((AGE, TOWN, SLOTS), actions, sharpness=sharpness, **more).in_double_precision()
+    lists = [["a", "x", "y", "b", "c"], ["y", "a", "b"], ["x", "c", "d", "e"]]
+    rows = [{"age": 20 * place, "town": "town 3", "shown": shown} for place, shown in enumerate(lists)]
+    served = as_served(policy)
+    assert isinstance(served, NumpyPolicy)
+    in_torch, in_numpy = (predict(runtime, pd.DataFrame(rows)) for runtime in (policy, served))
+    alone = list(map(RowDecider.of(served), rows))
+    for expected, of_batch, quick in zip(in_torch.probabilities, in_numpy.probabilities, alone, strict=True):
+        assert np.array(of_batch) == approx(np.array(expected), abs=1e-12)
+        assert np.array(quick["probabilities"]) == approx(np.array(expected), abs=1e-12)
+        places = list(map(quick["actions"].index, quick["action"]))
+        assert len(set(places)) == len(expected)
+        assert quick["propensity"] == [
+            of_slot[place] for of_slot, place in zip(quick["probabilities"], places, strict=True)
+        ]
+
+
+def test_the_systems_randomness_draws_pages_by_their_probabilities():
+    server = Server(page_policy())
+    decisions = [server.decide({"age": 30}) for _ in range(3000)]
+    seen = np.mean([np.array(one["action"])[:, None] == one["actions"] for one in decisions], 0)
+    assert seen == approx(np.array(decisions[0]["probabilities"]), abs=0.055)
 
 
 def test_slots_with_items_of_their_own_are_drawn_independently():

@@ -16,8 +16,8 @@ from crm_spark.policy.serving import row_frames
 from crm_spark.policy.serving.requests import as_frame
 from crm_spark.policy.serving.server import Server, as_served, predict
 from crm_spark.policy.serving.single_row import RowDecider
-from crm_spark.policy.spec import Feature, PolicyError
-from tests.policy.forms import PLAIN, POLICIES, SPEND, policy_of
+from crm_spark.policy.spec import Actions, Feature, PolicyError
+from tests.policy.forms import BLEND, CATALOGUE, HASHED_IDS, PLAIN, POLICIES, SPEND, TABLE, policy_of
 from tests.policy.policies import AGE, SHOP, TASTE, USER
 
 QUICK = [name for name, form in POLICIES.items() if getattr(form.get("actions"), "kind", "") != "candidates"]
@@ -35,6 +35,39 @@ def test_each_form_gives_the_general_answer(name):
     quick = list(map(RowDecider.of(as_served(policy)), rows))
     assert np.array([row["probabilities"] for row in quick]) == approx(np.stack(general["probabilities"]), abs=1e-12)
     assert (list(quick[0]), quick[0]["actions"]) == (list(general), general["actions"][0])
+
+
+STOCK = Actions(kind="candidates", offered_column="shown", item_inputs=CATALOGUE.item_inputs)
+SHOWN = [["x", "y"], ["z", "x", "unknown"], ["y"], ["y", "z", "x"]]
+
+
+@pytest.mark.parametrize("actions", [STOCK, CATALOGUE, HASHED_IDS], ids=["listed", "catalogue", "hashed"])
+@pytest.mark.parametrize("blend", [(), BLEND], ids=["alone", "blend"])
+def test_candidates_that_are_known_by_their_ids_give_the_general_answer(actions, blend):
+    policy = policy_of((AGE,), actions, TABLE, blend=blend).in_double_precision()
+    rows = [{"age": 20 + 9 * place, "shown": shown} for place, shown in enumerate(SHOWN)]
+    general = predict(policy, pd.DataFrame(rows))
+    decide = RowDecider.of(as_served(policy))
+    for quick, expected in zip(map(decide, rows), general.itertuples(), strict=True):
+        assert quick["actions"] == expected.actions
+        assert quick["probabilities"] == approx(expected.probabilities, abs=1e-12)
+        assert quick["propensity"] == quick["probabilities"][quick["actions"].index(quick["action"])]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"shown": shown} for shown in (["x", "x"], [], ["x", None], [{"id": "x", "spend": 3}], [1], None)]
+    + [{"shown": ["x", "y"], "eligible": ["x"]}],
+    ids=str,
+)
+def test_other_candidates_go_the_general_way(row):
+    assert RowDecider.of(as_served(policy_of((), STOCK, TABLE)))(row) is None
+
+
+def test_a_new_candidate_that_is_to_be_tried_goes_the_general_way():
+    decide = RowDecider.of(as_served(policy_of((), STOCK, TABLE)), tries_new_actions=True)
+    assert decide({"shown": ["x", "y"]})
+    assert decide({"shown": ["x", "z"]}) is None
 
 
 PRICE = Feature(name="price", kind="category", vocabulary=("9.90", "07", "7", "true", "2026-01-02", str(2**53 + 1)))

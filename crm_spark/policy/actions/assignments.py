@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from ..lazy_torch import Tensor, torch
+from ..arrays import Array, eager_namespace_of
 from .distributions import IMPOSSIBLE
 from .draws import Floats, RandomSource, draw_positions
 
@@ -26,27 +26,28 @@ def best_pages(values: Floats, is_open: NDArray[np.bool_]) -> Floats:
     return pages
 
 
-def slot_probabilities(scores: Tensor, is_open: Tensor) -> Tensor:
+def slot_probabilities(scores: Array, is_open: Array) -> Array:
     """Return a softmax for each slot in turn, in which no item gets more than the earlier slots have left of it.
 
     Each slot's probabilities then sum to 1 and each item's to at most 1, which is all that a draw of pages needs. The
     last axes of all three are rows × slots × items.
     """
-    room = torch.ones_like(scores[..., 0, :])
+    xp = eager_namespace_of(scores)
+    room = xp.as_float(xp.true_flags(scores[..., 0, :].shape, like=scores), like=scores)
     slots = []
-    for slot, slot_scores in enumerate(scores.unbind(-2)):
+    for slot in range(scores.shape[-2]):
         most = room * is_open[:, slot]
-        is_full = ~is_open[:, slot].expand_as(slot_scores)
+        is_full = ~is_open[:, slot]
         for _ in range(slot + 2):  # each turn fills one more item at least, and only so many can be full
-            left = (1 - (most * is_full).sum(-1, keepdim=True)).clamp(min=0)
-            shares = torch.where(is_full, most, left * slot_scores.masked_fill(is_full, IMPOSSIBLE).softmax(-1))
+            left = xp.maximum(1 - xp.sum(most * is_full, -1, keepdims=True), 0.0)
+            shares = xp.where(is_full, most, left * xp.softmax(xp.where(is_full, IMPOSSIBLE, scores[..., slot, :])))
             is_over = shares > most
             if not is_over.any():
                 break
             is_full = is_full | is_over
-        slots.append(shares)
-        room = (room - shares).clamp(min=0)
-    return torch.stack(slots, -2)
+        slots.append(shares[..., None, :])
+        room = xp.maximum(room - shares, 0.0)
+    return xp.concat(slots, -2)
 
 
 def draw_page(probabilities: Floats, source: RandomSource) -> NDArray[np.intp]:

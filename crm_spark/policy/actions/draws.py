@@ -1,6 +1,7 @@
 """Drawing from rows of probabilities, and the sources of randomness for it."""
 
 import math
+import os
 from random import SystemRandom
 from typing import Any, Protocol
 
@@ -27,7 +28,8 @@ class SystemRandomSource:
         """Return independent numbers from [0, 1), as a float if the shape is empty."""
         if not size:
             return self._random()
-        return np.array([self._random() for _ in range(math.prod(size))]).reshape(size)
+        bits = np.frombuffer(os.urandom(8 * math.prod(size)), np.uint64).reshape(size)
+        return (bits >> np.uint64(11)) * 2.0**-53  # as many bits as a double holds
 
 
 def draw_positions(probabilities: Floats, source: RandomSource) -> Any:

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..arrays import Array, eager_namespace_of
 from ..encoding.batch import Batch
 from ..encoding.features import as_lists, as_rows, fields_of, list_lengths
 from ..encoding.values import read_ids
 from ..encoding.vocabulary import Vocabulary
-from ..lazy_torch import Tensor, functional, torch
+from ..lazy_torch import Tensor, torch
 from ..spec import LENGTH, SHARED, SLOT, Actions, Page, PolicyError, Spec
 from .assignments import best_pages, draw_page, slot_probabilities
 from .distributions import IMPOSSIBLE, OneOfMany
@@ -25,8 +26,16 @@ def _page_of(spec: Spec) -> Page:
     return spec.actions.page
 
 
+def _filled_slots(chosen: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return which slots of drawn pages hold an item. Raise if a page has a gap."""
+    is_filled = chosen >= 0
+    if (is_filled[..., 1:] > is_filled[..., :-1]).any():
+        raise PolicyError("A row offers no item for one of its slots, although it does for a later one.")
+    return is_filled
+
+
 class OnAPage(OneOfMany):
-    """A distribution of items over a page's slots. It runs only in torch.
+    """A distribution of items over a page's slots.
 
     A policy's outputs and probabilities have an axis of slots before the items'. In a logged row, the probabilities are
     those of its own slot alone, and a reward model's outputs are too.
@@ -38,43 +47,47 @@ class OnAPage(OneOfMany):
         super().__init__(spec)
         self._page = _page_of(spec)
         self._pools = self._page.slot_pools or (0,) * len(self._page.slots)
-        self._earlier_in_pool = [self._pools[:slot].count(pool) for slot, pool in enumerate(self._pools)]
+        self._pool_of_slot = np.array(self._pools, float)[:, None]
+        earlier = [self._pools[:slot].count(pool) for slot, pool in enumerate(self._pools)]
+        self._earlier_in_pool = np.array(earlier, float)[:, None]
 
-    def _open_pairs(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def _open_pairs(self, outputs: Array, batch: Batch) -> Array:
         """Return which items may go in which slots, as rows × slots × items.
 
         With too few items on offer, the last slots stay empty.
         """
-        is_open = outputs.new_ones(outputs.shape[1], len(self._pools), outputs.shape[-1] - 1, dtype=torch.bool)
+        xp = eager_namespace_of(outputs)
+        is_open = xp.true_flags((outputs.shape[1], len(self._pools), outputs.shape[-1] - 1), like=outputs)
         if batch.offered is not None:
             is_open = is_open & batch.offered[:, None]
         if batch.pools is not None:
-            is_open = is_open & (batch.pools[:, None] == batch.pools.new_tensor(self._pools)[:, None])
-        counts = is_open.sum(2, keepdim=True)
-        return is_open & (counts > counts.new_tensor(self._earlier_in_pool)[:, None])
+            is_open = is_open & (batch.pools[:, None] == xp.constant(self._pool_of_slot, like=batch.pools))
+        counts = xp.sum(is_open, 2, keepdims=True)
+        return is_open & (counts > xp.constant(self._earlier_in_pool, like=counts))
 
     def in_logged_row(self, outputs: Tensor, batch: Batch) -> Tensor:
         assert batch.slot is not None
         return outputs[:, torch.arange(outputs.shape[1], device=outputs.device), batch.slot.clamp(min=0)]
 
-    def sharpened(self, outputs: Tensor, sharpness: float, batch: Batch | None = None) -> Tensor:
+    def sharpened(self, outputs: Array, sharpness: float, batch: Batch | None = None) -> Array:
         """Return a score of `sharpness` for each slot's item on the page of the highest predicted reward, else 0."""
         assert batch is not None
-        values = self.rewards(outputs)[0]
-        is_open = self._open_pairs(outputs, batch)
+        xp = eager_namespace_of(outputs)
+        values = np.asarray(self.rewards(outputs)[0])
+        is_open = np.asarray(self._open_pairs(outputs, batch))
         if self._page.is_rewarded_whole:  # an item in one slot is absent from the others, which its effect includes
-            spare = is_open[:, :1].sum(2, keepdim=True) - len(self._pools)
-            values = values + values.sum(1, keepdim=True) * (spare > 0) / spare.clamp(min=1)
-        best = torch.from_numpy(best_pages(values.numpy(), is_open.numpy()))
-        return functional.pad(best[None] * sharpness, (0, 1))
+            spare = is_open[:, :1].sum(2, keepdims=True) - len(self._pools)
+            values = values + values.sum(1, keepdims=True) * (spare > 0) / spare.clip(1)
+        return xp.append_zeros(xp.constant(best_pages(values, is_open)[None] * sharpness, like=outputs))
 
-    def probabilities(self, outputs: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
+    def probabilities(self, outputs: Array, batch: Batch, exploration: float = 0.0) -> Array:
         """Return each item's probability in each slot, or for logged rows in the row's own slot.
 
         A logged row's `shared` part takes the item's mean probability over the slots that its page had.
         """
+        xp = eager_namespace_of(outputs)
         is_open = self._open_pairs(outputs, batch)
-        even = is_open.to(outputs.dtype) / is_open.sum(2, keepdim=True).clamp(min=1)
+        even = xp.as_float(is_open, like=outputs) / xp.maximum(xp.sum(is_open, 2, keepdims=True), 1)
         whole_page = slot_probabilities(outputs[..., :-1], is_open) * (1 - exploration) + exploration * even
         if batch.slot is None or batch.shared is None or batch.length is None:
             return whole_page
@@ -102,6 +115,9 @@ class OnAPage(OneOfMany):
 
     def sample(self, probabilities: Floats, source: RandomSource) -> tuple[Any, Any]:
         """Draw rows × slots items, with −1 for an empty slot. Slots that share no items are drawn independently."""
+        if probabilities.ndim == 2:
+            chosen, propensities = self.sample(probabilities[None], source)
+            return chosen[0], propensities[0]
         chosen = np.full(probabilities.shape[:2], -1)
         is_filled = probabilities.sum(2) > 0.5
         for pool in set(self._pools):
@@ -116,6 +132,7 @@ class PageSpace(ActionSpace):
 
     distribution = OnAPage
     has_one_choice = False
+    runs_on_any_backend = True
 
     def __init__(self, spec: Spec, items: pa.Table | None = None) -> None:
         super().__init__(spec, items)
@@ -182,15 +199,22 @@ class PageSpace(ActionSpace):
     def decisions(
         self, chosen: NDArray[Any], propensity: NDArray[Any], probabilities: NDArray[Any], offered: pa.Array
     ) -> dict[str, pa.Array]:
-        is_filled = chosen >= 0
-        if (is_filled[:, 1:] > is_filled[:, :-1]).any():
-            raise PolicyError("A row offers no item for one of its slots, although it does for a later one.")
+        is_filled = _filled_slots(chosen)
         row_of_slot = is_filled.nonzero()[0]
         by_slot = self._item_space.decisions(
             chosen[is_filled], propensity[is_filled], probabilities[is_filled], offered.take(row_of_slot)
         )
         lengths = is_filled.sum(1)
         return {name: offered if name == "actions" else as_lists(lengths, column) for name, column in by_slot.items()}
+
+    def row_decision(self, chosen: Any, propensity: Any, probabilities: Floats, ids: list[Any]) -> dict[str, Any]:
+        length = int(_filled_slots(chosen).sum())
+        return {
+            "action": [ids[position] for position in chosen[:length].tolist()],
+            "propensity": propensity[:length].tolist(),
+            "actions": list(ids),
+            "probabilities": probabilities[:length].tolist(),
+        }
 
     def shares_for_explanation(self, offered: pa.Array, probabilities: Tensor) -> tuple[pa.Array, Tensor]:
         """Give each item its share of the whole page."""

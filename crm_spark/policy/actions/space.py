@@ -105,6 +105,15 @@ class ActionSpace(ABC):
         """Turn the distribution's samples into the actions that a caller gets."""
         return offered.flatten().take(offered.offsets.to_numpy()[:-1] + chosen)
 
+    def row_decision(self, chosen: Any, propensity: Any, probabilities: NDArray[Any], ids: list[Any]) -> dict[str, Any]:
+        """Return what `decisions` does for one row that offers `ids`, as Python values."""
+        return {
+            "action": self.served_action(chosen, ids),
+            "propensity": float(propensity),
+            "actions": list(ids),
+            "probabilities": probabilities.tolist(),
+        }
+
     def served_action(self, chosen: Any, ids: list[Any]) -> Any:
         """Turn one row's sample into the Python value that a caller gets, where the row offers `ids`."""
         return ids[chosen]

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .namespace import Array, ArrayNamespace, ServingNamespace
+from .namespace import Array, ArrayNamespace, EagerNamespace, ServingNamespace
 from .numpy_backend import NumpyBackend
 from .torch_backend import TorchBackend
 
-__all__ = ["Array", "ArrayNamespace", "ServingNamespace", "namespace_of", "serving_namespace_of"]
+__all__ = ["Array", "ArrayNamespace", "ServingNamespace", "eager_namespace_of", "namespace_of", "serving_namespace_of"]
 
-_NUMPY: ServingNamespace = NumpyBackend()
-_TORCH: ArrayNamespace = TorchBackend()
+_NUMPY = NumpyBackend()
+_TORCH = TorchBackend()
 
 
 def namespace_of(array: Any) -> ArrayNamespace:
@@ -23,6 +23,11 @@ def namespace_of(array: Any) -> ArrayNamespace:
     if type(array) is np.ndarray:
         return _NUMPY
     return getattr(array, "namespace", _TORCH)
+
+
+def eager_namespace_of(array: Any) -> EagerNamespace:
+    """Return the backend for a NumPy array or a tensor."""
+    return _NUMPY if type(array) is np.ndarray else _TORCH
 
 
 def serving_namespace_of(array: Any) -> ServingNamespace:

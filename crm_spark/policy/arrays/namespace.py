@@ -42,7 +42,7 @@ class ArrayNamespace(Protocol):
         """Return float64 NumPy values in the backend, precision and device of `like`."""
 
     def as_float(self, flags: Array, like: Array) -> Array:
-        """Return booleans as 0 and 1, in the precision of `like`."""
+        """Return numbers, or booleans as 0 and 1, in the precision of `like`."""
 
     def split_last(self, values: Array) -> tuple[Array, Array]:
         """Return `values[..., :-1]` and `values[..., -1:]`, or in place of the second, a number that broadcasts so."""
@@ -79,6 +79,16 @@ class ArrayNamespace(Protocol):
 
         `tables` is members × columns × bins × size, and `bins` is rows × columns.
         """
+
+
+class EagerNamespace(ArrayNamespace, Protocol):
+    """A backend whose arrays hold their values, so that a formula may branch on them and index them freely.
+
+    Pages need one. Torch and NumPy are such backends, and a graph is not.
+    """
+
+    def true_flags(self, shape: tuple[int, ...], like: Array) -> Array:
+        """Return booleans that are all true, on the device of `like`."""
 
 
 class ServingNamespace(ArrayNamespace, Protocol):

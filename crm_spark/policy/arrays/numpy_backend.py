@@ -80,6 +80,9 @@ class NumpyBackend:
     def as_float(self, flags: Any, like: Any) -> Any:
         return flags.astype(like.dtype)
 
+    def true_flags(self, shape: tuple[int, ...], like: Any) -> Any:
+        return np.ones(shape, bool)
+
     def split_last(self, values: Any) -> tuple[Any, Any]:
         if values.size == values.shape[-1]:
             return values[..., :-1], values.flat[-1]

@@ -17,9 +17,9 @@ def over_actions(function: Callable[[Tensor, int], Tensor], scores: Tensor) -> T
 
     On a CPU it is several times quicker across rows than along a short one, so a few actions are transposed first.
     """
-    if scores.is_cpu and scores.shape[2] <= FEW_ACTIONS:
-        return function(scores.mT, 1).mT.contiguous()
-    return function(scores, 2)
+    if scores.is_cpu and scores.shape[-1] <= FEW_ACTIONS:
+        return function(scores.mT, -2).mT.contiguous()
+    return function(scores, -1)
 
 
 class TorchBackend:
@@ -72,6 +72,9 @@ class TorchBackend:
 
     def as_float(self, flags: Tensor, like: Tensor) -> Tensor:
         return flags.to(like.dtype)
+
+    def true_flags(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        return like.new_ones(shape, dtype=torch.bool)
 
     def split_last(self, values: Tensor) -> tuple[Tensor, Tensor]:
         others, last = values.split([values.shape[-1] - 1, 1], dim=-1)

@@ -91,6 +91,7 @@ class Batch:
     listed: Tensor | None = None  # the places of `items`, where a request offers only some of them
     # Where every row has as many candidates: the number of rows, or 1 if they all share theirs, and of candidates.
     grid: tuple[Any, Any] | None = None
+    item_outputs: Array | None = None  # in place of `items`, where a server has kept what the model makes of them
 
     @classmethod
     def from_arrow(cls, rows: pa.RecordBatch, dtype: torch.dtype | None = None) -> Batch:

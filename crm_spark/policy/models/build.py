@@ -1,8 +1,8 @@
 """Building the model that a spec describes, and saying which models run only in torch."""
 
 from ..actions.space import space_of
+from ..arrays import Array, namespace_of
 from ..encoding.batch import Batch
-from ..lazy_torch import Tensor, functional
 from ..spec import Spec
 from .additive import AdditiveTables
 from .blend import Blend, Scaled
@@ -19,9 +19,13 @@ class GivenProbabilities:
     def initial_weights(self, seed: int) -> Weights:
         return {}
 
-    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Tensor:
+    def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Array:
+        probabilities = batch.context.dense
+        xp = namespace_of(probabilities)
+        is_possible = probabilities > 0.0
         # Finite, so that where its own choice is not on offer, the others share the probability.
-        return functional.pad(batch.context.dense.log().clamp(min=-1e4), (0, 1))[None]
+        scores = xp.where(is_possible, xp.log(xp.where(is_possible, probabilities, 1.0)), -1e4)
+        return xp.append_zeros(scores)[None]
 
 
 def build_network(spec: Spec) -> Network:
@@ -49,9 +53,7 @@ def _innermost_network(spec: Spec) -> Network:
 
 
 def torch_only_part(spec: Spec) -> str | None:
-    """Name, for a message, the part of a policy that only torch can run. Return None if any backend can run it all."""
-    if spec.chooser is not None:
-        return "a registered constant, rule or foreign model"
+    """Name, for a message, the part of a policy that only torch can run. Return None if NumPy can run it all."""
     if spec.module is not None:
         return f"the network {spec.module.class_name} from policy.module"
     # Not inherited, since a subclass may add tensor code.

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ..arrays import Array, ArrayNamespace, namespace_of
-from ..encoding.batch import Batch
+from ..encoding.batch import Batch, TowerInput
 from ..lazy_torch import Tensor, torch
 from ..spec import Spec
 from .network import Tower, Weights
@@ -32,11 +32,16 @@ class TwoTowers:
         context = self._context.initial_weights(generator, start_at_zero=False)
         return context | self._item.initial_weights(generator, start_at_zero=True)
 
+    def item_outputs(self, weights: Weights, items: TowerInput | None) -> Array:
+        """Return each item's traits and merit, which no context changes, as members × items × (size + 1)."""
+        assert items is not None
+        return self._item(weights, items)
+
     def __call__(self, weights: Weights, batch: Batch, training: bool = False) -> Array:
-        assert batch.items is not None
         xp = namespace_of(batch.context.dense)
         taste, level = xp.split_last(self._context(weights, batch.context))
-        traits, merit = xp.split_last(self._item(weights, batch.items))
+        of_items = self.item_outputs(weights, batch.items) if batch.item_outputs is None else batch.item_outputs
+        traits, merit = xp.split_last(of_items)
         candidates: _RaggedCandidates | _CandidateGrid
         if batch.grid is None:
             candidates = _RaggedCandidates(batch)

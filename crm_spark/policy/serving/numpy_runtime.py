@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..actions.draws import Floats
@@ -35,7 +36,7 @@ class NumpyPolicy(Policy):
         if weights is None:
             weights = {name: tensor.numpy() for name, tensor in policy.weights.items()}
         arrays: dict[str, Any] = dict(weights)
-        return cls(policy.spec, arrays, policy.sharpness, policy.items, charges=policy.charges)
+        return cls(policy.spec, arrays, policy.sharpness, policy.items, charges=policy.charges, foreign=policy.foreign)
 
     def in_double_precision(self) -> NumpyPolicy:
         return replace(self, weights={name: _serving_weight(name, weight) for name, weight in self.weights.items()})
@@ -45,14 +46,13 @@ class NumpyPolicy(Policy):
 
     def action_values(self, request: Request, values_of: ActionValues) -> list[Floats]:
         lengths = list_lengths(request.offered)
-        shape = (len(lengths), lengths.max(initial=1))
         results: list[Floats] = []
         for rows, length in _groups_of_rows(lengths):
             batch = _batch_of_rows(request, rows, length)
             parts = values_of(batch, self.outputs(batch))
-            results = results or [np.zeros(shape) for _ in parts]
+            results = results or [np.zeros((len(lengths), *part.shape[1:-1], lengths.max())) for part in parts]
             for result, part in zip(results, parts, strict=True):
-                result[rows, :length] = part
+                result[rows, ..., :length] = part
         return results
 
 
@@ -77,11 +77,20 @@ def _groups_of_rows(lengths: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.int
             yield rows, length
 
 
+def item_inputs(encoded: pa.Array) -> TowerInput:
+    """Return rows' lists of encoded candidates as the NumPy inputs of one candidate after another."""
+    return TowerInput.from_arrow(fields_of(encoded.flatten()), _in_double_precision)
+
+
 def _batch_of_rows(request: Request, rows: NDArray[np.intp], length: int) -> Batch:
     """Return some of a request's rows, which each have `length` actions, as NumPy arrays."""
     columns = {name: request.encoded[name].take(rows) for name in request.encoded.schema.names}
     items = None
     if "items" in columns:
-        items = TowerInput.from_arrow(fields_of(columns["items"].flatten()), _in_double_precision)
+        items = item_inputs(columns["items"])
+    pools: Any = None
+    if "pools" in columns:
+        pools = np.asarray(columns["pools"].flatten()).reshape(len(rows), length)
     offered: Any = None if request.allowed is None else request.allowed[rows, :length]
-    return Batch(TowerInput.from_arrow(columns, _in_double_precision), items, offered, grid=(len(rows), length))
+    context = TowerInput.from_arrow(columns, _in_double_precision)
+    return Batch(context, items, offered, pools=pools, grid=(len(rows), length))

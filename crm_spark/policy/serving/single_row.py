@@ -1,243 +1,50 @@
-"""One decision in microseconds, with no Arrow, pandas or torch on its way.
-
-It takes only values whose meaning is beyond doubt. Any other row goes the general way, which reads it or says why not.
-"""
+"""One decision in microseconds, for a row whose values `RowEncoder` and the offers can take as they are."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
-
-import numpy as np
-import pyarrow as pa
+from typing import Any
 
 from ..actions.draws import SystemRandomSource
-from ..actions.fixed import FixedSpace
-from ..encoding.batch import Bag, Batch, TowerInput
-from ..encoding.derived import derived_columns
-from ..encoding.features import FeatureEncoder, write_common_words
-from ..encoding.scaling import LARGEST_SINGLE, Standardiser
-from ..encoding.values import read_feature, read_ids
-from ..encoding.vocabulary import Vocabulary
-from ..policy import ELIGIBLE, Policy
-from ..spec import Feature, Inputs, PolicyError
+from ..policy import Policy
+from ..spec import PolicyError
 from .numpy_runtime import NumpyPolicy
-
-Row = Mapping[str, Any]
-NUMBER_TYPES = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_})
-NUMBER_OR_NULL_TYPES = NUMBER_TYPES | {type(None)}
-ID_TYPES = frozenset({str, int, bool, np.str_, np.int64, np.int32, np.bool_})
-EXACT_IN_SINGLE = 2**24
-CACHED_VALUES = 1 << 14
-
-
-class UnusualRowError(Exception):
-    """The sign that a row must go the general way."""
-
-
-def _is_id(value: Any) -> bool:
-    """Return whether a value is text, a boolean, or a whole number that no precision has rounded."""
-    return type(value) in ID_TYPES or (type(value) is float and value.is_integer() and abs(value) < EXACT_IN_SINGLE)
-
-
-class _CategoryColumn(NamedTuple):
-    """What `RowEncoder` needs to place one categorical feature."""
-
-    name: str
-    by_spelling: dict[str, int]
-    position_of: Callable[[Any], int]  # for any other value
-    offset: int  # of its first slot if it is embedded, else of its first dense input
-    is_embedded: bool
-
-
-def _category_position(encoder: FeatureEncoder, feature: Feature, value: Any) -> int:
-    return int(encoder.positions(feature, read_feature(feature, [value]))[0])
-
-
-def _as_index(places: list[int]) -> Any:
-    """Return increasing places as a slice if they have no gaps, since that is quicker to assign to than an array."""
-    if places and places[-1] - places[0] == len(places) - 1:
-        return slice(places[0], places[-1] + 1)
-    return np.array(places, np.intp)
-
-
-class RowEncoder:
-    """A `FeatureEncoder` for one row of Python values, which are numbers, lists of numbers, categories and texts."""
-
-    KINDS = ("number", "list", "category", "words")
-
-    def __init__(self, inputs: Inputs) -> None:
-        general = FeatureEncoder(inputs)
-        numeric = [feature for feature in inputs.features if feature.is_numeric]
-        self._derived = [feature for feature in inputs.features if feature.derivation]
-        self._sources = {name for feature in self._derived for name in feature.columns}
-        self._width = inputs.dense_width
-        self._has_slots = bool(inputs.slots)
-        self._list_widths = [(feature.name, feature.width if feature.kind == "list" else None) for feature in numeric]
-        self._categories: list[_CategoryColumn] = []
-        self._texts: list[tuple[Feature, int, int]] = []  # each with its first dense input and its first slot
-        number_places: list[int] = []
-        flag_places: list[int] = []
-        first_input = first_slot = 0
-        for feature in inputs.features:
-            if feature.is_numeric:
-                number_places += range(first_input, first_input + feature.width)
-                # A feature without a flag for missing values sets a spare last input, which is cut off.
-                flag = first_input + feature.width if feature.flags_missing else self._width
-                flag_places += [flag] * feature.width
-            elif feature.kind == "words":
-                self._texts.append((feature, first_input, first_slot))
-            else:
-                by_spelling = Vocabulary(feature.vocabulary, feature.name).first_positions
-                position_of = lru_cache(CACHED_VALUES, typed=True)(partial(_category_position, general, feature))
-                offset = first_slot if feature.slots else first_input
-                self._categories.append(
-                    _CategoryColumn(feature.name, by_spelling, position_of, offset, bool(feature.slots))
-                )
-            first_input += feature.dense_width
-            first_slot += feature.slots
-        self._number_places = _as_index(number_places)
-        self._flag_places = np.array(flag_places, np.intp)
-        self._standardise = Standardiser(numeric)
-        # No number up to this size can overflow single precision once it is scaled.
-        safe_sizes = LARGEST_SINGLE / 2 * self._standardise.scales - np.abs(self._standardise.centres)
-        self._safe_size = float(safe_sizes.min(initial=LARGEST_SINGLE))
-
-    def __call__(self, row: Row) -> TowerInput:
-        """Encode a row, or raise `UnusualRowError`."""
-        if self._derived:
-            derived = derived_columns(self._derived, {name: [row[name]] for name in self._sources}, 1)
-            row = {**row, **{name: values[0] for name, values in derived.items()}}
-        # Rounded to single precision as a batch is, since a sharp policy would magnify the difference.
-        dense = np.zeros(self._width + 1, np.float32)
-        if self._list_widths:
-            self._write_numbers(self._numbers(row), dense)
-        slots = []
-        for name, by_spelling, position_of, offset, is_embedded in self._categories:
-            value = row[name]
-            position = by_spelling.get(value) if type(value) is str else None
-            if position is None:
-                if value is None or (type(value) is float and math.isnan(value)):
-                    continue
-                if not _is_id(value):
-                    raise UnusualRowError
-                position = position_of(value)
-            if position < 0:
-                continue
-            if is_embedded:
-                slots.append(offset + position)
-            else:
-                dense[offset + position] = 1
-        amounts = [1.0] * len(slots)
-        for feature, first_input, first_slot in self._texts:
-            text = row[feature.name]
-            if text is not None and type(text) is not str:
-                raise UnusualRowError
-            others = write_common_words(feature, pa.array([text], pa.string()), dense[None, first_input:])
-            slots += (others.slot + first_slot).tolist()
-            amounts += others.amount.tolist()
-        inputs: Any = dense[None, :-1].astype(float)
-        if not self._has_slots:
-            return TowerInput(inputs)
-        bag: tuple[Any, Any] = (np.array([slots], np.intp), np.array([amounts]))
-        return TowerInput(inputs, Bag(*bag))
-
-    def _numbers(self, row: Row) -> list[Any]:
-        """Return the numbers of all the numeric features, side by side, with None for those that are missing."""
-        values: list[Any] = []
-        for name, width in self._list_widths:
-            value = row[name]
-            if width is None:
-                values.append(value)
-            elif value is None:
-                values += [None] * width
-            elif type(value) is list and len(value) == width:
-                values += value
-            elif type(value) is np.ndarray and value.shape == (width,) and value.dtype.type in NUMBER_TYPES:
-                values += value.tolist()
-            else:
-                raise UnusualRowError
-        if not NUMBER_OR_NULL_TYPES.issuperset(map(type, values)):
-            raise UnusualRowError
-        return values
-
-    def _write_numbers(self, numbers: list[Any], dense: Any) -> None:
-        values = np.array(numbers, float)
-        is_missing = None
-        if not math.hypot(*values.tolist()) <= self._safe_size:  # one quick test for both NaN and a huge value
-            if (np.abs(values) > self._safe_size).any():
-                raise UnusualRowError
-            is_missing = np.isnan(values)
-            dense[self._flag_places[is_missing]] = 1
-        dense[self._number_places] = self._standardise(values, is_missing)
+from .row_encoder import Row, RowEncoder, UnusualRowError
+from .row_offers import CandidateOffer, ListedOffer
 
 
 class RowDecider:
     """The quick way from one row of Python values to its decision."""
 
-    def __init__(self, policy: NumpyPolicy, tries_new_actions: bool = False) -> None:
-        spec = policy.spec
+    def __init__(self, policy: NumpyPolicy, offer: ListedOffer | CandidateOffer) -> None:
         self._policy = policy
-        self._tries_new_actions = tries_new_actions
         self._space = policy.encoder.space
-        self._encode = RowEncoder(spec.inputs)
+        self._encode = RowEncoder(policy.spec.inputs)
+        self._offer = offer
         self._source = SystemRandomSource()
-        self._ids = self._space.ids.cast(pa.type_for_alias(spec.actions.id_type)).to_pylist()
-        self._offered_column = spec.actions.offered_column
-        self._reads_eligible = ELIGIBLE not in spec.columns
-        self._position_of = lru_cache(CACHED_VALUES, typed=True)(self._find_position)
 
     @classmethod
     def of(cls, policy: Policy, tries_new_actions: bool = False) -> "RowDecider | None":
-        """Return a policy's decider, or None if it needs torch, candidates, or sparse or named features."""
-        if not isinstance(policy, NumpyPolicy) or "items" in policy.encoder.space.types():
+        """Return a policy's decider, or None if it has none.
+
+        That is so if it was registered, needs torch, has sparse or named features, or takes its candidates' features
+        from the request.
+        """
+        if not isinstance(policy, NumpyPolicy) or policy.spec.chooser:
             return None
         if any(feature.kind not in RowEncoder.KINDS for feature in policy.spec.inputs.features):
             return None
-        return cls(policy, tries_new_actions)
+        if "items" not in policy.encoder.space.types():
+            return cls(policy, ListedOffer(policy, tries_new_actions))
+        return cls(policy, CandidateOffer(policy, tries_new_actions)) if CandidateOffer.suits(policy) else None
 
     def __call__(self, row: Row) -> dict[str, Any] | None:
         """Return the row's decision, or None if it must go the general way."""
         try:
-            batch = Batch(self._encode(row), None, self._allowed(row))
+            ids, batch = self._offer(row, self._encode(row))
         except (UnusualRowError, KeyError, OverflowError, PolicyError):
             return None
         policy = self._policy
         probabilities: Any = policy.probabilities(batch, policy.outputs(batch))[0]
-        listed = probabilities.tolist()
-        if not math.isfinite(sum(listed)):
+        if not math.isfinite(sum(probabilities.ravel().tolist())):
             return None
         chosen, propensity = policy.distribution.sample(probabilities, self._source)
-        return {
-            "action": self._space.served_action(chosen, self._ids),
-            "propensity": float(propensity),
-            "actions": list(self._ids),
-            "probabilities": listed,
-        }
-
-    def _find_position(self, action: Any) -> int:
-        return int(self._space.vocabulary.positions(read_ids([action]))[0])
-
-    def _allowed(self, row: Row) -> Any:
-        """Return which actions all the row's lists allow, as 1 × actions, or None if it has no list."""
-        lists = [row[self._offered_column]] if self._offered_column else []
-        if self._reads_eligible and ELIGIBLE in row:
-            if not isinstance(self._space, FixedSpace):
-                raise UnusualRowError
-            if row[ELIGIBLE] is not None:
-                lists.append(row[ELIGIBLE])
-        if not lists:
-            return None
-        positions = set.intersection(*map(self._positions, lists))
-        is_new_offered = -1 in positions
-        positions.discard(-1)
-        if not positions or (is_new_offered and self._tries_new_actions):
-            raise UnusualRowError
-        allowed = np.zeros((1, len(self._ids)), bool)
-        allowed[0, list(positions)] = True
-        return allowed
-
-    def _positions(self, actions: Any) -> set[int]:
-        if type(actions) is not list or len(set(map(type, actions))) != 1 or not all(map(_is_id, actions)):
-            raise UnusualRowError
-        return set(map(self._position_of, actions))
+        return self._space.row_decision(chosen, propensity, probabilities, ids)
