@@ -20,7 +20,14 @@ from .times import TIME_SHAPES, TIME_WANTED, epoch_seconds
 def read_context_table(spark: SparkSession, logs: Logs, cleanup: ExitStack, ids: Collection[str]) -> Table | None:
     """Return the rows of `logs.context_table`, if there is one. `ids` are the columns that keep their spelling."""
     settings = logs.context_table
-    return read_table(spark, settings, cleanup, ids=[settings.id, *ids]) if settings else None
+    if settings is None:
+        return None
+    return read_table(spark, settings, cleanup, ids=[settings.id, *ids], expressions=expressions_of(logs))
+
+
+def expressions_of(logs: Logs) -> list[str]:
+    """Return the SQL of the derived columns and of the filter."""
+    return [*logs.columns.values(), *filter(None, [logs.where])]
 
 
 def join_keys(logs: Logs) -> list[str]:

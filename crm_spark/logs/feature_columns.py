@@ -1,6 +1,6 @@
 """Resolving `logs.features` against a table: an object stands for its fields, and some text is free text."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from pyspark.sql import functions as F
 
@@ -11,18 +11,22 @@ from crm_spark.findings import info
 from .derived import columns_behind
 from .free_text import is_free_text, word_count
 from .nested import GLANCED_ROWS, is_json_object, is_object_type, with_fields_of
+from .sources.cell_forms import MISSING, PLACEHOLDER, WORD, form_of
 from .table import Table, normalised_name
 from .values import FEATURE_SHAPES, shape_of
 
 
-def resolve_features(table: Table, roles: Roles, outcomes: Collection[str]) -> tuple[Table, Roles]:
+def resolve_features(
+    table: Table, roles: Roles, outcomes: Collection[str], read_numbers: Callable[[Table, list[str]], Table]
+) -> tuple[Table, Roles]:
     """Return the table with the fields of the features that are objects, and the roles with those in their place.
 
-    The roles' `text` then lists all the free text. Raise if a feature is derived from the decision or its `outcomes`.
+    The roles' `text` then lists all the free text. `read_numbers` is given the text that may hold numbers, such as 37%.
+    Raise if a feature is derived from the decision or its `outcomes`.
     """
     decided = [name for name in (roles.action.column, roles.propensity.column, *outcomes) if name]
     listed = [name for name in roles.features if table.find(name)]
-    objects, free_text = _glance_at_text(table, roles, listed)
+    objects, free_text, numerals = _glance_at_text(table, roles, listed)
     table = with_fields_of(table, [*objects, *(name for name in listed if is_object_type(table.type_of(name)))])
 
     keys = [roles.id, roles.unit, roles.time, roles.weight, roles.logger]
@@ -39,7 +43,9 @@ def resolve_features(table: Table, roles: Roles, outcomes: Collection[str]) -> t
         features += usable or [name]
         fields += usable
     features = list({table.find(name) or name: name for name in features}.values())
-    free_text += _glance_at_text(table, roles, fields)[1]
+    _, text_fields, numeral_fields = _glance_at_text(table, roles, fields)
+    table = read_numbers(table, numerals + numeral_fields)
+    free_text += text_fields
     if free_text:
         message = f"The words of {_listed(free_text)} are features, since it holds free text."
         table = table.with_notes(info("free_text", message, "If each value is a category, set logs.categorical."))
@@ -57,19 +63,21 @@ def _fields_within(table: Table, name: str) -> list[str]:
     return [field for field in table.fields if normalised_name(field).startswith(f"{normalised_name(name)}.")]
 
 
-def _glance_at_text(table: Table, roles: Roles, names: Collection[str]) -> tuple[list[str], list[str]]:
-    """Return which of these columns hold JSON objects, and which free text, going by their first rows.
+def _glance_at_text(table: Table, roles: Roles, names: Collection[str]) -> tuple[list[str], list[str], list[str]]:
+    """Return which of these columns hold JSON objects, which free text, and which perhaps numbers, by their first rows.
 
     What the config lists as categorical or as text is taken at its word.
     """
     declared = {table.find(name) for name in (*roles.categorical, *roles.text)}
     texts = [name for name in names if shape_of(table.type_of(name)) == "text" and table.find(name) not in declared]
     if not texts:
-        return [], []
+        return [], [], []
     counts = [
         F.struct(
             F.count(text),
             F.count_if(is_json_object(text)),
+            F.count_if(form_of(F.trim(text)) == WORD),
+            F.count_if(form_of(F.trim(text)).isin(MISSING, PLACEHOLDER)),
             F.approx_count_distinct(text, 0.02),
             F.coalesce(F.sum(word_count(text)), F.lit(0)),
         )
@@ -77,13 +85,16 @@ def _glance_at_text(table: Table, roles: Roles, names: Collection[str]) -> tuple
     ]
     objects = []
     free_text = []
+    numerals = []
     found = table.frame.limit(GLANCED_ROWS).agg(*counts).collect()[0]
-    for name, (cells, json_cells, distinct, words) in zip(texts, found, strict=True):
+    for name, (cells, json_cells, word_cells, blanks, distinct, words) in zip(texts, found, strict=True):
         if json_cells > cells / 2:
             objects.append(name)
+        elif word_cells <= (cells - blanks) / 2:
+            numerals.append(name)
         elif is_free_text(cells, distinct, words):
             free_text.append(name)
-    return objects, free_text
+    return objects, free_text, numerals
 
 
 def _require_known_before(table: Table, features: Collection[str], decided: Collection[str]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -21,9 +22,11 @@ from .maturity import apply_time_windows, join_feedback
 from .nested import parent_of, with_named_fields
 from .outcome_times import apply_outcome_times
 from .outcomes import cost_columns, costs_as_spelled, declared_outcomes, judged_outcomes
+from .sources.column_types import read_by
 from .sources.filtering import filter_completed
 from .sources.readers import columns_of, read_table
 from .sources.written_numbers import with_written_numbers
+from .sql import columns_read_as_text
 from .table import Table, normalised_name, wrong_type
 from .times import TIME_SHAPES, TIME_WANTED, epoch_seconds
 from .values import FEATURE_SHAPES, FEATURE_WANTED, shape_of
@@ -41,7 +44,7 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
     segments = [name for names in settings.segments for name in names]
     needs_positions = not (logs.id or logs.unit)
     named = _named_columns(settings, logs)
-    numbers = _number_columns(settings, logs)
+    numbers = _number_columns(settings)
     formulas = list(logs.columns.values())
     context = read_context_table(spark, logs, cleanup, logs.categorical)
     where, later_conditions = split_filter(logs.where, logs, context)
@@ -73,10 +76,11 @@ def read_log(spark: SparkSession, settings: ReadSettings, cleanup: ExitStack, da
             resting = {one.name: resting_value(one, fill) for one, fill in zip(outcomes, fills, strict=True)}
             feedback, maturity, feed_until = apply_outcome_times(table, feedback, logs, resting)
         table = join_feedback(table, feedback, logs, [*(outcome.name for outcome in outcomes), *cost_columns(settings)])
-    table, roles = resolve_features(table, logs.roles, [*(one.name for one in outcomes), *cost_columns(settings)])
-    nested = {table.aliases[name] for name in table.fields}
-    fields = [name for name in _number_columns(settings, roles) if table.find(name) in nested]
-    table = with_written_numbers(table, fields, [*_id_columns(roles), *segments], logs.decimal)
+    spelled = [*ids, *segments, *read_by(formulas, table.aliases, columns_read_as_text)]
+    read_numbers = partial(with_written_numbers, spelled=spelled, decimal=logs.decimal)
+    table = read_numbers(table, [name for name in numbers if name in table.fields])
+    measured = [*(one.name for one in outcomes), *cost_columns(settings)]
+    table, roles = resolve_features(table, logs.roles, measured, partial(read_numbers, are_features=True))
     table.require(_named_columns(settings, roles))
     items = None
     if action.items:
@@ -110,11 +114,11 @@ def _id_columns(logs: Roles) -> list[str]:
     return [name for name in names if name]
 
 
-def _number_columns(settings: ReadSettings, logs: Roles) -> list[str]:
-    """Return the columns that hold quantities, or as features may."""
+def _number_columns(settings: ReadSettings) -> list[str]:
+    """Return the columns that hold quantities, apart from the features."""
+    logs = settings.logs
     names = [logs.propensity.column, logs.weight, *logs.loggers.values(), *cost_columns(settings)]
     names += [outcome.name for outcome in declared_outcomes(settings)]
-    names += [name for name in logs.features if name not in logs.text]
     return [name for name in names if name]
 
 

@@ -66,3 +66,14 @@ def test_a_model_decides_alike_on_the_cells_and_on_their_numbers(spark, configur
     scored = pd.read_parquet(score(load_config(config, {"score": {"model": uri}}), spark).path).sort_values("ID")
     chosen = (scored["Promotion"] == "Yes").to_numpy(int)
     assert scored["Chance"].to_numpy() == approx(expected[range(len(chosen)), chosen], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_nested_number_is_read_too_and_digits_as_text_get_a_note(spark, configure):
+    written = as_people_write(clean_log(20))
+    log = written.assign(user=[{"rate": rate} for rate in written["Open Rate"]], shop=written["ID"].astype(str))
+    with open_job(configure(None, **ROLES | {"features": ["user", "shop"]}), spark, log, None) as job:
+        table = job.log.table
+        rates = [row[0] for row in table.frame.select(table.column("user.rate")).collect()]
+    assert rates == clean_log(20)["Open Rate"].tolist()
+    assert [(note.check, "'shop'" in note.message) for note in table.notes] == [("numbers_as_text", True)]

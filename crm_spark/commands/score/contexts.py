@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from crm_spark.config import Config
-from crm_spark.config.logs import Logs
+from crm_spark.config.logs import Logs, Source
 from crm_spark.config.stages import digest
 from crm_spark.errors import InvalidDataError
 from crm_spark.findings import Finding, info, invalid, warning
@@ -17,6 +17,7 @@ from crm_spark.logs.checks.features import feature_checks, json_checks
 from crm_spark.logs.checks.items import duplicate_id_findings
 from crm_spark.logs.checks.row_check import RowCheck, malformed_checks, run_checks
 from crm_spark.logs.completion import (
+    expressions_of,
     join_keys,
     logged_time,
     read_context_table,
@@ -61,13 +62,14 @@ def read_contexts(job: Job, config: Config, specs: Sequence[Spec]) -> tuple[Tabl
     where, later_conditions = split_filter(settings.where, logs, context)
     table = read_table(
         job.spark,
-        settings if has_own_source else logs,
+        _with_decimal_of_models(settings if has_own_source else logs, specs),
         job.cleanup,
         job.data,
         where,
         ids=ids,
         keys=[name for names in config.segments for name in names],
         verbatim=True,
+        expressions=expressions_of(logs),
     )
     names = _named_columns(config, specs)
     table = with_computed_columns(table, logs, names, job.cleanup)
@@ -152,6 +154,12 @@ def check_contexts(
         raise InvalidDataError(findings, scanned.rows, scanned.invalid_rows)
     fingerprint = digest(scanned.rows, scanned.measures)
     return Contexts(table, frame, inputs, scanned.rows, fingerprint, findings, has_old_times)
+
+
+def _with_decimal_of_models(source: Source, specs: Sequence[Spec]) -> Source:
+    """Return the source, set to read 1,234 as over a thousand if the models' log did. Few contexts may not show it."""
+    marks = {feature.notation.decimal for spec in specs for feature in spec.features if feature.notation} - {None}
+    return source.model_copy(update={"decimal": "."}) if marks == {"."} and not source.decimal else source
 
 
 def _id_columns(logs: Logs, specs: Sequence[Spec]) -> list[str]:

@@ -118,7 +118,8 @@ class NextLog:
         source_schema = table.frame.schema[VERBATIM].dataType
         assert isinstance(source_schema, T.StructType)
         data_type = table.type_of(name)
-        if source_schema[alias].dataType == data_type and data_type != T.NullType():
+        may_have_lost_na = table.is_text and data_type == T.StringType()
+        if source_schema[alias].dataType == data_type and data_type != T.NullType() and not may_have_lost_na:
             return alias
         return alias + VERBATIM_SUFFIX
 

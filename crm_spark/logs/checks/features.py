@@ -13,7 +13,7 @@ from crm_spark.findings import Severity
 from ..log import Log
 from ..nested import is_broken_json
 from ..table import Table
-from ..values import INFINITY, parse_number, shape_of
+from ..values import INFINITY, read_number, shape_of
 from .row_check import LengthCheck, RowCheck
 
 
@@ -126,7 +126,7 @@ def input_checks(log: Log, names: Sequence[str]) -> tuple[list[RowCheck], list[L
             checks.append(
                 RowCheck(
                     "feature_not_a_number",
-                    column.isNotNull() & parse_number(column, table.decimal).isNull(),
+                    column.isNotNull() & read_number(column, table.decimal).isNull(),
                     column,
                     f"have text in {name!r}, which mostly holds numbers",
                     "If the text means 'unknown', name it in logs.options.nullValue. If the column holds "

@@ -17,7 +17,7 @@ from crm_spark.io.credentials import public_uri
 from crm_spark.io.folder import Folder
 from crm_spark.logs.log import Log
 from crm_spark.logs.table import READER_COLUMNS, with_columns
-from crm_spark.logs.values import is_outside_range, parse_number
+from crm_spark.logs.values import is_outside_range, read_number
 from crm_spark.spark.paths import spark_location_in
 from crm_spark.spark.publishing import Destination
 
@@ -79,7 +79,7 @@ def _features_as_numbers(log: Log) -> dict[str, Column]:
     """Return as numbers the features of a text file that were read as text only because bad rows held words there."""
     table = log.table
     return {
-        table.alias(name): parse_number(table.column(name), table.decimal)
+        table.alias(name): read_number(table.column(name), table.decimal)
         for name in log.settings.features
         if table.alias(name) in table.mostly_numbers and not log.is_categorical(name)
     }

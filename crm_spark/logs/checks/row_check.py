@@ -78,8 +78,7 @@ def malformed_checks(frame: DataFrame, of: str = "") -> list[RowCheck]:
     else:
         problem = "cannot be parsed, or do not fit the header"
         remedy = (
-            "Mend those lines. In a CSV file, quote cells that hold the separator, and set "
-            "logs.options.multiLine: true if quoted cells span lines."
+            "Mend those lines. In a CSV file, quote each cell that holds the separator, and double any quote in it."
         )
     text = F.col(MALFORMED)
     return [RowCheck(MALFORMED_ROW, text.isNotNull(), text, of + problem, remedy)]

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from crm_spark.findings import Finding
+from crm_spark.findings import Finding, info
 from crm_spark.logs.sql import columns_read, columns_read_as_text
 from crm_spark.logs.table import Table, normalised_name, with_columns
 from crm_spark.logs.values import read_number, shape_of
 from crm_spark.policy.notation import YES_OR_NO, DecimalMark, Notation
 
-from .cell_forms import MISSING, WORD, Forms, count_forms, form_of, without_missing_words
+from .cell_forms import MISSING, PLACEHOLDER, WORD, Forms, count_forms, form_of, without_missing_words
 from .column_types import read_by
 from .number_columns import DecimalHints, TextColumn, is_worth_storing, with_many_values
 
@@ -25,12 +25,14 @@ def with_written_numbers(
     spelled: Collection[str] = (),
     decimal: DecimalMark | None = None,
     expressions: Collection[str] = (),
+    are_features: bool = False,
 ) -> Table:
     """Return the table with each of the columns `numbers` converted, if it is text that holds only numbers and NA.
 
     Those among `spelled` are left as they are, and so are names that the table lacks. `decimal` is the mark that the
     user has set, if any. What the SQL `expressions` read counts as `numbers`, or as `spelled` where they take it for
-    text. A column whose numbers have two meanings becomes `disputed`.
+    text. A column whose numbers have two meanings becomes `disputed`. If the columns `are_features`, a note names each
+    whose numbers stay text.
     """
     numbers = [*numbers, *read_by(expressions, table.aliases, columns_read)]
     names = _text_columns(table, numbers, [*spelled, *read_by(expressions, table.aliases, columns_read_as_text)])
@@ -40,6 +42,7 @@ def with_written_numbers(
     hints = DecimalHints.of(columns.values(), decimal or ("," if table.decimal == "," else None))
     quantities = _quantities(table, columns)
 
+    left_as_text = [column for alias, column in columns.items() if column.is_numbers and alias not in quantities]
     converted = {}
     notations = dict(table.notations)
     disputed = dict(table.disputed)
@@ -63,13 +66,19 @@ def with_written_numbers(
             converted[alias] = without_missing_words(_cell(alias))
             mostly_numbers.add(alias)
     return replace(
-        table,
+        table.with_notes(*(_category_note(column) for column in left_as_text if are_features)),
         frame=with_columns(table.frame, converted),
         filters=tuple((reason, _converted(frame, converted)) for reason, frame in table.filters),
         notations=notations,
         disputed=disputed,
         mostly_numbers=frozenset(mostly_numbers),
     )
+
+
+def _category_note(column: TextColumn) -> Finding:
+    message = f"The table holds the numbers in {column.name!r} as text, so each is taken for a category."
+    remedy = "If they are quantities, cast them in logs.columns. If not, list the column in logs.categorical."
+    return info("numbers_as_text", message, remedy)
 
 
 def _converted(frame: DataFrame, columns: Mapping[str, Column]) -> DataFrame:
@@ -108,7 +117,7 @@ def _survey(frame: DataFrame, names: Mapping[str, str]) -> dict[str, TextColumn]
     texts = {}
     for index, alias in enumerate(names):
         forms = Forms(row[index] for row in first if row[index] is not None)
-        if 2 * forms[WORD] <= forms.total():
+        if 2 * forms[WORD] <= forms.total() - forms[MISSING] - forms[PLACEHOLDER]:
             texts[alias] = _cell(alias)
     counted = count_forms(frame, texts) if texts else {}
     return {alias: TextColumn(names[alias], forms) for alias, forms in counted.items()}
