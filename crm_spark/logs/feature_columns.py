@@ -10,7 +10,7 @@ from crm_spark.findings import info
 
 from .derived import columns_behind
 from .free_text import is_free_text, word_count
-from .nested import GLANCED_ROWS, is_json_object, is_object_type, with_fields_of
+from .nested import first_rows, is_json_object, is_object_type, with_fields_of
 from .sources.cell_forms import MISSING, PLACEHOLDER, WORD, form_of
 from .table import Table, normalised_name
 from .values import FEATURE_SHAPES, shape_of
@@ -86,7 +86,7 @@ def _glance_at_text(table: Table, roles: Roles, names: Collection[str]) -> tuple
     objects = []
     free_text = []
     numerals = []
-    found = table.frame.limit(GLANCED_ROWS).agg(*counts).collect()[0]
+    found = first_rows(table).agg(*counts).collect()[0]
     for name, (cells, json_cells, word_cells, blanks, distinct, words) in zip(texts, found, strict=True):
         if json_cells > cells / 2:
             objects.append(name)

@@ -21,6 +21,11 @@ CODE = r"^(0\d+|\d{19,}|\+\d{9,})$"
 NUMBER_LIST = r"^\[[-+.,\deE\s]*\]$"
 
 
+def first_rows(table: Table) -> DataFrame:
+    """Return the table's first rows. One task reads them, and stops when it has enough."""
+    return table.frame.coalesce(1).limit(GLANCED_ROWS)
+
+
 def is_json_object(text: Column) -> Column:
     """Return whether a cell of text is meant as a JSON object."""
     return text.rlike(r"^\s*\{")
@@ -36,7 +41,7 @@ def with_all_fields(table: Table) -> Table:
     names = [name for name in table.aliases if normalised_name(name) not in table.disputed]
     texts = [name for name in names if shape_of(table.type_of(name)) == "text"]
     are_objects = [F.avg(is_json_object(table.column(name)).cast("int")) > 0.5 for name in texts]
-    answers = table.frame.limit(GLANCED_ROWS).agg(*are_objects).collect()[0] if texts else ()
+    answers = first_rows(table).agg(*are_objects).collect()[0] if texts else ()
     in_json = [name for name, is_object in zip(texts, answers, strict=True) if is_object]
     return with_fields_of(table, [*(name for name in names if is_object_type(table.type_of(name))), *in_json])
 

@@ -14,7 +14,7 @@ def decision_columns(config: Config) -> list[str]:
         logs.propensity.distribution,
         logs.propensity.unused,
         logs.feedback.column,
-        getattr(config.costs, "column", None),
+        config.costs.column if config.costs else None,
         logs.weight,
         logs.logger,
         *logs.loggers.values(),

@@ -28,7 +28,8 @@ def require_known_before(log: Log, policy: str, columns: Iterable[str]) -> None:
     """Raise if the policy reads the action, the propensity or an outcome, which are known only after the decision."""
     outcomes = [outcome.name for outcome in log.declared]
     late_columns = [log.settings.action.column, log.settings.propensity.column, *outcomes]
-    late_columns.append(getattr(log.costs, "column", None))
+    if log.costs:
+        late_columns.append(log.costs.column)
     late_names = {normalised_name(name) for name in late_columns if name}
     for name in columns:
         if normalised_name(name) in late_names:
