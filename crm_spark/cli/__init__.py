@@ -32,15 +32,19 @@ app = typer.Typer(
 
 @app.command()
 def init(
-    path: Annotated[str, typer.Argument(help="The log: a file, a folder or a URI.")],
+    path: Annotated[
+        list[str], typer.Argument(help="The log: a file, a folder or a URI. Its other tables may stand beside it.")
+    ],
     write: Annotated[
         Path | None, typer.Option("--output", "-o", help="A new file to write, instead of stdout.")
     ] = None,
     table: Annotated[bool, typer.Option("--table", help="PATH is the name of a catalog table.")] = False,
     format: Annotated[str | None, typer.Option(help="By default, from the extension.")] = None,
     option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the reader.")] = None,
-    decimal: Annotated[str, typer.Option(help="The decimal mark of numbers in text.")] = ".",
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark of numbers in text.")] = None,
     items: Annotated[str | None, typer.Option(help="A table of the items' features.")] = None,
+    feedback_table: Annotated[str | None, typer.Option(help="A table of the outcomes.")] = None,
+    context_table: Annotated[str | None, typer.Option(help="A table of more features, such as customers'.")] = None,
     reward: Annotated[str | None, typer.Option(help="The feedback column, if higher is better.")] = None,
     loss: Annotated[str | None, typer.Option(help="The feedback column, if lower is better.")] = None,
     action: Annotated[str | None, typer.Option(help="The column of what was chosen.")] = None,
@@ -53,7 +57,8 @@ def init(
             raise ConfigError(f"{write} exists already. Remove it, or name another file.")
         result = crm_spark.init(
             path, is_table=table, format=format, options=_parse_options(option or ()), decimal=decimal,
-            items=items, reward=reward, loss=loss, action=action, on_progress=progress,
+            items=items, feedback_table=feedback_table, context_table=context_table, reward=reward, loss=loss,
+            action=action, on_progress=progress,
         )  # fmt: skip
         if write:
             write.write_text(result.config, encoding="utf-8")
@@ -80,7 +85,7 @@ def _print_what_to_check(guesses: Sequence[str], open_keys: Sequence[str], file:
     """Tell the user, on stderr, what `init` guessed about the feedback and which keys it left open."""
     from crm_spark.report.failure import escape_control_codes
 
-    notices = [f"Guessed {guess}." for guess in guesses if guess.startswith(("reward", "loss"))]
+    notices = [f"Guessed {guess}." for guess in guesses if guess.startswith(("reward", "loss", "since", "until"))]
     if open_keys:
         notices.append(f"Left for you to choose: {', '.join(open_keys)}.")
     notices.append(f"Check each GUESS in {file or 'the config'}.")

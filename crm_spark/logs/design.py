@@ -1,5 +1,6 @@
 """Each row's propensity: from its column, or from the declared design of an experiment. It is never fitted."""
 
+import re
 from collections.abc import Mapping
 
 from pyspark.sql import Column
@@ -12,6 +13,16 @@ from .values import lookup_number
 
 # What joins a stratum and an action into one key.
 SEPARATOR = "\x1f"
+PERIOD_NAME = re.compile(
+    r"(?i)((survey|study|test|experiment|exp|campaign|assign(ment|ed)?|send|sent|event|calendar|fiscal)[\W_]?)?"
+    r"(year|yr|quarter|season|month|week|day|date|dt|ds|timestamp|period|wave|phase|batch)"
+    r"([\W_]?(id|no|num|number|index))?"
+)
+
+
+def names_a_period(name: str) -> bool:
+    """Return whether a column's name says that it holds the period of the draw, as `year` and `test_week` do."""
+    return bool(PERIOD_NAME.fullmatch(name.strip()))
 
 
 def design_probabilities(log: Log) -> dict[str, dict[str, float]]:

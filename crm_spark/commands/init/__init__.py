@@ -3,28 +3,28 @@
 import os
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
 from crm_spark.config.logs import VW_DEFAULTS, Source
-from crm_spark.errors import ConfigError, InvalidDataError
+from crm_spark.errors import ConfigError
 from crm_spark.io.credentials import without_credentials
-from crm_spark.logs.column_survey import ColumnFacts, survey_columns, survey_sample
-from crm_spark.logs.sources.readers import format_of, glance_at_table
+from crm_spark.logs.sources.readers import columns_of, format_of, glance_at_table
 from crm_spark.logs.sources.vowpal.syntax import EVALUATED
-from crm_spark.logs.table import Table, normalised_name
+from crm_spark.logs.table import normalised_name
 from crm_spark.results import InitResult
-from crm_spark.spark.session import cache_for_job, spark_session, sql_settings
+from crm_spark.spark.session import spark_session, sql_settings
 from crm_spark.stages.job import NEEDED_SETTINGS, SQL_SETTINGS, Data, Progress, session_and_data
 
-from .column_roles import RoleGuesser
 from .fixed_logger import fixed_logger_lines
-from .logs_section import LogsDrafter
+from .logs_section import GivenRoles, LogsDrafter
+from .other_tables import GivenTable, item_table_keys, join_table
+from .survey import survey_table
+from .table_roles import sort_tables
 from .vowpal import sniff_vw_format, vw_lines
 from .yaml_line import ConfigLine
 
@@ -38,14 +38,16 @@ HEADER = """\
 
 
 def init(
-    path: str | Path | Data,
+    path: str | Path | Sequence[str | Path] | Data,
     spark: SparkSession | None = None,
     *,
     is_table: bool = False,
     format: str | None = None,
     options: Mapping[str, str] | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     items: str | Path | None = None,
+    feedback_table: str | Path | None = None,
+    context_table: str | Path | None = None,
     reward: str | None = None,
     loss: str | None = None,
     action: str | None = None,
@@ -54,30 +56,30 @@ def init(
     """Look at a table, and return a first config for it, with a comment on every guess. It writes no file.
 
     `path` is a file or a folder, a DataFrame, or with `is_table` a catalog table's name. `format`, `options` and
-    `decimal` say how to read it, as they do under `logs`, and `items` is the path of a table of the items' features.
+    `decimal` say how to read it, as they do under `logs`. `feedback_table`, `context_table` and `items` are tables of
+    the outcomes, of more features and of the items' features. Given a list as `path`, it guesses which table is which.
     Name the `action`, and the `reward` or the `loss`, to leave no guess there.
     """
     if reward and loss:
         raise ConfigError("Give --reward or --loss, not both.")
     if action and normalised_name(action) == normalised_name(reward or loss or ""):
         raise ConfigError(f"{action!r} cannot be both the action and its feedback. Name another column for one.")
-    if decimal not in (".", ","):
+    if decimal not in (None, ".", ","):
         raise ConfigError('The decimal mark is "." or ",".')
-    spark, data = session_and_data(spark, None if isinstance(path, str | os.PathLike) else path)
-    path = "" if data is not None else str(path)
-    is_file = bool(path) and not is_table
-    if is_file:
-        path, items = _find_item_file(path, items)
+    places = [str(path)] if isinstance(path, str | os.PathLike) else []
+    if isinstance(path, Sequence) and not places:
+        places = [str(place) for place in path]
+    spark, data = session_and_data(spark, None if isinstance(path, Sequence | os.PathLike) else path)
+    if len(places) == 1 and not is_table:
+        places[0], items = _find_item_file(places[0], items)
 
     # Only what differs from the defaults is written in the config.
-    parsing_keys: dict[str, Any] = {}
-    if options:
-        parsing_keys["options"] = dict(options)
-    if decimal != ".":
-        parsing_keys["decimal"] = decimal
-    place_keys = {"table" if is_table else "path": path, "format": format}
-    source_keys = {key: value for key, value in place_keys.items() if value} | parsing_keys
-    source = Source.model_validate(source_keys)
+    parsing = {"options": dict(options or {}), "decimal": decimal}
+    parsing_keys = {key: value for key, value in parsing.items() if value}
+
+    def keys_of(place: str | list[str], file_format: str | None = None) -> dict[str, Any]:
+        keys = {"table" if is_table else "path": place, "format": file_format}
+        return {key: value for key, value in keys.items() if value} | parsing_keys
 
     if on_progress is not None:
         on_progress("Looking at the table", None)
@@ -86,29 +88,40 @@ def init(
         sql_settings(session, SQL_SETTINGS, NEEDED_SETTINGS),
         ExitStack() as cleanup,
     ):
-        file_format = None
-        if is_file:
-            source, file_format = _detect_format(session, source, is_stated=bool(format))
-        table = glance_at_table(session, source, cleanup, data)
-        named_columns = {"--reward": reward, "--loss": loss, "--action": action}
-        table.require({name: flag for flag, name in named_columns.items() if name})
-        table, sample, columns = _survey(table, cleanup)
+
+        def look_at(keys: dict[str, Any], frame: Data | None = None) -> GivenTable:
+            if "path" in keys and "format" not in keys:
+                keys = keys | _detected_vw_format(session, Source.model_validate(keys))
+            return GivenTable(keys, survey_table(session, Source.model_validate(keys), cleanup, frame))
+
+        if len(places) > 1 and not is_table:
+            groups = _grouped_by_columns(session, {place: keys_of(place, format) for place in places}, cleanup)
+            tables = [look_at(keys_of(group, format)) for group in groups]
+        else:
+            tables = [look_at(keys_of(place, format), data) for place in places or [""]]
+        stated = {"feedback_table": feedback_table, "context_table": context_table}
+        others = {role: look_at(keys_of(str(place))) for role, place in stated.items() if place}
+        if items:
+            others["items"] = look_at({"path": str(items)} | parsing_keys)
+        log, others = sort_tables(tables, others, action, reward or loss)
 
         incumbent = None
+        file_format = log.keys.get("format", "").lower()
         if file_format in VW_DEFAULTS:
-            source_keys["format"] = file_format
-            lines = vw_lines(file_format, table, columns)
+            if others:
+                raise ConfigError("`init` joins no table to a Vowpal Wabbit log. Draft it alone, and add the keys.")
+            lines = vw_lines(file_format, log.survey)
         else:
-            item_keys = _item_table_keys(session, {"path": str(items)} | parsing_keys, cleanup) if items else None
-            drafter = LogsDrafter(table, sample, columns)
-            lines = drafter.draft(reward, loss, action, item_keys)
+            drafter = LogsDrafter(log.survey, _given_roles(log, others, action, reward, loss))
+            lines = drafter.draft()
             incumbent = drafter.incumbent
-        lines += fixed_logger_lines(lines, columns)
+        lines += fixed_logger_lines(lines, log.survey.columns)
 
-    name = _model_name(path)
-    source_lines = [ConfigLine(key, value) for key, value in source_keys.items()]
+    place = log.keys.get("path") or log.keys.get("table") or ""
+    name = _model_name(place if isinstance(place, str) else place[0])
+    source_lines = [ConfigLine(key, value) for key, value in log.keys.items()]
     parts = [ConfigLine("name", name), ConfigLine("output", f"out/{name}"), _section("logs", source_lines + lines)]
-    if file_format == "vw" and any(note.check == "eval_layout" for note in table.notes):
+    if file_format == "vw" and any(note.check == "eval_layout" for note in log.survey.notes):
         parts.append(ConfigLine("evaluate", {"policies": {"given": {"rule": EVALUATED}}}))
     if incumbent:
         parts.append(_section("gate", [incumbent]))
@@ -117,6 +130,26 @@ def init(
         config=HEADER + "".join(f"{part}\n" for part in parts),
         guesses=tuple(f"{line.key}: {line.guess}" for line in lines if line.guess and not line.is_required_choice),
         open_keys=tuple(dict.fromkeys(line.key for line in lines if line.is_required_choice)),
+    )
+
+
+def _given_roles(
+    log: GivenTable, others: Mapping[str, GivenTable], action: str | None, reward: str | None, loss: str | None
+) -> GivenRoles:
+    """Return what the user said of the log, with its other tables joined. Raise if a named column is absent."""
+    outcomes = others.get("feedback_table")
+    contexts = others.get("context_table")
+    log.survey.require({action: "--action"} if action else {})
+    (outcomes or log).survey.require(
+        {name: flag for flag, name in {"--reward": reward, "--loss": loss}.items() if name}
+    )
+    return GivenRoles(
+        action=action,
+        reward=reward,
+        loss=loss,
+        items=item_table_keys(others["items"]) if "items" in others else None,
+        feedback_table=join_table(log.survey, outcomes, is_by_decision=True) if outcomes else None,
+        context_table=join_table(log.survey, contexts) if contexts else None,
     )
 
 
@@ -139,36 +172,24 @@ def _find_item_file(path: str, items: str | Path | None) -> tuple[str, str | Pat
     return path, items or item_file
 
 
-def _detect_format(spark: SparkSession, source: Source, is_stated: bool) -> tuple[Source, str]:
-    """Return the source and its format. Unless the user stated one, its first lines may show a Vowpal Wabbit format."""
+def _detected_vw_format(spark: SparkSession, source: Source) -> dict[str, str]:
+    """Return the key `format` if the source's extension or its first lines show one of Vowpal Wabbit's."""
     file_format = format_of(spark, source)
-    if is_stated or file_format not in (*VW_DEFAULTS, "json"):
-        return source, file_format
-    if vw_format := sniff_vw_format(spark, source):
-        return source.model_copy(update={"format": vw_format}), vw_format
-    return source, file_format
+    if file_format in (*VW_DEFAULTS, "json"):
+        file_format = sniff_vw_format(spark, source) or file_format
+    return {"format": file_format} if file_format in VW_DEFAULTS else {}
 
 
-def _survey(table: Table, cleanup: ExitStack) -> tuple[Table, DataFrame, list[ColumnFacts]]:
-    """Return the table without its ambiguous or unreadable columns, a sample of it, and each column's facts."""
-    sample = cache_for_job(survey_sample(table), cleanup)
-    aliases = {name: alias for name, alias in table.aliases.items() if normalised_name(name) not in table.disputed}
-    table = replace(table, disputed={}, aliases=aliases)
-    columns = survey_columns(table, sample)
-    if not columns or not columns[0].rows:
-        raise InvalidDataError.of("empty", "There is no row that can be parsed.", "Check the path and --format.")
-    return table, sample, columns
-
-
-def _item_table_keys(spark: SparkSession, source_keys: dict[str, Any], cleanup: ExitStack) -> dict[str, Any]:
-    """Return the keys of `logs.action.items`: where the item table is, and guesses at its id and its features."""
-    table = glance_at_table(spark, Source.model_validate(source_keys), cleanup)
-    columns = survey_columns(table, survey_sample(table))
-    guesser = RoleGuesser(columns)
-    id_column = guesser.take("action") or guesser.take("id") or guesser.take_named(columns[0].name)
-    assert id_column is not None
-    features, _ = guesser.features({})
-    return source_keys | {"id": id_column.name, "features": [column.name for column in features]}
+def _grouped_by_columns(
+    spark: SparkSession, keys_by_path: Mapping[str, dict[str, Any]], cleanup: ExitStack
+) -> list[str | list[str]]:
+    """Return the paths, with those that have the same columns in one list, since they are parts of one table."""
+    groups: dict[frozenset[str], list[str]] = {}
+    for path, keys in keys_by_path.items():
+        source = Source.model_validate(keys)
+        names = columns_of(spark, source) or glance_at_table(spark, source, cleanup).aliases
+        groups.setdefault(frozenset(map(normalised_name, names)), []).append(path)
+    return [paths if len(paths) > 1 else paths[0] for paths in groups.values()]
 
 
 def _model_name(path: str) -> str:

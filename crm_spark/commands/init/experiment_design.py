@@ -9,30 +9,79 @@ import numpy as np
 
 from crm_spark.estimation.audit_by_time import clearest_change
 from crm_spark.estimation.outliers import differs_from_usual
+from crm_spark.logs.design import names_a_period
 
-CONTROL = re.compile(r"(?i)\W*(control|ctrl|hold.?out|placebo|untreated|baseline|none|nothing|no([\W_].*)?)\W*")
+from .column_names import is_named_like
+from .sampled_column import SampledColumn
+
+Shares = dict[str, str | float]
+
+CONTROL = re.compile(
+    r"(?i)\W*((control|ctrl|hold.?out|placebo|untreated|baseline|psa|original)([\W_].*)?|none|nothing|no([\W_].*)?)\W*"
+)
 DENOMINATORS = (*range(2, 13), 15, 16, 18, 20, 25, 50, 100)
+ROUND_DENOMINATORS = (2, 3, 4, 5, 6, 10, 20, 100)
+YEARS = (1900, 2100)
 # How many standard errors a count may lie from its share. Wide, since people are often drawn by the household.
 MAX_STDERRS = 4.0
 
 
-def likely_shares(counts: Mapping[str, int]) -> dict[str, str | float]:
-    """Return the simplest fractions, such as "1/3", that could have given these counts, or else the observed shares."""
+def likely_shares(counts: Mapping[str, int]) -> Shares:
+    """Return the fractions, such as "1/3", that likeliest gave these counts, or the observed shares if none could.
+
+    People choose even splits and round numbers, so 1/10 beats a 1/9 that fits a little better.
+    """
     total = sum(counts.values())
-    for denominator in DENOMINATORS:
-        numerators = {action: round(count / total * denominator) for action, count in counts.items()}
-        if sum(numerators.values()) != denominator or not all(numerators.values()):
+    costs: dict[tuple[Fraction, ...], float] = {}
+    for denominator in (len(counts), *DENOMINATORS):
+        numerators = tuple(round(count / total * denominator) for count in counts.values())
+        if sum(numerators) != denominator or not all(numerators):
             continue
-        if all(_is_plausible(counts[action], total, numerators[action], denominator) for action in counts):
-            return {action: str(Fraction(numerator, denominator)) for action, numerator in numerators.items()}
-    return {action: float(f"{count / total:.5g}") for action, count in counts.items()}
+        shares = tuple(Fraction(numerator, denominator) for numerator in numerators)
+        pairs = list(zip(counts.values(), map(float, shares), strict=True))
+        if all(_is_plausible(count, total, share) for count, share in pairs):
+            rarity = 3 * (math.log(denominator) + (denominator not in (len(counts), *ROUND_DENOMINATORS)))
+            costs.setdefault(shares, rarity - sum(count * math.log(share) for count, share in pairs))
+    if not costs:
+        return {action: float(f"{count / total:.5g}") for action, count in counts.items()}
+    return dict(zip(counts, map(str, min(costs, key=lambda shares: costs[shares])), strict=True))
 
 
-def _is_plausible(count: int, total: int, numerator: int, denominator: int) -> bool:
-    """Return whether `count` of `total` draws is within `MAX_STDERRS` binomial standard errors of this fraction."""
-    expected = total * numerator / denominator
-    variance = expected * (1 - numerator / denominator)
-    return abs(count - expected) / math.sqrt(variance or 1e-9) < MAX_STDERRS
+def _is_plausible(count: int, total: int, share: float) -> bool:
+    """Return whether `count` of `total` draws is within `MAX_STDERRS` binomial standard errors of this share."""
+    expected = total * share
+    return abs(count - expected) / math.sqrt(expected * (1 - share) or 1e-9) < MAX_STDERRS
+
+
+def shares_by_stratum(counts: Mapping[str, Mapping[str, int]]) -> dict[str, Shares]:
+    """Return the likely shares for each stratum's counts. One that could have those of a larger stratum gets them."""
+
+    def fits(part: Mapping[str, int], shares: Shares) -> bool:
+        total = sum(part.values())
+        are_plausible = (_is_plausible(part.get(key, 0), total, float(Fraction(one))) for key, one in shares.items())
+        return part.keys() <= shares.keys() and all(are_plausible)
+
+    found: dict[str, Shares] = {}
+    for stratum in sorted(counts, key=lambda stratum: -sum(counts[stratum].values())):
+        known = (shares for shares in found.values() if fits(counts[stratum], shares))
+        found[stratum] = next(known, {}) or likely_shares(counts[stratum])
+    return {stratum: found[stratum] for stratum in counts}
+
+
+def is_period_or_block(column: SampledColumn) -> bool:
+    """Return whether a column's name or values say that it is a period or a block, which no action can move."""
+    holds_years = YEARS[0] < (column.least or 0) <= (column.most or 0) < YEARS[1]
+    return holds_years or names_a_period(column.name) or is_named_like(column.name, "block")
+
+
+def days_of_changed_shares(counts: Mapping[tuple[int, str], int]) -> list[int]:
+    """Return, in order, the first day after each clear step in the actions' shares. `counts` are by day and action."""
+    change = day_of_changed_shares(counts)
+    if change is None:
+        return []
+    before = {key: count for key, count in counts.items() if key[0] < change}
+    after = {key: count for key, count in counts.items() if key[0] >= change}
+    return [*days_of_changed_shares(before), change, *days_of_changed_shares(after)]
 
 
 def day_of_changed_shares(counts: Mapping[tuple[int, str], int]) -> int | None:
@@ -59,6 +108,6 @@ def control_among(actions: Iterable[str]) -> str | None:
     named_controls = [action for action in ids if CONTROL.fullmatch(action)]
     if len(named_controls) == 1:
         return named_controls[0]
-    if ids in (["0", "1"], ["false", "true"]):
+    if [action.lower() for action in ids] in (["0", "1"], ["false", "true"], ["n", "y"]):
         return ids[0]
     return None

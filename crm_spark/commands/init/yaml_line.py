@@ -1,8 +1,13 @@
 """One key of a drafted config, with its comment."""
 
-import json
+import math
+import textwrap
 from dataclasses import dataclass
 from typing import Any
+
+import yaml
+
+COMMENT_WIDTH = 116
 
 
 @dataclass(frozen=True)
@@ -22,18 +27,43 @@ class ConfigLine:
         return self.is_open and not self.is_optional
 
     def __str__(self) -> str:
-        # JSON is YAML, and keeps any name as text.
-        value = json.dumps(self.value, ensure_ascii=not str(self.value).isprintable())
-        setting = f"{self.key}: {value}"
-        if self.is_open:
-            setting = f"# {setting}"
+        if self.is_open:  # on one line, so that removing one # settles it
+            setting = f"# {self.key}: {inline_yaml(self.value)}"
+        elif isinstance(self.value, list) and self.value:
+            setting = "\n".join([f"{self.key}:", *(f"  - {inline_yaml(entry)}" for entry in self.value)])
+        else:
+            setting = f"{self.key}: {inline_yaml(self.value)}"
         if not self.guess:
             return setting
-        label = "CHOOSE" if self.is_open else "GUESS"
-        comments = [f"# {label}: {self.guess}", *(f"#   {detail}" for detail in self.details)]
-        return "\n".join([*map(_printable, comments), setting])
+        comments = _comment(f"{'CHOOSE' if self.is_open else 'GUESS'}: {self.guess}", "# ")
+        for detail in self.details:
+            comments += _comment(detail, "#   ")
+        return "\n".join([*comments, setting])
 
 
-def _printable(text: str) -> str:
-    """Return the text with a space for each unprintable character, since a line break would end the comment."""
-    return "".join(character if character.isprintable() else " " for character in text)
+class _OneLineDumper(yaml.SafeDumper):
+    """A YAML writer that puts double quotes around text which needs any, and so never breaks a line."""
+
+    def choose_scalar_style(self) -> Any:
+        return super().choose_scalar_style() and '"'
+
+
+def inline_yaml(value: Any) -> str:
+    """Return a value as one line of YAML, with quotes only around text that would otherwise be misread."""
+    listed = yaml.dump(
+        [value], Dumper=_OneLineDumper, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
+    )
+    return listed.strip()[1:-1]
+
+
+def _comment(text: str, start: str) -> list[str]:
+    """Return text as lines of a comment, with a space for each unprintable character, which might end it."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return textwrap.wrap(
+        printable,
+        COMMENT_WIDTH,
+        initial_indent=start,
+        subsequent_indent="#     ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -72,6 +72,8 @@ def _with_columns(log: Log, columns: Mapping[str, Column | None]) -> Log:
 
 def _views(log: Log, path: Path) -> Iterator[tuple[str, Column | None]]:
     """Yield what a policy can tell from a field, as named columns of the types that features have."""
+    if log.table.find(".".join(path)):  # a field of JSON text, which the table has as a column
+        path = (".".join(path),)
     name = path[0]
     column = log.table.column(name)
     kind = log.table.type_of(name)

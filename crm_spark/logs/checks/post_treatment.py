@@ -10,6 +10,7 @@ from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import IntegralType
 
 from crm_spark.estimation.propensity_audit import overrepresented_actions
 from crm_spark.findings import Finding, warning
@@ -40,13 +41,13 @@ def moved_features(
     }
     if not scalars or len(scalars) * actions > MOST_TESTS:
         return []
-    exploded = replace(log, frame=sample_by_level(log, scalars, rows, measures))
+    exploded = replace(log, frame=_sample_by_level(log, scalars, rows, measures))
     by_label = audit_totals(exploded, F.col("level"), len(scalars) * TEXT_HASHES * (TEXT_LEVELS + 1))
     failed = [label for label, totals in by_label.items() if overrepresented_actions(totals, len(by_label) * actions)]
     return sorted({features[int(label.split()[0])] for label in failed})
 
 
-def sample_by_level(log: Log, scalars: Mapping[int, str], rows: int, measures: Mapping[str, Any]) -> DataFrame:
+def _sample_by_level(log: Log, scalars: Mapping[int, str], rows: int, measures: Mapping[str, Any]) -> DataFrame:
     """Return a sample of the rows, each repeated with a `level` for every way to cut these features, given by index.
 
     A level is the feature's index, the number of the cut, and unless the value is null its part, with spaces between.
@@ -65,14 +66,19 @@ def sample_by_level(log: Log, scalars: Mapping[int, str], rows: int, measures: M
 
 
 def _levels(log: Log, name: str, mean: float | None) -> list[Column]:
-    """Return ways to cut a feature into a few levels: text by hashes, and a number into 0, low and high."""
+    """Return ways to cut a feature into a few levels: text by hashes, and a number into 0, low and high.
+
+    A whole number may name something, such as a year or a shop, so it is also cut by its remainder.
+    """
     column = log.table.column(name)
-    if shape_of(log.table.type_of(name)) == "text":
+    kind = log.table.type_of(name)
+    if shape_of(kind) == "text":
         hashes = (F.pmod(F.xxhash64(column, F.lit(salt)), F.lit(TEXT_LEVELS)) for salt in range(TEXT_HASHES))
         return [F.when(column.isNotNull(), level) for level in hashes]
     value = column.cast("double")
     rounded_mean = float(f"{mean or 0:.6g}")
-    return [F.when(value == 0, 0).when(value <= rounded_mean, 1).when(~F.isnan(value) & value.isNotNull(), 2)]
+    by_size = F.when(value == 0, 0).when(value <= rounded_mean, 1).when(~F.isnan(value) & value.isNotNull(), 2)
+    return [by_size, F.pmod(column, F.lit(TEXT_LEVELS))] if isinstance(kind, IntegralType) else [by_size]
 
 
 def after_action_findings(moved: Sequence[str], cure: str) -> list[Finding]:

@@ -44,6 +44,8 @@ class ColumnRequest:
     positions: bool = False  # add each row's position in its file
     verbatim: bool = False  # add a struct of every column as the source holds it
     expressions: tuple[str, ...] = ()  # SQL. A column that it compares with text, such as '10%', keeps that text
+    # Chooses the only rows of a delimited file that are wanted, before the slow work of giving its cells their types.
+    sample: Callable[[DataFrame], DataFrame] = lambda cells: cells
 
 
 @dataclass(frozen=True)

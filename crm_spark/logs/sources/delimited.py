@@ -60,7 +60,7 @@ def read_delimited(
     """Return the files' rows, with each column in the type that fits it. The columns' order may differ by file."""
     options, header = _complete_options(spark, paths, options, file_format)
     layouts = _find_layouts(spark, paths, options, header)
-    cells, survey = _read_and_survey(spark, layouts, options, request.positions)
+    cells, survey = _read_and_survey(spark, layouts, options, request)
     table = infer_types(cells, survey, decimal, request, header.separator)
     if any(layout.header.lines_above for layout in layouts):
         table = table.with_notes(
@@ -145,15 +145,15 @@ def _group_by_header(lines: DataFrame, first: Header, quote: str) -> list[_Layou
 
 
 def _read_and_survey(
-    spark: SparkSession, layouts: list[_Layout], options: Mapping[str, str], positions: bool
+    spark: SparkSession, layouts: list[_Layout], options: Mapping[str, str], request: ColumnRequest
 ) -> tuple[DataFrame, CellSurvey]:
     """Return every cell as text, and their survey. Quoted cells may span lines, if that mends rows."""
-    cells = _read_cells(spark, layouts, options, positions)
+    cells = request.sample(_read_cells(spark, layouts, options, request.positions))
     survey = survey_cells(cells, options["quote"])
     if not survey.broken_quotes or "multiline" in options:
         return cells, survey
     try:
-        joined = _read_cells(spark, layouts, {**ACROSS_LINES, **options}, positions)
+        joined = request.sample(_read_cells(spark, layouts, {**ACROSS_LINES, **options}, request.positions))
         joined_survey = survey_cells(joined, options["quote"])
     except Exception as error:  # its class differs between Spark's releases
         if "Unescaped quote" not in str(error):

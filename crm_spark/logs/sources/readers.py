@@ -78,10 +78,16 @@ def read_table(
 
 
 def glance_at_table(
-    spark: SparkSession, source: Source, cleanup: ExitStack, data: DataFrame | pd.DataFrame | None = None
+    spark: SparkSession,
+    source: Source,
+    cleanup: ExitStack,
+    data: DataFrame | pd.DataFrame | None = None,
+    request: ColumnRequest | None = None,
 ) -> Table:
     """Read a source as `read_table` does, for a first look: nothing is copied to keep its rows the same."""
-    return with_generated_names(_open_source(spark, source, cleanup, data, ColumnRequest()), describe_source(source))
+    request = request or ColumnRequest()
+    table = _open_source(spark, source, cleanup, data, request)
+    return with_generated_names(table, describe_source(source), verbatim=request.verbatim)
 
 
 def columns_of(spark: SparkSession, source: Source) -> list[str] | None:

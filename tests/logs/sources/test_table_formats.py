@@ -95,7 +95,7 @@ def test_evaluate_init_and_doctor_read_the_table_and_its_version_is_recorded(spa
     result = evaluate(config, spark)
     assert (result.rows, result.row_counts.files, result.source) == (100, 1, f"{lake} (delta version 1)")
     assert result.policies["one"].ips.value == approx(0.1)
-    assert 'action: {"column": "item"}' in init(lake, spark).config
+    assert "action: {column: item}" in init(lake, spark).config
     with pytest.raises(InvalidDataError, match="Delta table"):
         init(lake / "day=1", spark)
 
