@@ -42,6 +42,7 @@ class InitResult(Record):
     config: str  # YAML
     guesses: tuple[str, ...]  # what was guessed about each key, for you to check
     open_keys: tuple[str, ...]  # the config is refused until these are settled
+    notices: tuple[str, ...] = ()  # what the table shows that you should know, such as a split that changed
 
 
 class RowCounts(Record):

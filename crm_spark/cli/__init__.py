@@ -20,6 +20,7 @@ from .options import Configs, Details, Example, ExitCode, Force, Format, Json, O
 
 if TYPE_CHECKING:
     from crm_spark.findings import Record
+    from crm_spark.results import InitResult
     from crm_spark.stages.job import Progress
 
 app = typer.Typer(
@@ -69,7 +70,7 @@ def init(
         print_result(result, as_json)
     elif not write:
         print(result.config, end="")
-    _print_what_to_check(result.guesses, result.open_keys, write)
+    _print_what_to_check(result, write)
 
 
 def _parse_options(assignments: Sequence[str]) -> dict[str, str]:
@@ -81,13 +82,16 @@ def _parse_options(assignments: Sequence[str]) -> dict[str, str]:
     return options
 
 
-def _print_what_to_check(guesses: Sequence[str], open_keys: Sequence[str], file: Path | None) -> None:
-    """Tell the user, on stderr, what `init` guessed about the feedback and which keys it left open."""
+def _print_what_to_check(result: "InitResult", file: Path | None) -> None:
+    """Tell the user, on stderr, what `init` noticed, what it guessed about the feedback and which keys it left open."""
     from crm_spark.report.failure import escape_control_codes
 
-    notices = [f"Guessed {guess}." for guess in guesses if guess.startswith(("reward", "loss", "since", "until"))]
-    if open_keys:
-        notices.append(f"Left for you to choose: {', '.join(open_keys)}.")
+    notices = list(result.notices)
+    notices += [
+        f"Guessed {guess}." for guess in result.guesses if guess.startswith(("reward", "loss", "since", "until"))
+    ]
+    if result.open_keys:
+        notices.append(f"Left for you to choose: {', '.join(result.open_keys)}.")
     notices.append(f"Check each GUESS in {file or 'the config'}.")
     print(escape_control_codes("\n".join(notices)), file=sys.stderr)
 

@@ -9,7 +9,9 @@ from crm_spark.findings import Record
 from .estimators import Estimate
 from .plan import Outcome
 
-CONTROL = re.compile(r"(?i)\W*(control|ctrl|hold.?out|placebo|untreated|baseline|none|nothing|no([\W_].*)?)\W*")
+CONTROL = re.compile(
+    r"(?i)\W*((control|ctrl|hold.?out|placebo|untreated|baseline|psa|original)([\W_].*)?|none|nothing|no([\W_].*)?)\W*"
+)
 
 
 class ArmSummary(Record):
@@ -51,6 +53,6 @@ def control_among(actions: Iterable[str]) -> str | None:
     named_controls = [action for action in ids if CONTROL.fullmatch(action)]
     if len(named_controls) == 1:
         return named_controls[0]
-    if ids in (["0", "1"], ["false", "true"]):
+    if [action.lower() for action in ids] in (["0", "1"], ["false", "true"], ["n", "y"]):
         return ids[0]
     return None

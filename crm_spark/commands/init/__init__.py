@@ -130,6 +130,7 @@ def init(
         config=HEADER + "".join(f"{part}\n" for part in parts),
         guesses=tuple(f"{line.key}: {line.guess}" for line in lines if line.guess and not line.is_required_choice),
         open_keys=tuple(dict.fromkeys(line.key for line in lines if line.is_required_choice)),
+        notices=tuple(notice for line in lines for notice in line.notices),
     )
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from crm_spark.config.serving import MODEL_COLUMN
+from crm_spark.estimation.arms import control_among
 from crm_spark.policy.serving.arms import ARMS_OUTSIDE_A_TEST, CHALLENGER_ARM, CONTROL_ARM
 
 from .column_associations import Numbers, depends_on, fits_the_draws, inverse_of, observed_propensities, propensities_of
 from .column_names import is_named_like
 from .column_roles import MAX_NAMES_LISTED, RoleGuesser
-from .experiment_design import control_among, is_period_or_block
+from .experiment_design import is_period_or_block
 from .feature_choice import holds_folds
 from .sampled_column import FEW_VALUES, SampledColumn
 from .yaml_line import ConfigLine

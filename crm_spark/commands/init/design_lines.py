@@ -60,7 +60,7 @@ class DesignDrafter:
         # An outcome differs between the arms too, and would be a false stratum. So more than that must speak for one.
         for column, shares in strata.items():
             if is_period_or_block(column) or (all(map(_is_simple, shares.values())) and not _is_simple(pooled)):
-                line = _open_line(_stratified(column, shares), observed, *_describe_strata(column, shares))
+                line = _open_line(_stratified(column, shares), observed, notices=[_describe_strata(column, shares)])
                 weights = self._is_draw / observed_propensities(self._arms, column.codes)
                 return DraftedDesign([line], weights, probabilities)
         if probabilities:
@@ -132,12 +132,12 @@ class DesignDrafter:
         # The latest, unless an earlier one has many more rows of its rarest action.
         sizes = [min(period.get(action, 0) for action in self._counts) for period in periods]
         kept = max(place for place, size in enumerate(sizes) if size >= max(sizes) / 2)
-        details = [
+        notices = [
             f"The shares changed on {date_of(day)}, from {_in_words(before)} to {_in_words(after)}."
             for day, before, after in zip(changes[:MAX_LISTED], periods, periods[1:], strict=False)
         ]
-        details.append("One design for all the days would be wrong, so this is for the days that are kept below.")
-        lines = [_open_line({"by_action": likely_shares(periods[kept])}, *details)]
+        detail = "One design for all the days would be wrong, so this is for the days that are kept below."
+        lines = [_open_line({"by_action": likely_shares(periods[kept])}, detail, notices=notices)]
         note = "the shares were steady only {} this day. To keep all days, give each row's propensity in a column"
         if kept > 0:
             lines.append(ConfigLine("since", date_of(changes[kept - 1]), note.format("from")))
@@ -147,8 +147,10 @@ class DesignDrafter:
         return DraftedDesign(lines, self._is_draw / observed_propensities(self._arms, period_of_row))
 
 
-def _open_line(keys: Mapping[str, Any], *details: str) -> ConfigLine:
-    return ConfigLine("propensity", keys, CONFIRM, is_open=True, details=(*details, NOT_BY_PEOPLE))
+def _open_line(keys: Mapping[str, Any], *details: str, notices: Sequence[str] = ()) -> ConfigLine:
+    return ConfigLine(
+        "propensity", keys, CONFIRM, is_open=True, details=(*details, NOT_BY_PEOPLE), notices=tuple(notices)
+    )
 
 
 def _stratified(column: SampledColumn, shares: Mapping[str, Shares]) -> dict[str, Any]:
@@ -157,7 +159,7 @@ def _stratified(column: SampledColumn, shares: Mapping[str, Shares]) -> dict[str
 
 def _in_words(counts: Mapping[str, int]) -> str:
     total = sum(counts.values())
-    return ", ".join(f"{action} {count / total:.1%}" for action, count in counts.items())
+    return ", ".join(f"{count / total:.1%} for {action}" for action, count in counts.items())
 
 
 def _is_simple(shares: Shares) -> bool:
@@ -165,11 +167,11 @@ def _is_simple(shares: Shares) -> bool:
     return all(isinstance(one, str) and Fraction(one).denominator <= SIMPLE_DENOMINATOR for one in shares.values())
 
 
-def _describe_strata(column: SampledColumn, shares: Mapping[str, Shares]) -> list[str]:
-    """Return comments that name the values of a column whose shares are not the usual ones."""
+def _describe_strata(column: SampledColumn, shares: Mapping[str, Shares]) -> str:
+    """Return a sentence that names the values of a column whose shares are not the usual ones."""
     values_by_design = defaultdict(list)
     for value, part in shares.items():
         values_by_design[inline_yaml(part)].append(value)
     usual, *odd = sorted(values_by_design, key=lambda design: -len(values_by_design[design]))
     phrases = [f"{design} in {', '.join(values_by_design[design][:MAX_LISTED])}" for design in odd[:MAX_LISTED]]
-    return [f"The shares differ by {column.name}: they are {'; '.join(phrases)}, and otherwise {usual}."]
+    return f"The shares differ by {column.name}: they are {'; '.join(phrases)}, and otherwise {usual}."

@@ -1,8 +1,7 @@
-"""Guessing an experiment's design from its actions: their intended shares, and which is the control."""
+"""Guessing an experiment's design from its actions: their intended shares, and where those changed."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -16,9 +15,6 @@ from .sampled_column import SampledColumn
 
 Shares = dict[str, str | float]
 
-CONTROL = re.compile(
-    r"(?i)\W*((control|ctrl|hold.?out|placebo|untreated|baseline|psa|original)([\W_].*)?|none|nothing|no([\W_].*)?)\W*"
-)
 DENOMINATORS = (*range(2, 13), 15, 16, 18, 20, 25, 50, 100)
 ROUND_DENOMINATORS = (2, 3, 4, 5, 6, 10, 20, 100)
 YEARS = (1900, 2100)
@@ -99,15 +95,4 @@ def day_of_changed_shares(counts: Mapping[tuple[int, str], int]) -> int | None:
         side_rows, side_taken = min(before, after)
         if differs_from_usual(side_rows, side_taken / side_rows, taken[-1] / rows[-1], len(days) * len(actions)):
             return days[change]
-    return None
-
-
-def control_among(actions: Iterable[str]) -> str | None:
-    """Return the action that looks like an experiment's control, or None if no single one does."""
-    ids = sorted(actions)
-    named_controls = [action for action in ids if CONTROL.fullmatch(action)]
-    if len(named_controls) == 1:
-        return named_controls[0]
-    if [action.lower() for action in ids] in (["0", "1"], ["false", "true"], ["n", "y"]):
-        return ids[0]
     return None

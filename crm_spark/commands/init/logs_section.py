@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from crm_spark.errors import ConfigError
+from crm_spark.estimation.arms import control_among
 
 from .column_names import is_named_like
 from .column_roles import RoleGuesser, time_lines
 from .decisions import LoggedDecisions, has_few_arms, propensity_line, take_decisions
 from .design_lines import DesignDrafter, DraftedDesign
-from .experiment_design import control_among
 from .feature_choice import DrawsAndOutcomes, feature_lines, why_named_otherwise, why_unusable
 from .feedback import (
     could_be_feedback,

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-COMMENT_WIDTH = 116
+COMMENT_WIDTH = 118  # within a section, that makes 120
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class ConfigLine:
     is_open: bool = False  # written as a comment, for the user to settle
     is_optional: bool = False  # open, but the config is usable without it
     details: tuple[str, ...] = ()  # further lines of the comment
+    notices: tuple[str, ...] = ()  # likewise, but the user must not miss them, so the terminal shows them too
 
     @property
     def is_required_choice(self) -> bool:
@@ -36,7 +37,7 @@ class ConfigLine:
         if not self.guess:
             return setting
         comments = _comment(f"{'CHOOSE' if self.is_open else 'GUESS'}: {self.guess}", "# ")
-        for detail in self.details:
+        for detail in (*self.notices, *self.details):
             comments += _comment(detail, "#   ")
         return "\n".join([*comments, setting])
 

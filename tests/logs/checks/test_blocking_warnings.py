@@ -41,7 +41,9 @@ def test_a_design_that_the_days_refute_is_dated_and_gives_no_promotion(spark, co
 def test_init_validate_and_the_gate_all_see_a_changed_split_and_one_period_is_a_way_out(spark, configure):
     judged = {"gate": {"incumbent": {"constant": "control"}}, "evaluate": {"policies": {"new": {"constant": "new"}}}}
     config = configure(ramped_test(200), judged, time="day", unit="user", propensity=HALVES)
-    assert "The shares changed on 2026-03-09" in init(config.logs.path[0], spark).config
+    drafted = init(config.logs.path[0], spark)
+    assert "The shares changed on 2026-03-09" in drafted.config
+    assert drafted.notices[0].startswith("The shares changed on 2026-03-09")
     assert "2026-03-09" in str(checks(validate(config, spark))["propensity_audit"])
     register(config, spark, policy="new")
     result = gate(config, spark)
