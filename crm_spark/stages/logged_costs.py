@@ -6,6 +6,7 @@ import numpy as np
 from pyspark.sql import functions as F
 
 from crm_spark.errors import ConfigError
+from crm_spark.estimation.days import DAY_SECONDS
 from crm_spark.estimation.plan import CostPlan
 from crm_spark.learning.action_limits import ActionLimits, Offers, by_position
 from crm_spark.logs.design import known_propensity_floor
@@ -15,6 +16,8 @@ from crm_spark.logs.log import Log
 HIGHEST_COST_WEIGHT = 50.0
 # The commonest so many lists of eligible actions stand for all.
 MOST_OFFER_LISTS = 2000
+# Prices are found on this last share of the log's time, or on so many days if that is longer.
+RECENT_SHARE, RECENT_DAYS = 0.3, 14
 
 
 def cost_plan(log: Log) -> CostPlan | None:
@@ -60,6 +63,27 @@ def require_known_actions(log: Log, known: Collection[str] = ()) -> None:
                 f"costs.max_share limits {action!r}, which the log never shows. Spell it as the log does: its actions "
                 f"include {shown}."
             )
+
+
+def rows_like_the_next(log: Log) -> Log:
+    """Return the log's recent rows, since an action was last launched or withdrawn. Without times, return them all.
+
+    Earlier rows would hide what a new action uses, and what the others use in a withdrawn one's place.
+    """
+    if not log.settings.time:
+        return log
+    offers = F.explode("offered") if log.settings.action.offered else F.lit("")
+    by_offer = log.frame.select("time", offers.alias("offer")).groupBy("offer")
+    spans = by_offer.agg(F.min("time"), F.max("time")).drop("offer").collect()
+    if not spans:
+        return log
+    firsts, lasts = np.array(spans, float).T
+    end = lasts.max()
+    recent = end - max(RECENT_SHARE * (end - firsts.min()), RECENT_DAYS * DAY_SECONDS)
+    withdrawn = lasts[lasts <= end - DAY_SECONDS].max(initial=-np.inf)
+    # The last day's rows always count, however late in it a rare action first appears.
+    since = min(max(recent, firsts.max()), np.nextafter(end - DAY_SECONDS, np.inf))
+    return log.where((F.col("time") >= float(since)) & (F.col("time") > float(withdrawn)))
 
 
 def action_limits(log: Log, ids: Sequence[str]) -> ActionLimits:

@@ -17,7 +17,7 @@ from crm_spark.logs.split import in_fold
 from crm_spark.policy.policy import Policy
 from crm_spark.spark.arrow import raw_columns, slice_batches
 
-from .logged_costs import action_limits, cost_plan, require_known_actions
+from .logged_costs import action_limits, cost_plan, require_known_actions, rows_like_the_next
 from .select_sample import on_select_sample
 
 # The policy that is served is priced on more rows than those that only compete with it.
@@ -70,10 +70,10 @@ class Pricing:
     def for_serving(self, log: Log, policy: Policy, is_refitted: bool) -> Policy:
         """Return a policy with the charges that keep the limits, by a margin that the gate can certify.
 
-        The train fold adds rows, unless they are older than the select fold's, or the model has seen only them.
+        The train fold adds rows where the model has seen both folds, and so scores their rows alike.
         """
-        folds = ("train", "select") if is_refitted and not log.settings.time else ("select",)
-        return self._priced(log, [policy], SERVED_ROWS, folds)[0]
+        folds = ("train", "select") if is_refitted else ("select",)
+        return self._priced(rows_like_the_next(in_fold(log, *folds)), [policy], SERVED_ROWS, folds)[0]
 
     def charges(self, policy: Policy, sample: pa.RecordBatch, inputs: Mapping[str, str]) -> tuple[Charges, list[float]]:
         """Return the charges for a policy that already has this `exploration`, and its use of each limit under them."""

@@ -5,6 +5,8 @@ import pytest
 from pytest import approx
 
 from crm_spark import ConfigError, evaluate, load_config, validate
+from crm_spark.stages.job import open_job
+from crm_spark.stages.logged_costs import rows_like_the_next
 from tests.worlds import write
 
 pytestmark = pytest.mark.usefixtures("interpreted_sql")
@@ -59,6 +61,17 @@ def test_null_negative_and_outlandish_costs_each_get_a_finding(spark, configure)
     findings = validate(configure(log, {"costs": {"column": "paid"}}, **ROLES), spark).findings
     errors = {finding.check: finding.count for finding in findings if finding.severity == "error"}
     assert errors == {"cost_missing": 1, "cost_negative": 2, "cost_range": 1, "cost_not_finite": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("call_days", "first_day"), [(range(40), 25), (range(37, 40), 37), (range(33), 33)])
+def test_prices_are_found_on_recent_rows_since_the_offers_last_changed(spark, configure, call_days, first_day):
+    day = LOG["id"] // 10
+    offers = [["control", "voucher", *["call"] * (one in call_days)] for one in day]
+    log = LOG | {"at": 1_700_000_000 + 86_400 * day, "open": offers, "p": np.full(400, 1 / 3)}
+    config = configure(log, time="at", action={"column": "item", "eligible": "open"}, reward=ROLES["reward"])
+    with open_job(config, spark, None, None) as job:
+        assert rows_like_the_next(job.log).frame.count() == (day >= first_day).sum()
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ def _number_checks(log: Log, role: str, name: str, remedy: str, fill: float | No
             raw.isNotNull() & log.number(name).isNull(),
             raw,
             f"have text in {name!r} that is not a number",
-            'Write plain numbers such as 0.25, with no % or thousands marks. For 0,25 set logs.decimal: ",".',
+            "Write plain numbers, or ones like 1,234.5, 25% and $1.20, with one decimal mark. "
+            'For 0,25 set logs.decimal: ",".',
         )
     is_not_finite = log.actions.any_cell(name, lambda _, number: F.abs(number) >= INFINITY)
     yield RowCheck(f"{role}_not_finite", is_not_finite, raw, f"have NaN or infinity in {name!r}", remedy)
