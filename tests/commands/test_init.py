@@ -189,7 +189,8 @@ def test_the_days_after_a_full_rollout_are_not_the_ones_kept(rng):
 
 
 def test_a_models_score_is_not_taken_for_the_propensity(rng):
-    logs, _ = draft(tables.landing_pages(rng).assign(churn_probability=rng.beta(2, 8, 4000)))
+    scores = {"churn_probability": rng.beta(2, 8, 4000), "new_policy_prob": rng.beta(2, 8, 4000)}
+    logs, _ = draft(tables.landing_pages(rng).assign(**scores))
     assert ("by_action" in logs["propensity"], logs["features"]) == (True, ["country", "churn_probability"])
 
 

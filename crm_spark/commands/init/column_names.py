@@ -80,7 +80,10 @@ NAME_PATTERNS = {
     "personal": (r"(.+_)?(name|surname|e?_?mail|address|phone|mobile|ip)(_(address|number))?",),
     "unnamed": (r"_?c\d+|unnamed_\d+|index(_level_\d+)?|row_?(n|no|num|number|names?)",),
     "fold": (r"(data_|cv_|train_test_)?(split|k?fold)|(is_|in_)(train|test|valid)(ing|ation)?(_set)?|train",),
-    "after": (r".*(label|outcome|feedback|reward).*|p_.+|.+_p|actions",),
+    "after": (
+        r".*(label|outcome|feedback|reward).*|p_.+|.+_p|actions|.*(propensities|probabilities|probs)",
+        r"(.+_)?(new|old|target|policy|eval(uation)?|logger|candidate)_(.+_)?(prob|probability|propensity)",
+    ),
     "result": (
         _FLAG + r"(visit(ed)?|spend|spent|sales|profit|open(ed)?|exposure|exposed|unsubscribed?|churn(ed)?|y)"
         r"|(post|after)_.+|.+_(post|after)",

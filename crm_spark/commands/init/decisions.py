@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -117,9 +118,13 @@ def _take_own_columns(guesser: RoleGuesser) -> tuple[SampledColumn | None, tuple
     if model is None:
         return None, ()
 
+    # The probabilities of all actions, where the config asks for them, stand just before their ids.
+    distribution = [pair for pair in pairwise(guesser.free) if pair[0].shape == "list" and pair[1].name == "actions"]
+
     def is_own(column: SampledColumn) -> bool:
         is_arm = 0 < column.distinct <= len(OWN_ARMS) and set(column.ids) <= OWN_ARMS
-        return is_arm or (column.distinct == model.distinct and column.ids == model.ids)
+        is_model_again = column.distinct == model.distinct and column.ids == model.ids
+        return is_arm or is_model_again or any(column in pair for pair in distribution)
 
     return model, tuple(guesser.claim(column) for column in guesser.free if is_own(column))
 

@@ -46,7 +46,7 @@ class DesignDrafter:
         self._is_drawn_by_unit = unit is not None and is_decided_by(arms, unit)
         # A unit that keeps its action was drawn once, however many rows it has.
         self._is_draw = self._first_rows(np.zeros(arms.rows)) if self._is_drawn_by_unit else np.ones(arms.rows, bool)
-        self._counts = self._count()[""]
+        self._counts = self._count(of_all_rows=True)[""]
 
     def draft(self, time: SampledColumn | None, others: Sequence[SampledColumn]) -> DraftedDesign:
         """Return the design that fits best. Among the `others`, which are no outcomes, may be what the draw read."""
@@ -60,7 +60,8 @@ class DesignDrafter:
         # An outcome differs between the arms too, and would be a false stratum. So more than that must speak for one.
         for column, shares in strata.items():
             if is_period_or_block(column) or (all(map(_is_simple, shares.values())) and not _is_simple(pooled)):
-                line = _open_line(_stratified(column, shares), observed, notices=[_describe_strata(column, shares)])
+                keys = self._stratified(column)
+                line = _open_line(keys, observed, notices=[_describe_strata(column, keys["by_stratum"])])
                 weights = self._is_draw / observed_propensities(self._arms, column.codes)
                 return DraftedDesign([line], weights, probabilities)
         if probabilities:
@@ -78,7 +79,7 @@ class DesignDrafter:
         for column, shares in strata.items():
             if len(lines) == 1 and all(map(_is_simple, shares.values())):
                 note = f"or this, since the shares differ by {column.name}, but only if that was known before the draw"
-                lines.append(ConfigLine("propensity", _stratified(column, shares), note, is_open=True))
+                lines.append(ConfigLine("propensity", self._stratified(column), note, is_open=True))
         return DraftedDesign(lines, self._is_draw.astype(float))
 
     def _first_rows(self, seconds: Numbers) -> NDArray[np.bool_]:
@@ -88,13 +89,13 @@ class DesignDrafter:
         in_order = pd.Series(self._unit.codes).iloc[np.argsort(seconds, kind="stable")]
         return np.asarray(~in_order.duplicated().sort_index())
 
-    def _count(self, *stratum: SampledColumn) -> dict[str, dict[str, int]]:
+    def _count(self, *stratum: SampledColumn, of_all_rows: bool) -> dict[str, dict[str, int]]:
         """Return the draws of each action but the strays, for each value of a column, or under "" without one."""
         columns = (*stratum, self._arms)
-        if self._is_drawn_by_unit:
-            counts = count_in_sample([column.at_rows(np.flatnonzero(self._is_draw)) for column in columns])
-        else:
+        if of_all_rows and not self._is_drawn_by_unit:
             counts = self._survey.count(*columns)
+        else:
+            counts = count_in_sample([column.at_rows(np.flatnonzero(self._is_draw)) for column in columns])
         totals: dict[str, int] = defaultdict(int)
         for key, count in counts.items():
             totals[key[-1]] += count
@@ -105,15 +106,19 @@ class DesignDrafter:
         return by_stratum
 
     def _strata(self, column: SampledColumn) -> dict[str, Shares] | None:
-        """Return the shares for each value of a column, if it could be a stratum and they are not all the same."""
+        """Return the sample's shares for each value of a column, if it could be a stratum and they differ."""
         if not (column.is_discrete and column.is_nearly_complete and column.distinct <= MAX_STRATA):
             return None
-        # The sample first, which costs no scan.
-        pairs = len(count_in_sample([column, self._arms]))
-        if pairs < 2 * len(column.common_ids) and not (is_period_or_block(column) and pairs > column.distinct):
-            return None
-        shares = shares_by_stratum(self._count(column))
-        return shares if len(set(map(str, shares.values()))) > 1 else None
+        shares = shares_by_stratum(self._count(column, of_all_rows=False))
+        are_drawn = [len(part) > 1 for part in shares.values()]
+        # Some period may have had one action for all.
+        has_draws = any(are_drawn) if is_period_or_block(column) else all(are_drawn)
+        return shares if has_draws and len(set(map(str, shares.values()))) > 1 else None
+
+    def _stratified(self, column: SampledColumn) -> dict[str, Any]:
+        """Return the keys of a design with this stratum. It takes a scan, since the sample may lack a rare value."""
+        shares = shares_by_stratum(self._count(column, of_all_rows=True))
+        return {"stratum": column.name, "by_stratum": {value: dict(part) for value, part in shares.items()}}
 
     def _draft_by_time(self, time: SampledColumn) -> DraftedDesign | None:
         """Return the design of the best stretch of days if the shares changed over time, or else None."""
@@ -151,10 +156,6 @@ def _open_line(keys: Mapping[str, Any], *details: str, notices: Sequence[str] = 
     return ConfigLine(
         "propensity", keys, CONFIRM, is_open=True, details=(*details, NOT_BY_PEOPLE), notices=tuple(notices)
     )
-
-
-def _stratified(column: SampledColumn, shares: Mapping[str, Shares]) -> dict[str, Any]:
-    return {"stratum": column.name, "by_stratum": {value: dict(part) for value, part in shares.items()}}
 
 
 def _in_words(counts: Mapping[str, int]) -> str:

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pyspark.sql import types as T
 
+from crm_spark.config.logs import Source
 from crm_spark.errors import ConfigError
+from crm_spark.logs.sources.readers import describe_source
 from crm_spark.logs.table import normalised_name
 
 from .column_names import is_named_like, snake_case
@@ -40,11 +43,12 @@ class JoinedTable:
     log_key: SampledColumn
 
     @cached_property
-    def places(self) -> Any:
+    def places(self) -> NDArray[np.intp]:
         """For each of the log's rows, the place of its id among the key's values, or −1."""
         ids = pd.Series(range(self.key.distinct), index=self.key.ids)
         by_code = ids[~ids.index.duplicated()].reindex(self.log_key.ids, fill_value=-1)
-        return np.append(by_code.to_numpy(), -1)[self.log_key.codes]
+        places: NDArray[np.intp] = np.append(by_code.to_numpy(), -1)[self.log_key.codes]
+        return places
 
     @property
     def has_repeats(self) -> bool:
@@ -98,8 +102,9 @@ def join_table(log: Survey, table: GivenTable, is_by_decision: bool = False) -> 
     }
     if not any(scores.values()):
         wanted = "that differs in each of the log's rows" if is_by_decision else "of the log"
+        name = describe_source(Source.model_validate(table.keys))
         raise ConfigError(
-            f"{table.keys.get('path') or table.keys.get('table')} cannot be joined: none of its columns holds the ids "
+            f"{name} cannot be joined: none of its columns holds the ids "
             f"of a column {wanted}. Give both tables such an id, spelled alike."
         )
     return JoinedTable(table, *max(scores, key=lambda pair: scores[pair]))
