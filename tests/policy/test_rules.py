@@ -8,6 +8,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -204,7 +205,8 @@ def test_logarithms_powers_and_parts_of_times_give_sparks_answer(frame, serve):
     columns = dict(zip(ROWS.column_names, ROWS.columns, strict=True))
     for rule, expected in zip(rules, zip(*frame.selectExpr(*rules).collect(), strict=True), strict=True):
         served = rule_values(serve(rule).spec.chooser, columns, len(ROWS))
-        assert served == pytest.approx(list(expected), rel=1e-12, nan_ok=True), rule
+        assert [value is None for value in served] == [value is None for value in expected], rule
+        assert np.array(served, float) == pytest.approx(np.array(expected, float), rel=1e-12, nan_ok=True), rule
 
 
 def test_datediff_counts_dates_and_its_form_with_a_unit_is_refused(serve):
