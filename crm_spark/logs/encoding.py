@@ -65,6 +65,11 @@ def repeatable_sample(log: Log, rows: int, wanted: int) -> DataFrame:
     return log.frame if rows <= wanted or sample.isEmpty() else sample
 
 
+def small_sample(log: Log, rows: int, wanted: int) -> DataFrame:
+    """Return `repeatable_sample` for light work. A log that is itself so small takes one task, and no shuffle."""
+    return log.frame.coalesce(1) if rows <= wanted else repeatable_sample(log, rows, wanted)
+
+
 def raw_feature(log: Log, name: str, column: Column, kind: T.DataType) -> RawFeature:
     """Return a column as a feature to fit. It is a category if it is text, or a number in `logs.categorical`."""
     shape = shape_of(kind)
@@ -137,7 +142,7 @@ def _quantiles(train: Log, rows: int, columns: dict[str, Column]) -> dict[str, l
         return {}
     values = [F.nanvl(column.cast("double"), F.lit(None).cast("double")) for column in columns.values()]
     names = list(columns)
-    sample = repeatable_sample(train, rows, max(1000, QUANTILE_CELLS // len(columns)))
+    sample = small_sample(train, rows, max(1000, QUANTILE_CELLS // len(columns)))
     entries = sample.select(F.posexplode(F.array(*values)).alias("feature", "value"))
     found = entries.groupBy("feature").agg(F.percentile("value", [0.1, 0.5, 0.9, 0.99])).collect()
     return {names[number]: quantiles for number, quantiles in found if quantiles}

@@ -18,7 +18,7 @@ from crm_spark.learning.candidate import Candidate
 from crm_spark.learning.engine.checkpoints import Checkpoints, unpack
 from crm_spark.learning.sweep import Refit, TrainingJob
 from crm_spark.learning.sweep_outcome import SweepOutcome
-from crm_spark.logs.encoding import fit_context_encoding, repeatable_sample, row_identity_hash
+from crm_spark.logs.encoding import fit_context_encoding, row_identity_hash, small_sample
 from crm_spark.logs.log import Log
 from crm_spark.logs.split import in_fold
 from crm_spark.objectives.base import TrainFold
@@ -97,7 +97,7 @@ def describe_fold(train: Log, rows: int) -> TrainFold:
     moments = [F.sum(loss * weight) / F.sum(weight), F.max(loss), F.stddev_pop(loss), F.avg(loss)]
     deciles = F.percentile("log_propensity", [0.1, 0.9])
     with run_in_background(
-        slots.frame.sparkSession, lambda: repeatable_sample(slots, rows, PERCENTILE_ROWS).agg(deciles).collect()
+        slots.frame.sparkSession, lambda: small_sample(slots, rows, PERCENTILE_ROWS).agg(deciles).collect()
     ) as of_propensities:
         mean, worst, spread, unweighted_mean = slots.frame.agg(*moments).collect()[0]
     if abs(mean - unweighted_mean) > 1e-12:

@@ -254,7 +254,8 @@ def _may_repeat(log: Log, name: str) -> bool:
     else:
         hashes = log.frame.select(F.xxhash64("id").alias("hash")).repartition("hash")
         groups = hashes.groupBy("hash").agg((F.count("hash") - 1).alias("repeats"))
-    return groups.where(F.col("repeats") > 0).count() > 0
+    # Sorted, since Spark then takes the first row in the same stage.
+    return bool(groups.where(F.col("repeats") > 0).orderBy("repeats").limit(1).collect())
 
 
 def _with_feedback_extremes(finding: Finding, measures: Mapping[str, Any]) -> Finding:
