@@ -44,6 +44,7 @@ def test_the_demo_estimates_the_true_improvement_and_the_examples_run_on_its_log
     truth = float(next(line for line in shown.stdout.splitlines() if "Improvement" in line).split()[-1])
     assert result["verdict"] == "promote"
     assert result["policy"]["lift"]["value"] == approx(truth, abs=0.08)
+    assert shown.stdout.startswith("Verdict: promote") and "SNIPS" not in shown.stdout
     assert "mlflow ui --backend-store-uri sqlite:///" in shown.stdout
 
     base = ["-c", ROOT / "conf/train.yaml", "--set", "mlflow.tracking_uri=" + result["tracking_uri"]]
@@ -97,6 +98,18 @@ def test_the_resnet20_example_trains(spark, configure, monkeypatch):
     here = {"output": local.output, "logs": {"path": local.logs.path}, "mlflow": local.mlflow.model_dump()}
     result = train(load_config("conf/resnet20.yaml", here, {"train": {"epochs": 1, "translations": [0.9]}}), spark)
     assert (result.sweep[0].failed, result.sweep[0].normaliser_train.value > 0) == (False, True)
+
+
+@pytest.mark.slow
+def test_validate_shows_the_arms_and_evaluate_opens_with_a_gain_that_it_does_not_credit_to_a_coin(command, configure):
+    log = worlds.bits(400) | {"item": np.arange(400) % 2, "click": 1 * np.isin(np.arange(400) % 8, (0, 1, 3, 5))}
+    path = saved(configure(log, {"evaluate": {"policies": {"all": {"constant": 1}}}}))
+    assert "1 200 75% (69 to 81) +50 points (+41 to +59)" in " ".join(command("validate", "-c", path).stdout.split())
+    gain, caveat, *_ = command("evaluate", "-c", path).stdout.splitlines()
+    assert gain.startswith("all: in 1,000 decisions, total click comes to 250 more than with the experiment's random")
+    assert caveat.startswith("Beating a random choice is no gain")
+    named = command("evaluate", "-c", path, "--set", "gate.incumbent.constant=0").stdout
+    assert "500 more than with the current policy" in named.splitlines()[0] and "random choice" not in named
 
 
 def test_invalid_data_exits_3_with_json_and_no_traceback(command, configure):

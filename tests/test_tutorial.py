@@ -70,4 +70,8 @@ def test_the_second_tutorial_goes_from_no_log_to_a_champion_that_earns(spark, mo
         steps.append(json.loads(Path("out/shop/advance.json").read_text(encoding="utf-8"))["action"])
     status = json.loads(Path("out/shop/status.json").read_text(encoding="utf-8"))
     assert (steps[:2], status["is_healthy"], len(status["days"])) == (["trained", "promoted"], True, 21)
+    passed = json.loads(Path("out/shop/advance.json").read_text(encoding="utf-8"))
+    rules = json.loads(Path(passed["decision"]).read_text(encoding="utf-8"))["explanation"]["rules"]
+    assert [rule["lift"]["value"] for rule in rules] == pytest.approx([0.05, 0.05], abs=0.02)
+    assert "more than with the current policy" in passed["summary"][1]
     assert status["lift"]["value"] == pytest.approx(0.049, abs=0.045)

@@ -7,8 +7,9 @@ from rich.console import Console
 from crm_spark.estimation.advice import AS_FOR_THIS_MODEL
 from crm_spark.estimation.decision import Judgement
 from crm_spark.estimation.rules import Rule
+from crm_spark.estimation.rules.base import CURRENT_POLICY
 from crm_spark.estimation.summary import PolicySummary
-from crm_spark.results import EvaluateResult, GateResult, RowCounts, TrainResult, ValidateResult
+from crm_spark.results import EvaluatedSegment, EvaluateResult, GateResult, RowCounts, TrainResult, ValidateResult
 
 from . import details
 from .printing import print_heading, print_line, print_table, show_failed_rules, show_findings, show_verdict
@@ -73,7 +74,8 @@ def show_gate(console: Console, result: GateResult, with_details: bool) -> None:
     if training and (with_details or not training.model_uri):
         print_table(console, details.sweep_table(training))
     if with_details:
-        _print_tables(console, [details.judged_rows_table(result), details.gate_rules_table(result.findings)])
+        rival = basis.segment_rival if basis else CURRENT_POLICY
+        _print_tables(console, [details.judged_rows_table(result, rival), details.gate_rules_table(result.findings)])
         if result.verdict == "promote":
             print_line(console, result.next_step.message)
     _show_provenance(console, result, training, with_details)
@@ -87,7 +89,9 @@ def show_recomputed(console: Console, result: Judgement) -> None:
         print_line(console, result.note, "bold yellow")
     show_failed_rules(console, result.findings)
     _show_assumptions(console, [result.policy] if result.policy else [])
-    _print_tables(console, [details.judged_rows_table(result), details.gate_rules_table(result.findings)])
+    segments = [EvaluatedSegment(key=one.key, rows=one.rows, policies={"new": one.policy}) for one in result.segments]
+    _print_tables(console, [details.judged_rows_table(result), details.segment_lifts_table(segments)])
+    _print_tables(console, [details.gate_rules_table(result.findings)])
 
 
 def show_evaluation(console: Console, result: EvaluateResult) -> None:
@@ -97,7 +101,7 @@ def show_evaluation(console: Console, result: EvaluateResult) -> None:
     _show_assumptions(console, result.policies.values())
     _show_row_counts(console, result.row_counts)
     show_findings(console, result.findings)
-    _print_tables(console, [details.evaluation_table(result), details.evaluated_segments_table(result)])
+    _print_tables(console, [details.evaluation_table(result), details.segment_lifts_table(result.segments)])
     print_line(console)
     for name, policy in result.policies.items():
         # Rules with no limit are findings about the data, which were printed above.

@@ -7,7 +7,7 @@ from crm_spark.estimation.estimators import ESTIMATORS
 from crm_spark.estimation.rules import Rule
 from crm_spark.estimation.rules.base import CURRENT_POLICY
 from crm_spark.estimation.summary import Lift, PolicySummary
-from crm_spark.results import EvaluateResult, Training
+from crm_spark.results import EvaluatedSegment, EvaluateResult, Training
 
 from .tables import MAX_SEGMENTS_SHOWN, TextTable
 from .text import MISSING, format_confidence, format_estimate, format_number, format_run_status, format_segment
@@ -65,16 +65,16 @@ def evaluation_table(result: EvaluateResult) -> TextTable:
     return TextTable(f"Mean {result.outcome.name} ± s.e., on {result.rows:,} rows", ["", *result.policies], rows)
 
 
-def evaluated_segments_table(result: EvaluateResult) -> TextTable | None:
+def segment_lifts_table(segments: Sequence[EvaluatedSegment]) -> TextTable | None:
     """Return each policy's lift in the largest segments, or None if there are none."""
     rows = []
-    for segment in sorted(result.segments, key=lambda segment: -segment.rows)[:MAX_SEGMENTS_SHOWN]:
+    for segment in sorted(segments, key=lambda segment: -segment.rows)[:MAX_SEGMENTS_SHOWN]:
         for name, policy in segment.policies.items():
             figures = [format_number(policy.ess), format_estimate(policy.lift), format_number(policy.lift.lower)]
             rows.append([format_segment(segment.key), name, f"{policy.rows:,}", *figures])
     title = "Lifts over the logger, in segments"
-    if len(result.segments) > MAX_SEGMENTS_SHOWN:
-        title += f" (the largest of {len(result.segments):,}; --json has all)"
+    if len(segments) > MAX_SEGMENTS_SHOWN:
+        title += f" (the largest of {len(segments):,}; --json has all)"
     return TextTable(title, ["Segment", "Policy", "Rows", "ESS", "Lift", "At least"], rows) if rows else None
 
 
