@@ -106,6 +106,7 @@ class EvaluateResult(Record):
     row_counts: RowCounts | None = None
     source: str | None = None  # the log's place, and its version if it has one
     summary: tuple[str, ...] = ()  # a plain sentence on each policy
+    champion: str | None = None  # the name of the one that the others are compared with
 
 
 class SplitRule(Record):

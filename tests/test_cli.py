@@ -110,6 +110,7 @@ def test_validate_shows_the_arms_and_evaluate_opens_with_a_gain_that_it_does_not
     assert caveat.startswith("Beating a random choice is no gain")
     named = command("evaluate", "-c", path, "--set", "gate.incumbent.constant=0").stdout
     assert "500 more than with the current policy" in named.splitlines()[0] and "random choice" not in named
+    assert named.count("over the current policy") == 1  # the table's row: it is not judged against itself
 
 
 def test_invalid_data_exits_3_with_json_and_no_traceback(command, configure):

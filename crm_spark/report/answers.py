@@ -104,6 +104,8 @@ def show_evaluation(console: Console, result: EvaluateResult) -> None:
     _print_tables(console, [details.evaluation_table(result), details.segment_lifts_table(result.segments)])
     print_line(console)
     for name, policy in result.policies.items():
+        if name == result.champion and len(result.policies) > 1:  # it is the yardstick, and is not on trial
+            continue
         # Rules with no limit are findings about the data, which were printed above.
         failed_rules = [rule for rule in policy.findings if not rule.passed and rule.limit is not None]
         for finding in (*policy.warnings, *failed_rules):

@@ -62,7 +62,8 @@ def evaluation_table(result: EvaluateResult) -> TextTable:
     policies = list(result.policies.values())
     rows = _policy_rows(policies, f"{result.confidence * 100:g}%", CURRENT_POLICY)
     rows.append(["The gate would say", *(policy.verdict for policy in policies)])
-    return TextTable(f"Mean {result.outcome.name} ± s.e., on {result.rows:,} rows", ["", *result.policies], rows)
+    title = f"Mean {result.outcome.name} ± s.e., on {result.rows:,} rows"
+    return TextTable(title, ["", *result.policies], rows, ["The logger is whatever chose the log's actions."])
 
 
 def segment_lifts_table(segments: Sequence[EvaluatedSegment]) -> TextTable | None:

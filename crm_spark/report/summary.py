@@ -77,15 +77,15 @@ def evaluation_sentence(
     if policy.champion_lift:
         reference = f"{evidence.name_of('champion')}, {champion!r}"
     else:
-        reference = "the logger" if champion else evidence.name_of("logger")
+        reference = "the logger" if champion and not evidence.is_logger_random else evidence.name_of("logger")
     gain = _describe_gain(evidence, judgement, policy.champion_lift or policy.lift, reference)
     return f"{name}: in {PER:,} {evidence.plan.counted}, {_total_of(evidence.plan.outcomes[0])} comes to {gain}."
 
 
-def evaluation_caveats(evidence: Evidence) -> list[str]:
+def evaluation_caveats(outcome: Outcome, is_over_a_coin: bool) -> list[str]:
     """Return the sentences that keep `evaluate`'s lifts from being misread."""
-    caveats = [COSTS_ARE_COUNTED] if is_money(evidence.plan.outcomes[0]) else []
-    return [*caveats, NO_GAIN_OVER_A_COIN] if evidence.is_logger_random else caveats
+    caveats = [COSTS_ARE_COUNTED] if is_money(outcome) else []
+    return [*caveats, NO_GAIN_OVER_A_COIN] if is_over_a_coin else caveats
 
 
 def has_flaw(rules: Iterable[Rule]) -> bool:
@@ -146,11 +146,9 @@ def _what_it_gains(decision: Decision) -> str:
     judgement = decision.judgement
     evidence = decision.evidence
     outcome = evidence.plan.outcomes[0]
-    assert judgement.policy is not None
     gains = []
     if not (_rival_is_baseline(evidence) and judgement.baseline_lift):
-        lift = judgement.policy.champion_lift or judgement.policy.lift
-        gains.append(_describe_gain(evidence, judgement, lift, _current_policy(decision)))
+        gains.append(_describe_gain(evidence, judgement, _leading_lift(decision), _current_policy(decision)))
     if judgement.baseline and judgement.baseline_lift and (not gains or gain_of_baseline(evidence) > 0):
         best = f"{name_of_baseline(evidence)}, {describe_constant_policy(judgement.baseline.shares)}"
         gains.append(_describe_gain(evidence, judgement, judgement.baseline_lift, best))
@@ -165,6 +163,15 @@ def _what_it_gains(decision: Decision) -> str:
             f"{_amount(own.value or 0.0, outcome)}, on a part of the rows."
         )
     return " ".join(sentences)
+
+
+def _leading_lift(decision: Decision) -> Lift:
+    """Return the lift over the current policy, or over the best single action where that stands in for it."""
+    judgement = decision.judgement
+    assert judgement.policy is not None
+    if _rival_is_baseline(decision.evidence) and judgement.baseline_lift:
+        return judgement.baseline_lift
+    return judgement.policy.champion_lift or judgement.policy.lift
 
 
 def _own_lift(decision: Decision) -> Lift | Estimate | None:
@@ -228,6 +235,8 @@ def _what_to_do(decision: Decision) -> str:
         if test and test.weeks:
             size += f", over {test.weeks} weeks or more"
         return f"Before you roll it out, test it online against {online_control(decision.evidence)}{size}."
+    if judgement.verdict == "inconclusive" and (_leading_lift(decision).value or 0.0) <= 0:
+        return f"{keep}: nothing here suggests that the new one is better."
     if needed := advice.rows_needed:
         rows = "fresh rows, which no earlier decision has used," if needed.must_be_fresh else "more logged rows"
         return f"{keep} for now: about {needed.more_rows:,} {rows} would settle it."

@@ -152,6 +152,7 @@ FLAW = warning("propensity_audit", "Actions were taken too often.", "Mend the pr
     [
         ({}, "promote. The new policy has passed", "test it online against the current policy"),
         ({"rows": 600}, "inconclusive. The log does not prove", "more logged rows would settle it"),
+        ({"policy": MISAIMED, "rows": 60}, "inconclusive. The log does not prove", "nothing here suggests"),
         ({"policy": MISAIMED}, "reject. The log shows", "Keep the current policy: the new one did not pass"),
         ({"data_findings": (FLAW,)}, "inconclusive. No judgement", "trust none of these figures"),
     ],

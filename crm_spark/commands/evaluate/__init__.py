@@ -79,7 +79,7 @@ def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, onl
     job = scanner.job
     champion = scanner.settings.evaluate.champion
     propensity = job.log.settings.propensity
-    is_logger_random = not champion and (scanned.shows_design or not propensity.column)
+    is_experiment = scanned.shows_design or not propensity.column
     policies = {}
     sentences = []
     segments: dict[object, EvaluatedSegment] = {}
@@ -92,7 +92,7 @@ def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, onl
             segments=by_segment,
             data_findings=scanner.findings_about(scanned.findings, name),
             online=online,
-            is_logger_random=is_logger_random,
+            is_logger_random=is_experiment and not plan.comparison("champion"),
         )
         judgement = judge(evidence)
         assert judgement.policy is not None
@@ -122,7 +122,8 @@ def _judge_policies(scanner: Scanner, scanned: PolicyStatistics, gate: Gate, onl
         plans |= {f"{name} (balanced)": plan for name, plan in scanned.balanced.plans.items()}
     return EvaluateResult(
         source=job.source,
-        summary=(*sentences, *evaluation_caveats(evidence)),
+        summary=(*sentences, *evaluation_caveats(job.log.outcomes[0], is_experiment and not champion)),
+        champion=champion,
         rows=total.rows,
         rows_scanned=scanned.rows_scanned,
         outcome=job.log.outcomes[0],
