@@ -54,13 +54,16 @@ class CellSurvey:
 
     columns: dict[str, TextColumn]
     empty_rows: int
-    broken_quotes: int  # malformed rows with an odd number of quotes, as a line break in a quoted cell leaves
+    broken_quotes: int  # rows that look like a piece of one with a line break in a quoted cell
 
 
 def survey_cells(cells: DataFrame, quote: str = '"') -> CellSurvey:
     """Return the forms that the cells of each column take, and counts of the rows that are amiss."""
     texts = _texts(cells)
-    quotes = F.length(MALFORMED) - F.length(F.replace(MALFORMED, F.lit(quote)))
+    # A piece is malformed, unless it is the end of a last cell that happens to have as many separators as a row.
+    last_cell = texts[cells.columns[cells.columns.index(MALFORMED) - 1]]
+    piece = F.coalesce(MALFORMED, F.when(last_cell.endswith(quote), last_cell))
+    quotes = F.length(piece) - F.length(F.replace(piece, F.lit(quote)))
     flags = {_EMPTY_ROWS: F.when(_is_empty(texts), WORD), MALFORMED: F.when(quotes % 2 == 1, WORD)}
     try:
         forms = count_forms(cells, texts | flags)

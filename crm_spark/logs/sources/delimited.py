@@ -159,7 +159,7 @@ def _read_and_survey(
         if "Unescaped quote" not in str(error):
             raise
         return cells, survey
-    return (cells, survey) if joined_survey.broken_quotes else (joined, joined_survey)
+    return (joined, joined_survey) if joined_survey.broken_quotes < survey.broken_quotes else (cells, survey)
 
 
 def _read_cells(spark: SparkSession, layouts: list[_Layout], options: Mapping[str, str], positions: bool) -> DataFrame:
@@ -227,6 +227,8 @@ def _check_header(names: list[str], separator: str) -> None:
     """Raise if the first line is missing, or names only one column, as a title or a wrong separator makes it do."""
     if not names:
         raise InvalidDataError.of("empty", "The file is empty.", "Check the path.")
+    if "\0" in names[0]:
+        raise InvalidDataError.of("header", "The file is in UTF-16, or is not text.", "Save it as CSV in UTF-8.")
     # Spark calls a column without a name _c0, _c1 and so on.
     named = [name for name in names if not (name.startswith("_c") and name[2:].isdigit())]
     if len(named) != 1:

@@ -84,6 +84,7 @@ def test_a_catalog_table_gives_the_same_rows(spark, configure):
         ("", "empty", "path"),
         (CLEAN.replace("0.25", "-nan"), "propensity_not_a_number", "plain numbers"),
         ("December's clicks\n", "header", "title"),
+        (CLEAN.encode("utf-16"), "header", "UTF-8"),
         (CLEAN.replace("0.25", "0,25"), "malformed_row", "quote"),
         (CLEAN.replace("0.25", '"0,25"'), "propensity_not_a_number", "logs.decimal"),
         (CLEAN + "4,7,0.5,1,unknown\n", "feature_not_a_number", "nullValue"),

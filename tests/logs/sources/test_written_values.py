@@ -145,6 +145,12 @@ def test_stray_quotes_do_not_swallow_the_rows_between_them(read):
     assert table.frame.agg(F.count("*"), F.count(MALFORMED)).collect()[0] == (4, 2)
 
 
+@pytest.mark.slow
+def test_a_cells_second_line_is_no_row_even_if_it_has_as_many_commas(read):
+    table = read('id,size,note\n1,2,"a\nb, c, d"\n2,3,a pipe of 5"\n')
+    assert columns_of(table, "id", "note") == {"id": [1, 2], "note": ["a\nb, c, d", 'a pipe of 5"']}
+
+
 PIECES = ["1", "0", "25", "234", "000", ",", ".", " ", "'", "\u00a0", "-", "\u2212", "+", "(", ")", "%", "$", "€", "e"]
 TEXTS = st.lists(st.sampled_from([*PIECES, "EUR", "R$", "nan", "Inf", "\u0663"]), min_size=1, max_size=6).map("".join)
 NUMBERS = st.builds(
