@@ -44,7 +44,7 @@ def test_the_demo_estimates_the_true_improvement_and_the_examples_run_on_its_log
     truth = float(next(line for line in shown.stdout.splitlines() if "Improvement" in line).split()[-1])
     assert result["verdict"] == "promote"
     assert result["policy"]["lift"]["value"] == approx(truth, abs=0.08)
-    assert shown.stdout.startswith("Verdict: promote") and "SNIPS" not in shown.stdout
+    assert shown.stdout.splitlines()[0].endswith("Verdict: promote.") and "SNIPS" not in shown.stdout
     assert "mlflow ui --backend-store-uri sqlite:///" in shown.stdout
 
     base = ["-c", ROOT / "conf/train.yaml", "--set", "mlflow.tracking_uri=" + result["tracking_uri"]]

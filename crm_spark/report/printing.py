@@ -71,5 +71,5 @@ def show_failed_rules(console: Console, rules: Iterable[Rule]) -> None:
 
 
 def show_verdict(console: Console, verdict: str, meaning: str = "") -> None:
-    """Print a verdict in its colour, and what it means."""
-    print_line(console, f"Verdict: {verdict}. {meaning}".rstrip(), f"bold {COLOURS[verdict]}")
+    """Print a verdict in its colour. What it means comes first, since "promote" alone sounds like a launch."""
+    print_line(console, f"{meaning} Verdict: {verdict}.".lstrip(), f"bold {COLOURS[verdict]}")

@@ -19,6 +19,8 @@ MAX_RIVAL_CHARACTERS = 80
 # Below these, an action's share may be exploration alone, and a column's importance noise.
 NOTABLE_SHARE = 0.03
 NOTABLE_IMPORTANCE = 0.12
+# The model's own lift is given beside the pooled one only if it differs by this share of that.
+NOTABLE_DIFFERENCE = 0.25
 COSTS_ARE_COUNTED = "The actions' costs are already counted in that."
 NO_GAIN_OVER_A_COIN = (
     f"Beating a random choice is no gain in itself: name {CURRENT_POLICY} as `gate.incumbent`, to compare with that."
@@ -47,7 +49,7 @@ def meaning_of_verdict(judgement: Judgement) -> str:
     if judgement.verdict == "promote" and judgement.baseline and judgement.baseline.is_worth_shipping:
         return "The new policy has passed, but a simpler one may do as well."
     if judgement.verdict == "promote":
-        return "The new policy has passed, and is ready for an online test."
+        return "The new policy is ready for an online test, but not yet for a launch."
     if judgement.policy is None:
         return "The log is not valid." if judgement.verdict == "reject" else "There is no new policy."
     if has_flaw(judgement.findings):
@@ -157,7 +159,9 @@ def _what_it_gains(decision: Decision) -> str:
         sentences.append(COSTS_ARE_COUNTED)
     if evidence.is_logger_random and not judgement.baseline_lift:
         sentences.append(NO_GAIN_OVER_A_COIN)
-    if own := _own_lift(decision):
+    own = _own_lift(decision)
+    pooled = _leading_lift(decision).value or 0.0
+    if own and abs((own.value or 0.0) - pooled) > NOTABLE_DIFFERENCE * abs(pooled):
         sentences.append(
             "The figure pools several models that were trained alike; this last one gives "
             f"{_amount(own.value or 0.0, outcome)}, on a part of the rows."
@@ -231,10 +235,10 @@ def _what_to_do(decision: Decision) -> str:
         return how_to_ship_baseline(decision.evidence)
     if judgement.verdict == "promote":
         test = advice.online_test
-        size = f", with {test.rows_per_arm:,} decisions in each arm" if test else ""
+        size = f", with {test.rows_per_arm:,} decisions in each group" if test else ""
         if test and test.weeks:
             size += f", over {test.weeks} weeks or more"
-        return f"Before you roll it out, test it online against {online_control(decision.evidence)}{size}."
+        return f"The log shows only the past, so next test it online against {online_control(decision.evidence)}{size}."
     if judgement.verdict == "inconclusive" and (_leading_lift(decision).value or 0.0) <= 0:
         return f"{keep}: nothing here suggests that the new one is better."
     if needed := advice.rows_needed:

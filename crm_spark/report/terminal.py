@@ -136,7 +136,8 @@ def _show_status(console: Console, result: StatusResult) -> None:
 
 
 def _show_readout(console: Console, result: ReadoutResult) -> None:
-    show_verdict(console, result.verdict, result.message)
+    show_verdict(console, result.verdict)
+    print_line(console, result.message)
     _show_readout_figures(console, result)
     if result.row_counts:
         print_line(console, format_row_counts(result.row_counts))

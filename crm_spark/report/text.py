@@ -100,7 +100,7 @@ def describe_sweep(training: Training) -> str:
     winner = next((run for run in training.sweep if run.selected), None)
     if winner is None:
         return f"No model was chosen: {'the only one' if tried == 1 else f'all {tried}'} that it tried failed a check."
-    name = winner.objective.replace("_", " ") + (f" ({winner.model})" if winner.model else "")
+    name = repr(winner.model or winner.objective.replace("_", " "))
     if tried == 1:
         return f"One model was tried: {name}."
     return f"Of {tried} models, {name} won: {_why_it_won(winner, training)}."
@@ -124,7 +124,7 @@ def _why_it_won(winner: SweepRun, training: Training) -> str:
     if not has_margins or all(estimates(run)[0] <= estimates(winner)[0] for run in others):
         return f"it did best {rows}"
     if winner.score in estimates(winner):
-        return f"it is the first choice for such a log, and none beat it by more than chance {rows}"
+        return f"it was the favourite beforehand, and none beat it by more than chance {rows}"
     return f"it did best {rows}, once each was marked down for its noise"
 
 

@@ -35,10 +35,10 @@ def test_a_timed_log_is_judged_after_each_weekly_freeze_and_a_retry_is_held_to_l
     assert (lift.value, lift.confidence) == (approx(0.035, abs=0.01), 0.96)
     assert recompute(first.decision).policy == first.policy
     assert client.get_run(first.run_id).data.metrics["gate_lift"] == lift.value
-    assert (
-        f"{lift.value:.4g}, at least {lift.lower:.4g} with 96%" in client.get_model_version(config.name, 1).description
-    )
-    assert f"{1000 * lift.value:.3g} more" in first.summary[1]
+    gain = first.baseline_lift  # the logger is a coin, so the reports give this one
+    description = client.get_model_version(config.name, 1).description
+    assert f"{gain.value:.4g}, at least {gain.lower:.4g} with 96%" in description
+    assert f"{1000 * gain.value:.3g} more" in first.summary[1]
 
     stricter = gate(load_config(config, {"gate": {"min_lift": 0.001}}), spark)
     assert (stricter.earlier_attempts, stricter.policy.lift) == (0, lift)
@@ -59,7 +59,8 @@ def test_rolling_fits_prove_a_campaigns_small_gain_with_half_the_error_of_its_ga
     assert 0 < lift.lower < 0.032 == approx(lift.value, abs=3 * lift.stderr)
     own = result.last_fit.champion_lift
     assert (result.last_fit.rows, own.stderr) == (result.folds["gate"], approx(2.16 * lift.stderr, rel=0.2))
-    assert f"this last one gives {1000 * own.value:.3g} more" in result.summary[1]
+    is_given = f"this last one gives {1000 * own.value:.3g} more" in result.summary[1]
+    assert is_given == (own.value != approx(lift.value, rel=0.25))
 
 
 def test_a_logger_that_may_have_learned_withholds_the_verdict_and_spends_no_rows(spark, configure):

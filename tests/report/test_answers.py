@@ -150,18 +150,18 @@ FLAW = warning("propensity_audit", "Actions were taken too often.", "Mend the pr
 @pytest.mark.parametrize(
     ("settings", "opening", "step"),
     [
-        ({}, "promote. The new policy has passed", "test it online against the current policy"),
-        ({"rows": 600}, "inconclusive. The log does not prove", "more logged rows would settle it"),
-        ({"policy": MISAIMED, "rows": 60}, "inconclusive. The log does not prove", "nothing here suggests"),
-        ({"policy": MISAIMED}, "reject. The log shows", "Keep the current policy: the new one did not pass"),
-        ({"data_findings": (FLAW,)}, "inconclusive. No judgement", "trust none of these figures"),
+        ({}, "not yet for a launch. Verdict: promote.", "test it online against the current policy"),
+        ({"rows": 600}, "is good enough. Verdict: inconclusive.", "more logged rows would settle it"),
+        ({"policy": MISAIMED, "rows": 60}, "is good enough. Verdict: inconclusive.", "nothing here suggests"),
+        ({"policy": MISAIMED}, "falls short. Verdict: reject.", "Keep the current policy: the new one did not pass"),
+        ({"data_findings": (FLAW,)}, "data is mended. Verdict: inconclusive.", "trust none of these figures"),
     ],
 )
 def test_the_verdict_and_three_sentences_come_first_then_arms_then_rules_and_no_jargon(settings, opening, step):
     decision = decide(**settings)
     text = printed(decision)
     lines = [line for line in text.splitlines() if line]
-    assert lines[0].startswith(f"Verdict: {opening}")
+    assert lines[0].endswith(opening)
     assert (tuple(lines[1:4]), step in lines[3]) == (plain_summary(decision), True)
     arm = text.index("Yes 500 1.68% (1.58 to 1.78) +0.95 points (+0.83 to +1.07)")
     assert arm < text.index("-55 (-67 to -43)") < text.index("keen > 0.5 Yes 50% +65 (+35 to +95)")
@@ -170,7 +170,7 @@ def test_the_verdict_and_three_sentences_come_first_then_arms_then_rules_and_no_
 
 def test_the_sweep_is_one_line_unless_the_details_are_asked_for():
     assert [line for line in printed(decide()).splitlines() if "banditnet" in line] == [
-        "Of 2 models, banditnet won: it did best on 150 rows set aside for choosing."
+        "Of 2 models, 'banditnet' won: it did best on 150 rows set aside for choosing."
     ]
     assert all(word in printed(decide(), with_details=True) for word in ("λ=0.9", "SNIPS", "ESS", "champion_lift"))
 
@@ -195,6 +195,13 @@ def test_money_net_of_costs_is_a_profit_from_which_nothing_more_is_taken():
         f"In 1,000 decisions, profit comes to {1000 * lift.value:.3g} more than with the current policy, the rule X "
         f"(at least {1000 * lift.lower:.3g} more, with 95% confidence). The actions' costs are already counted in that."
     )
+
+
+@pytest.mark.parametrize(("last_fit", "is_given"), [(AIMED, False), ((0, 0.5), True)])
+def test_the_last_fits_own_gain_is_given_only_where_it_differs_from_the_pooled_one(last_fit, is_given):
+    own = decide(last_fit, rows=8000)
+    gain = plain_summary(decide(last_fit=own.evidence.statistics))[1]
+    assert (f"this last one gives {1000 * own.judgement.policy.champion_lift.value:.3g} more" in gain) == is_given
 
 
 def test_a_lift_over_a_coin_is_not_shown_as_the_gain_nor_does_it_size_the_online_test():
