@@ -34,6 +34,7 @@ from .leaks import leak_findings, leak_measures
 from .post_treatment import after_action_findings, moved_features
 from .role_columns import log_checks
 from .row_check import RowCheck, ScanResult, any_error, run_checks
+from .totals_row import totals_row_findings
 
 NEARLY_CERTAIN = 0.99
 
@@ -112,7 +113,7 @@ def validate_log(
     with run_in_background(log.frame.sparkSession, lambda: _duplicate_id_findings(log)) as duplicate_search:
         scanned = run_checks(log.frame, [*log_checks(log), *feature_checks, *extra_checks], lengths, aggregates)
     measures = scanned.measures
-    findings = [*scanned.findings, *log.table.notes]
+    findings = [*totals_row_findings(log, scanned.errors), *scanned.findings, *log.table.notes]
     if log.table.entry_type(log.settings.feedback.column) is None:  # the extremes of lists were not measured
         findings = [_with_feedback_extremes(finding, measures) for finding in findings]
     if not scanned.rows:
