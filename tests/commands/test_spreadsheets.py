@@ -77,3 +77,10 @@ def test_a_nested_number_is_read_too_and_digits_as_text_get_a_note(spark, config
         rates = [row[0] for row in table.frame.select(table.column("user.rate")).collect()]
     assert rates == clean_log(20)["Open Rate"].tolist()
     assert [(note.check, "'shop'" in note.message) for note in table.notes] == [("numbers_as_text", True)]
+
+
+@pytest.mark.slow
+def test_a_row_of_totals_is_named_and_an_accent_may_be_decomposed(spark, configure, tmp_path):
+    (tmp_path / "log.csv").write_text("cafe\u0301,item,p,click\na,x,0.5,1\nb,y,0.5,0\nTotal,,1,1\n", encoding="utf-8")
+    findings = validate(configure(tmp_path / "log.csv", features=["caf\u00e9"]), spark).findings
+    assert (findings[0].check, findings[0].count) == ("totals_row", 1)
