@@ -85,6 +85,8 @@ class Survey:
             entries = F.explode(table.column(column.name).cast("array<double>"))
         else:
             entries = as_number(table.column(column.name), table.type_of(column.name), table.decimal)
+            if table.decimal == ".":  # Spark's own cast is several times quicker, where it can read the cell
+                entries = F.coalesce(F.expr(f"try_cast({table.alias(column.name)} AS double)"), entries)
         number = F.col("number")
         numbers = table.frame.withColumn("number", entries).where(F.abs(number) < INFINITY)
         if summed_by:

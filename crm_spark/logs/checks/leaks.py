@@ -28,12 +28,8 @@ LIST_ROWS = 5000
 
 
 def _r_squared(value: Column) -> Column:
-    """Return the R² of the feedback on a value, which also finds 1 − click and 100 × click.
-
-    It is null if either is constant in the rows that have the value. Spark would give 1 for constant feedback.
-    """
-    feedback = F.col("feedback")
-    return F.when((F.var_pop(value) > 0) & (F.regr_syy(feedback, value) > 0), F.regr_r2(feedback, value))
+    """Return the R² of the feedback on a value, which also finds 1 − click and 100 × click. Null for a constant."""
+    return F.when(F.var_pop(value) > 0, F.regr_r2(F.col("feedback"), value))
 
 
 def _finite(column: Column) -> Column:
@@ -74,7 +70,7 @@ def leak_findings(log: Log, features: Sequence[str], rows: int, measures: Mappin
     if not features:
         return []
     entries = _best_entries(log, features) if measures["feedback_variation"] >= TELLING_ROWS / 2 else {}
-    leaks = _copies(features, measures)
+    leaks = _copies(features, rows, measures)
     leaks += [(label, "feedback") for label, (_, is_copy) in entries.items() if is_copy]
     partial_leaks = {}
     for name, count in _features_implying_feedback(features, rows, measures):
@@ -105,12 +101,15 @@ def leak_findings(log: Log, features: Sequence[str], rows: int, measures: Mappin
     return findings
 
 
-def _copies(features: Sequence[str], measures: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _copies(features: Sequence[str], rows: int, measures: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return each feature that fits the feedback perfectly or equals the action, and which it copies."""
     copies = []
     for index, name in enumerate(features):
         fit = measures.get(f"fits{index}") or 0
-        if measures["feedback_variation"] >= TELLING_ROWS / 2 and PERFECT_FIT <= fit <= 1.01:
+        known, known_events = measures.get(f"known{index}") or (0, 0)
+        # Spark's R² is also 1 if the feedback is constant in the rows that have the feature.
+        may_be_constant = known_events == 0 or (known_events == known and measures["events"] < rows)
+        if measures["feedback_variation"] >= TELLING_ROWS / 2 and PERFECT_FIT <= fit <= 1.01 and not may_be_constant:
             copies.append((repr(name), "feedback"))
         if measures["exploration"] >= TELLING_ROWS and measures.get(f"is_action{index}"):
             copies.append((repr(name), "action"))
