@@ -74,7 +74,10 @@ def advise(evidence: Evidence, verdict: Verdict, rules: list[Rule], log_rows: in
     if verdict == "promote":
         return _advise_online_test(evidence, rules)
     if verdict == "reject":
-        return Advice(message="Do not test this policy online. Mend what the failed checks name, then train again.")
+        remedy = "Mend what the failed checks name, then train again."
+        if all(rule.check.endswith("lift_harm") for rule in rules if rule.on_failure == "reject" and not rule.passed):
+            remedy = "Its gain falls short, and a better one may need other features or other actions."
+        return Advice(message=f"Do not test this policy online. {remedy}")
     return _advise_inconclusive(evidence, rules, log_rows)
 
 

@@ -1,5 +1,6 @@
 """Lines, tables and findings for the terminal, in which the user's text stays text."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from rich import box
@@ -13,6 +14,7 @@ from crm_spark.findings import Finding
 from .failure import escape_control_codes
 from .tables import TextTable
 
+SHOWN_OF_A_CHECK = 3
 # For severities and verdicts.
 COLOURS = {
     "error": "red",
@@ -56,17 +58,27 @@ def print_heading(console: Console, title: str) -> None:
 
 
 def show_findings(console: Console, findings: Iterable[Finding]) -> None:
-    """Print each finding with its severity, and the name under which the docs list its check."""
+    """Print each finding with its severity, and the name under which the docs list its check.
+
+    A wide table may get one warning for each column, so only the first few of a name are printed, and every error.
+    """
+    counts = Counter[str]()
     for finding in findings:
-        print_line(console, f"{finding.severity} ({finding.check}): {finding}", COLOURS.get(finding.severity, ""))
+        if finding.severity != "error":
+            counts[finding.check] += 1
+        if finding.severity == "error" or counts[finding.check] <= SHOWN_OF_A_CHECK:
+            print_line(console, f"{finding.severity} ({finding.check}): {finding}", COLOURS.get(finding.severity, ""))
+    for check, count in counts.items():
+        if count > SHOWN_OF_A_CHECK:
+            print_line(console, f"There are {count - SHOWN_OF_A_CHECK:,} more of {check}, which --json lists.", "dim")
 
 
 def show_failed_rules(console: Console, rules: Iterable[Rule]) -> None:
-    """Print each rule that failed. One about the data is printed as the finding that it is."""
-    for rule in rules:
-        if rule.limit is None and not rule.passed:
-            show_findings(console, [rule])
-        elif not rule.passed:
+    """Print each rule that failed. Those about the data come first, as the findings that they are."""
+    failed = [rule for rule in rules if not rule.passed]
+    show_findings(console, (rule for rule in failed if rule.limit is None))
+    for rule in failed:
+        if rule.limit is not None:
             print_line(console, str(rule), COLOURS[rule.on_failure])
 
 

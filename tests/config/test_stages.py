@@ -27,6 +27,7 @@ FULL = {
         "reward": "click",
         "maturity": "1d",
         "feedback_table": {"path": "clicks", "id": "id"},
+        "context_table": {"path": "clients", "id": "client"},
         "quarantine": {"max_share": 0.1},
     },
     "gate": {
@@ -46,7 +47,10 @@ SOURCE = ("path", "table", "format", "options", "decimal")
 # These choose rows. Training and the gate know the rows by their fingerprint.
 WHICH_ROWS = (
     *(f"{place}.{key}" for place in ("logs", "logs.action.items") for key in SOURCE),
-    *(f"logs.{key}" for key in ("where", "since", "until", "maturity", "quarantine", "feedback_table")),
+    *(
+        f"logs.{key}"
+        for key in ("where", "since", "until", "maturity", "quarantine", "feedback_table", "context_table")
+    ),
 )
 ELSEWHERE = (
     "output",

@@ -80,7 +80,7 @@ def test_a_design_is_audited_against_the_shares_within_each_stratum(spark, confi
     ("design", "message"),
     [
         ({"by_action": {"a": 0.33, "b": 0.33, "c": 0.33}}, "1/3"),
-        ({"by_action": {"a": "half"}}, "0.25 or 1/4"),
+        ({"by_action": {"a": "half"}}, "0.25, 25% or 1/4"),
         ({"stratum": "x", "uniform": 2}, "set both"),
     ],
 )

@@ -19,8 +19,9 @@ from mlflow.types import ColSpec, Schema
 from pytest import approx
 
 from crm_spark.policy.external.building import constant_policy
+from crm_spark.policy.policy import Policy
 from crm_spark.policy.serving.requests import as_frame
-from crm_spark.policy.spec import Feature
+from crm_spark.policy.spec import Feature, UserModule
 from crm_spark.tracking.model import Model, save_model
 from tests.policy.policies import AGE, CANDIDATES, FIXED, SHOP, TASTE, WORDS, probabilities, random_policy, untrained
 
@@ -272,7 +273,9 @@ def test_other_models_keep_mlflows_checks(model, tmp_path):
 
 def test_a_model_asks_for_torch_only_if_it_needs_it(tmp_path):
     asked = {}
-    for name, policy in {"trained": POLICY, "registered": constant_policy(FIXED, {"a": 1})}.items():
+    module = UserModule(source="from torch.nn import Linear", class_name="Linear")
+    own = Policy(POLICY.spec.model_copy(update={"module": module}), {})
+    for name, policy in {"trained": POLICY, "registered": constant_policy(FIXED, {"a": 1}), "own": own}.items():
         save_model(Model(policy, None, untrained()), tmp_path / name)
         asked[name] = [line for line in (tmp_path / name / "requirements.txt").read_text().split() if "torch" in line]
-    assert asked == {"trained": [], "registered": [f"torch=={torch.__version__.partition('+')[0]}"]}
+    assert asked == {"trained": [], "registered": [], "own": [f"torch=={torch.__version__.partition('+')[0]}"]}
