@@ -167,5 +167,5 @@ def test_a_loose_range_names_the_cap_and_the_asymptotic_bound_which_is_then_labe
 
 def test_the_advice_asks_for_a_repair_only_where_something_is_broken():
     broken = Finding(check="duplicate_id", severity="error", message="An id is repeated.")
-    assert "other features" in decide(WORSE)[0].advice.message
-    assert "Mend" in decide(WORSE, findings=(broken,))[0].advice.message
+    assert "other features" in decide(WORSE)[0].next_step.message
+    assert "Mend" in decide(WORSE, findings=(broken,))[0].next_step.message
