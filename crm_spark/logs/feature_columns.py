@@ -30,7 +30,8 @@ def resolve_features(
     table = with_fields_of(table, [*objects, *(name for name in listed if is_object_type(table.type_of(name)))])
 
     keys = [roles.id, roles.unit, roles.time, roles.weight, roles.logger]
-    taken = {table.find(name) for name in (*decided, *keys) if name}
+    behind_outcomes = [source for name in filter(table.find, outcomes) for source in columns_behind(table, name)]
+    taken = {table.find(name) for name in (*decided, *behind_outcomes, *keys) if name}
     features: list[str] = []
     fields: list[str] = []
     for name in roles.features:

@@ -69,6 +69,8 @@ def test_a_map_has_fields_and_an_object_keeps_its_outcome_from_the_features(read
     source = BASE | {"tags": tags, "sizes": sizes, "event": events}
     log, rows = read(source, features=["tags", "sizes.b", "event"], reward="event.won", unit="event.user")
     assert log.settings.features == ("tags.tier", "sizes.b", "event.age")
+    derived, _ = read(source, features=["event"], columns={"paid": "event.won * 2"}, reward="paid")
+    assert derived.settings.features == ("event.user", "event.age")
     assert (rows["tags.tier"], rows["sizes.b"]) == (["gold", None, "none"], [None, 2, None])
 
 
