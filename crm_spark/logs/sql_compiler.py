@@ -135,7 +135,7 @@ def _has_a_type(node: exp.Expr) -> bool:
     if isinstance(node, exp.If):
         return not isinstance(node.parent, exp.Case) or node.arg_key != "ifs"
     if isinstance(node, exp.Anonymous):
-        return node.name.lower() in AS_WRITTEN
+        return node.name.lower() in (*AS_WRITTEN, "try_divide")
     kinds = (exp.Column, exp.Dot, exp.Case, exp.Cast, exp.Round, exp.Floor, exp.Ceil, exp.Nullif, exp.SafeDivide)
     return _is_literal(node) or isinstance(node, kinds) or type(node) in {*ARITHMETIC, *CHOICES, *SIGNATURES}
 
@@ -296,7 +296,7 @@ class _RuleCompiler:
         if name in AS_WRITTEN:
             op, *kinds = AS_WRITTEN[name]
             return _call(op, self._type(node), *map(self._compile_as, arguments, kinds))
-        if isinstance(node, exp.SafeDivide):
+        if isinstance(node, exp.SafeDivide) or name == "try_divide":  # sqlglot 30.0 does not know it
             quotient = self._arithmetic("/", node)
             divides_by_zero = _call("=", "boolean", quotient.args[1], ZERO)
             return _call("case", quotient.type, divides_by_zero, NULL, quotient)

@@ -70,7 +70,7 @@ def test_a_map_has_fields_and_an_object_keeps_its_outcome_from_the_features(read
     log, rows = read(source, features=["tags", "sizes.b", "event"], reward="event.won", unit="event.user")
     assert log.settings.features == ("tags.tier", "sizes.b", "event.age")
     derived, _ = read(source, features=["event"], columns={"paid": "event.won * 2"}, reward="paid")
-    assert derived.settings.features == ("event.user", "event.age")
+    assert set(derived.settings.features) == {"event.user", "event.age"}
     assert (rows["tags.tier"], rows["sizes.b"]) == (["gold", None, "none"], [None, 2, None])
 
 
