@@ -10,14 +10,13 @@ from pyspark.sql import types as T
 from crm_spark import limits
 from crm_spark.errors import InvalidDataError
 
+from .sources.cell_forms import CODE_PATTERN
 from .table import MALFORMED, Path, Table, normalised_name, with_columns
 from .values import BOOLEAN, INTEGER, parse_number, shape_of
 
 TEXT_MAP = "map<string,string>"
 # Enough rows to tell what a column of text holds.
 GLANCED_ROWS = 10_000
-# Digits that a number would change: a leading zero, more than a long holds, or a telephone number's plus.
-CODE = r"^(0\d+|\d{19,}|\+\d{9,})$"
 NUMBER_LIST = r"^\[[-+.,\deE\s]*\]$"
 
 
@@ -144,7 +143,7 @@ def _typed_struct(frame: DataFrame, name: str, entries: Column) -> Column | None
         "objects": is_json_object(value),
         "integers": value.rlike(INTEGER),
         "booleans": value.rlike(BOOLEAN),
-        "numbers": parse_number(value).isNotNull() & ~value.rlike(CODE),
+        "numbers": parse_number(value).isNotNull() & ~value.rlike(CODE_PATTERN),
         "number_lists": value.rlike(NUMBER_LIST),
         "lists": value.startswith("["),
     }

@@ -13,7 +13,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 
 from crm_spark.errors import ConfigError
 
-from .table import Path as Path
+from .table import Path
 from .values import shape_of
 
 # Spark's grammar. sqlglot's "spark" would read CAST as TRY_CAST.

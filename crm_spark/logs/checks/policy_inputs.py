@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 from crm_spark.findings import Finding
 
 from ..log import Log
-from ..sql import Path
+from ..table import Path
 from ..values import shape_of
 from .leaks import leak_findings, leak_measures
 from .post_treatment import after_action_findings, moved_features

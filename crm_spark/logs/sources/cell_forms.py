@@ -34,7 +34,7 @@ _LONGEST_KNOWN_WORD = 5
 _SURE_FRACTION = r"^-?(?:0\.[0-9]+|[0-9]+\.(?:[0-9]{4,}|[0-9]{1,2}))$"
 _WHOLE_FRACTION = r"^(0|-?[1-9]\d{0,17})\.0$"
 # Digits that a number would change: a leading zero, more than a long holds, or a telephone number's plus.
-_CODE = r"^(0\d+|\d{19,}|\+\d{9,})$"
+CODE_PATTERN = r"^(0\d+|\d{19,}|\+\d{9,})$"
 _ANY_NUMBER = "|".join(pattern(mark) for pattern in (plain_pattern, written_pattern) for mark in DECIMAL_MARKS)
 _DIGIT_BUT_A_FIRST_ZERO = "[1-9]|(?<=[0-9])0"
 _FLAT_LIST = r"^\[[^\[]*\]$"
@@ -44,7 +44,7 @@ _LIST_WITH_WORDS = r"^\[.*[^-+.,\deE\s].*\]$"
 def form_of(text: Column) -> Column:
     """Return each cell's form. The commonest cells come first, and cost one regular expression."""
     word = F.when(F.octet_length(text) <= _LONGEST_KNOWN_WORD, F.lower(text))
-    number = F.when(text.rlike(_CODE), CODE).otherwise(F.regexp_replace(text, _DIGIT_BUT_A_FIRST_ZERO, "1"))
+    number = F.when(text.rlike(CODE_PATTERN), CODE).otherwise(F.regexp_replace(text, _DIGIT_BUT_A_FIRST_ZERO, "1"))
     listed = F.when(text.rlike(_LIST_WITH_WORDS), WORD_LIST).otherwise(NUMBER_LIST)
     return (
         F.when(text.isNull(), None)

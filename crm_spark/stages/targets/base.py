@@ -11,8 +11,7 @@ from crm_spark.errors import ConfigError
 from crm_spark.findings import Finding
 from crm_spark.logs.checks.row_check import RowCheck
 from crm_spark.logs.log import Log
-from crm_spark.logs.sql import Path
-from crm_spark.logs.table import Table
+from crm_spark.logs.table import Path, Table
 
 from ..importance_weights import TargetPolicy
 from ..job import Job

@@ -14,8 +14,7 @@ from crm_spark.logs.checks.row_check import RowCheck
 from crm_spark.logs.fixed_logger import is_logger_fixed
 from crm_spark.logs.log import Log
 from crm_spark.logs.row_sketches import in_sample_checks, in_sample_findings
-from crm_spark.logs.sql import Path
-from crm_spark.logs.table import Table
+from crm_spark.logs.table import Path, Table
 from crm_spark.policy.spec import Actions
 
 from ..importance_weights import TargetPolicy
